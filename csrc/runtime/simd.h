@@ -1,0 +1,27 @@
+// Chooses SIMD at run time, so that one build serves every x86-64 processor.
+#pragma once
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define SHAPESAFE_X86 1
+// Marks a function that may be called only where has_avx2().
+#define SHAPESAFE_AVX2 __attribute__((target("avx2,f16c")))
+// The same, for an entry point: portable code that it calls is inlined, and so compiled for AVX2.
+#define SHAPESAFE_AVX2_ENTRY __attribute__((target("avx2,f16c"), flatten))
+#endif
+
+namespace shapesafe {
+
+// Tests clear this to reach the portable code.
+inline bool avx2_allowed = true;
+
+inline bool has_avx2() {
+#ifdef SHAPESAFE_X86
+  static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+  return supported && avx2_allowed;
+#else
+  return false;
+#endif
+}
+
+}  // namespace shapesafe

@@ -1,0 +1,69 @@
+"""Builds the native extension with CMake and ninja.
+
+A failed build falls back, first to a build without CUDA and then to none, unless
+SHAPESAFE_STRICT_BUILD=1. SHAPESAFE_CUDA=0 leaves CUDA out even where nvcc exists.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+ROOT = Path(__file__).parent.resolve()
+STRICT = os.environ.get("SHAPESAFE_STRICT_BUILD") == "1"
+
+
+def find_nvcc() -> str | None:
+    if os.environ.get("SHAPESAFE_CUDA") == "0":
+        return None
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc")
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        nvcc = find_nvcc()
+        for compiler in [nvcc, None] if nvcc and not STRICT else [nvcc]:
+            try:
+                built = self.run_cmake(compiler)
+            except (OSError, ImportError, subprocess.CalledProcessError) as error:
+                self.warn(f"the native build {'with' if compiler else 'without'} CUDA: {error}")
+                continue
+            target = Path(self.get_ext_fullpath(ext.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(built, target)
+            return
+        raise CompileError("the native extension did not build")
+
+    def run_cmake(self, nvcc: str | None) -> Path:
+        import pybind11
+
+        folder = Path(self.build_temp).resolve() / ("cuda" if nvcc else "cpu")
+        # An environment that is not activated still has its own cmake and ninja.
+        path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+        env = {**os.environ, "PATH": path}
+        options = {
+            "CMAKE_MAKE_PROGRAM": shutil.which("ninja", path=path),
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "SHAPESAFE_STRICT": int(STRICT),
+            "SHAPESAFE_CUDA": int(bool(nvcc)),
+            **({"CMAKE_CUDA_COMPILER": nvcc} if nvcc else {}),
+        }
+        defines = [f"-D{name}={value}" for name, value in options.items()]
+        subprocess.run(
+            ["cmake", "-S", ROOT, "-B", folder, "-GNinja", *defines], check=True, env=env
+        )
+        subprocess.run(["cmake", "--build", folder], check=True, env=env)
+        return folder / Path(self.get_ext_filename("_C")).name
+
+
+setup(
+    ext_modules=[Extension("shapesafe._C", sources=[], optional=not STRICT)],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -1,0 +1,82 @@
+"""What a suite hands the harness, and what it gets back."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+# What a timing is to the comparison. The speed-up is the fastest "peer" over the first "ours".
+# The "limit" moves the same bytes and does nothing else. An "aside" is shown, but not compared.
+ROLES = ("ours", "peer", "limit", "aside")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    quick: bool = False  # Few cases, few rounds, and no torch.compile.
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One contender's seconds a call. `low` and `high` are the quartiles."""
+
+    name: str
+    role: str
+    median: float
+    low: float
+    high: float
+    samples: int
+    host: float | None = None  # On a GPU, the seconds until the call returns.
+    peak_bytes: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        role: str,
+        seconds: Sequence[float],
+        host: float | None = None,
+        peak_bytes: int | None = None,
+    ) -> "Timing":
+        quartiles = [seconds[0]] * 3
+        if len(seconds) > 1:
+            quartiles = statistics.quantiles(seconds, n=4, method="inclusive")
+        low, median, high = quartiles
+        return cls(name, role, median, low, high, len(seconds), host, peak_bytes)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of a table. `measure` builds its own inputs, and checks results before timing."""
+
+    name: str
+    group: str  # The cases of a group share a geometric mean.
+    moved_bytes: int  # Read and written by one call; 0 where a rate means nothing.
+    measure: Callable[[], list[Timing]]
+    needed_bytes: int = 0  # The case is skipped where less memory than this is free.
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    group: str
+    name: str
+    moved_bytes: int
+    timings: list[Timing] = field(default_factory=list)
+    skipped: str | None = None
+
+    def with_role(self, role: str) -> list[Timing]:
+        return [timing for timing in self.timings if timing.role == role]
+
+    def speedup(self, ours: Timing) -> float | None:
+        peers = self.with_role("peer")
+        return min(peer.median for peer in peers) / ours.median if peers else None
+
+    def share_of_limit(self, ours: Timing) -> float | None:
+        limits = self.with_role("limit")
+        return limits[0].median / ours.median if limits else None
+
+
+class WrongResult(RuntimeError):
+    """A contender's result differs from the expected one, so its time would mean nothing."""

@@ -1,0 +1,1 @@
+"""One module a suite. Each has `cases(settings)`, which yields `Case`s."""

@@ -1,0 +1,169 @@
+"""Times functions against each other: checked first, then interleaved."""
+
+import gc
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._runtime.backends import available_backends, use_backend
+from ..._runtime.kernel import launches
+from .case import Settings, Timing, WrongResult
+from .memory import peak_bytes
+
+Call = Callable[[], Any]
+
+# A sample is a batch of calls that lasts about this long: far above the clock's own cost, and
+# short enough that a disturbance hits few samples.
+_SAMPLE_SECONDS = 0.004
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
+
+
+@dataclass(frozen=True)
+class _Contender:
+    name: str
+    role: str
+    call: Call
+
+    def scope(self) -> AbstractContextManager[None]:
+        return use_backend(self.name) if self.role == "ours" else nullcontext()
+
+
+def assert_equal(result: Any, expected: Any) -> None:
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under torch.compile, for static shapes, clear of earlier cases' recompilations."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def race(
+    settings: Settings,
+    ours: Call,
+    peers: Mapping[str, Call],
+    *,
+    limit: Call | None = None,
+    asides: Mapping[str, Call] | None = None,
+    check: Callable[[Any, Any], None] = assert_equal,
+    launches_kernel: bool = True,
+    seconds: float = 1.0,
+) -> list[Timing]:
+    """Time `ours` on every backend of the device, beside the others, for about `seconds`.
+
+    `check(result, expected)` holds each backend and peer to the first peer's result. With
+    `launches_kernel=False`, `ours` runs on the best backend alone, and need not reach it.
+    """
+    device = settings.device
+    backends = [b for b in available_backends(device) if b != "triton" or device.type != "cpu"]
+    contenders = [
+        *(_Contender(b, "ours", ours) for b in (backends if launches_kernel else backends[:1])),
+        *(_Contender(name, "peer", call) for name, call in peers.items()),
+        *(_Contender(name, "aside", call) for name, call in (asides or {}).items()),
+        *([_Contender("limit", "limit", limit)] if limit else []),
+    ]
+    _check_results(contenders, check, launches_kernel)
+    clock = _GpuClock(device) if device.type == "cuda" else _cpu_clock
+    samples = _interleave(contenders, clock, seconds / 4 if settings.quick else seconds)
+    timings = []
+    for contender, taken in zip(contenders, samples, strict=True):
+        with contender.scope():
+            peak = peak_bytes(contender.call, device)
+        host = statistics.median(host for _, host in taken) if device.type == "cuda" else None
+        timings.append(Timing.of(contender.name, contender.role, [t for t, _ in taken], host, peak))
+    return timings
+
+
+def _check_results(
+    contenders: list[_Contender], check: Callable[[Any, Any], None], launches_kernel: bool
+) -> None:
+    peers = [contender for contender in contenders if contender.role == "peer"]
+    expected = peers[0].call() if peers else None
+    for contender in contenders:
+        before = launches[contender.name]
+        with contender.scope():
+            result = contender.call()
+        if contender.role == "ours" and launches_kernel and launches[contender.name] == before:
+            raise WrongResult(f"the {contender.name} backend was forced, but did not run")
+        if peers and contender.role in ("ours", "peer"):
+            try:
+                check(result, expected)
+            except AssertionError as error:
+                raise WrongResult(f"{contender.name} gave a wrong result: {error}") from error
+
+
+Clock = Callable[[Call, int], tuple[float, float]]
+
+
+def _interleave(
+    contenders: list[_Contender], clock: Clock, seconds: float
+) -> list[list[tuple[float, float]]]:
+    """Each round times every contender once, in a new order, so that drift hits all alike."""
+    batches, round_seconds = [], 0.0
+    for contender in contenders:
+        with contender.scope():
+            once = min(max(clock(contender.call, 1)) for _ in range(3))
+        batches.append(math.ceil(_SAMPLE_SECONDS / max(once, 1e-6)))
+        round_seconds += once * (batches[-1] + 1)
+    rounds = min(max(int(seconds / round_seconds), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    samples: list[list[tuple[float, float]]] = [[] for _ in contenders]
+    shuffler = random.Random(0)
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for _ in range(rounds):
+            for i in shuffler.sample(range(len(contenders)), len(contenders)):
+                with contenders[i].scope():
+                    if batches[i] > 1:  # The last contender left its own state in the caches.
+                        contenders[i].call()
+                    samples[i].append(clock(contenders[i].call, batches[i]))
+    finally:
+        if collecting:
+            gc.enable()
+    return samples
+
+
+def _cpu_clock(call: Call, count: int) -> tuple[float, float]:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    each = (time.perf_counter() - start) / count
+    return each, each
+
+
+class _GpuClock:
+    """Times each call with events, after pushing its inputs out of the L2.
+
+    The GPU is still busy with the eviction while the host prepares the call, so the events
+    measure the device's time, and the host's is taken apart.
+    """
+
+    _MOST_CALLS = 10
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)  # Four L2s.
+
+    def __call__(self, call: Call, count: int) -> tuple[float, float]:
+        events, host = [], 0.0
+        with torch.cuda.device(self._device):
+            for _ in range(min(count, self._MOST_CALLS)):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                self._evictor.sum()  # Reading leaves no dirty lines for the call to write back.
+                start.record()
+                began = time.perf_counter()
+                call()
+                host += time.perf_counter() - began
+                end.record()
+                events.append((start, end))
+            torch.cuda.synchronize()
+        on_device = sum(start.elapsed_time(end) for start, end in events) / 1e3
+        return on_device / len(events), host / len(events)

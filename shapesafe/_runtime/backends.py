@@ -1,0 +1,89 @@
+"""Which backends a device has, and which one the user has forced."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from . import extension
+
+# Best first.
+BACKENDS = ("cpu", "cuda", "triton", "torch")
+
+_REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
+
+# Read once: a look at the environment costs as much as a small kernel.
+forced_backend: ContextVar[str | None] = ContextVar(
+    "shapesafe_backend",
+    default=os.environ.get("SHAPESAFE_BACKEND") or None,  # noqa: B039
+)
+
+# Why a backend was given up on a device, by (backend, device).
+failures: dict[tuple[str, torch.device], str] = {}
+
+
+def resolve_device(device: torch.device | str | int) -> torch.device:
+    """The device as a tensor on it would name it."""
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def why_unavailable(backend: str, device: torch.device) -> str | None:
+    """What keeps a backend from running on a device, and what to do. None if nothing does."""
+    if backend not in BACKENDS:
+        return f"there is no such backend. Choose from {', '.join(BACKENDS)}"
+    if (backend, device) in failures:
+        return failures[backend, device]
+    if backend == "torch":
+        return None
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != ("cpu" if backend == "cpu" or interpreted else "cuda"):
+        return f"it does not run on {device.type} tensors"
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return "torch sees no GPU. Check the driver, and that torch is a CUDA build"
+    if backend == "triton":
+        return None if importlib.util.find_spec("triton") else "Triton is missing. Install triton"
+    if extension.module is None:
+        cure = _REINSTALL.format("a C++ compiler")
+        return f"the native extension did not load ({extension.load_error}). {cure}"
+    if backend == "cuda" and (torch.version.hip or not extension.module.has_cuda):
+        return f"the extension was built without CUDA. {_REINSTALL.format('nvcc')}"
+    return None
+
+
+def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
+    """The backends that can run on a device, best first.
+
+    >>> available_backends("meta")
+    ['torch']
+    """
+    device = resolve_device(device)
+    names = [name for name in BACKENDS if why_unavailable(name, device) is None]
+    if device.type == "cpu" and "triton" in names:  # Only its interpreter runs here.
+        names.sort(key=lambda name: name == "triton")
+    return names
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force one backend in this thread. A call on a device where it cannot run is an error.
+
+    >>> with use_backend("torch"):
+    ...     shapesafe.fit(torch.ones(3), 4)
+    tensor([1., 1., 1., 0.])
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}.")
+    reasons = [why_unavailable(name, resolve_device(kind)) for kind in ("cpu", "cuda")]
+    if all(reasons):
+        raise RuntimeError(f"The {name} backend is unavailable: {reasons[name != 'cpu']}.")
+    token = forced_backend.set(name)
+    try:
+        yield
+    finally:
+        forced_backend.reset(token)
