@@ -1,0 +1,70 @@
+"""Flattens a state dict, or the dict that a trainer wrapped round it, to dotted keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import MaterializeError
+from .contents import Checkpoint, Entry
+from .text import printable
+
+# A pickle can make a dict hold itself, or repeat one so that a small file flattens for ever.
+MAX_DEPTH = 64
+MAX_KEYS = 2_000_000
+
+
+def flatten(root: Mapping[Any, Any], origin: str) -> Checkpoint:
+    """The tensors and other values under `root`. `origin` names it in errors."""
+    found = Checkpoint()
+    visited = 0
+
+    def walk(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
+        nonlocal visited
+        visited += len(mapping)
+        if depth > MAX_DEPTH or visited > MAX_KEYS:
+            raise MaterializeError(
+                f"{origin} nests more than {MAX_DEPTH} dicts or holds more than {MAX_KEYS:,} "
+                "keys; a dict may contain itself. Pass the state dict alone."
+            )
+        metadata = getattr(mapping, "_metadata", None)
+        if isinstance(metadata, Mapping):
+            found.metadata[prefix] = metadata
+        for name, value in mapping.items():
+            key = f"{prefix}{name}"
+            if key in found.entries or key in found.extras:
+                raise MaterializeError(
+                    f"{origin} holds '{printable(key)}' twice, once in a nested dict. "
+                    "Pass only the dict that you mean."
+                )
+            if isinstance(value, Tensor):
+                found.entries[key] = _entry(value, key, origin)
+            elif key.endswith("_extra_state"):
+                found.extras[key] = value
+            elif isinstance(value, Mapping):
+                walk(value, f"{key}.", depth + 1)
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                found.entries[key] = Entry.of(_from_array(value))
+            else:
+                found.extras[key] = value
+
+    walk(root, "", 0)
+    return found
+
+
+def _entry(tensor: Tensor, key: str, origin: str) -> Entry:
+    if tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+        raise MaterializeError(
+            f"'{printable(key)}' in {origin} is a nested or lazy tensor, which has no shape. "
+            "Leave it out, or run a lazy module once before taking its state dict."
+        )
+    return Entry.of(tensor)
+
+
+def _from_array(array: np.ndarray[Any, Any]) -> Tensor:
+    # torch takes no negative strides, foreign byte order or read-only memory.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))

@@ -1,0 +1,157 @@
+"""Reads a file from `torch.save`, always with `weights_only=True`."""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+import re
+import struct
+import sys
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..errors import MaterializeError
+from .contents import Checkpoint, DataFile
+from .nested import flatten
+from .text import printable
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # a zip record's lengths of name and of padding
+
+
+def read_torch_zip(file: DataFile) -> Checkpoint:
+    """The entries of a zip-format file. Its weights stay on disk where their place is certain."""
+    records = _storage_records(file)
+    # torch.load maps by path alone, and hands a path with this ending to another library.
+    mappable = file.is_at_path() and not file.path.endswith(".safetensors")
+    found = _locate(file, records) if records is not None and mappable else None
+    if found is None:
+        found = _load(file, map_location="cpu")
+    found.formats = ["torch"]
+    return found
+
+
+def read_torch_legacy(file: DataFile) -> Checkpoint:
+    """The entries of a file from before torch 1.6, which has no header and is read whole."""
+    found = _load(file, map_location="cpu")
+    found.formats = ["torch (legacy)"]
+    return found
+
+
+def _storage_records(file: DataFile) -> list[tuple[int, int]] | None:
+    """The (offset, size) of each storage, or None if its bytes are not the tensor's as they are."""
+    try:
+        with zipfile.ZipFile(file.stream) as archive:
+            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            _check_is_state_archive(file, members)
+            if "byteorder" in members:
+                with archive.open(members["byteorder"]) as order:
+                    if order.read(16) != sys.byteorder.encode():
+                        return None
+        records = []
+        for name, info in members.items():
+            if name.startswith("data/") and info.file_size:
+                if info.compress_type != zipfile.ZIP_STORED:
+                    return None
+                lengths = _LOCAL_HEADER.unpack(file.read(info.header_offset, _LOCAL_HEADER.size))
+                start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+                records.append((start, info.file_size))
+        return sorted(records)
+    except (MaterializeError, MemoryError):
+        raise
+    except Exception as error:  # zipfile answers damage with half a dozen unrelated classes
+        raise MaterializeError(
+            f"{file.name} is a truncated or damaged torch file ({printable(error)}). "
+            "Download or copy it again."
+        ) from error
+
+
+def _check_is_state_archive(file: DataFile, members: Mapping[str, object]) -> None:
+    if "constants.pkl" in members:
+        raise MaterializeError(
+            f"{file.name} is a TorchScript program, which holds code. If you trust it, pass "
+            "torch.jit.load(path).state_dict() instead."
+        )
+    if "data.pkl" not in members:
+        raise MaterializeError(
+            f"{file.name} is a zip archive, but not one from torch.save (NumPy's .npz and Keras "
+            "files are zips too). Unpack or convert it first."
+        )
+
+
+def _locate(file: DataFile, records: list[tuple[int, int]]) -> Checkpoint | None:
+    """Map the file, touching no weight, and turn each tensor's address into a file offset."""
+    mapped: set[tuple[int, int]] = set()
+
+    def note(storage: Any, location: str) -> Any:
+        if storage.nbytes():
+            mapped.add((storage.data_ptr(), storage.nbytes()))
+        return storage
+
+    found = _load(file, map_location=note, mmap=True)
+    base = min(mapped)[0] - records[0][0] if mapped and records else 0
+    # A mapped load trusts the pickle's sizes. Any that the archive disputes get a checked load.
+    if sorted((address - base, size) for address, size in mapped) != records:
+        return None
+    for entry in found.entries.values():
+        tensor = entry.tensor
+        if tensor is not None and _is_stored_as_is(tensor):
+            storage = tensor.untyped_storage()
+            if (storage.data_ptr(), storage.nbytes()) in mapped:
+                entry.file, entry.offset, entry.tensor = file, tensor.data_ptr() - base, None
+    for key, value in found.extras.items():
+        if key.endswith("_extra_state"):  # a module keeps it, so it may not stay mapped
+            found.extras[key] = copy.deepcopy(value)
+    return found
+
+
+def _is_stored_as_is(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and tensor.is_cpu
+        and tensor.numel() > 0
+        and tensor.is_contiguous()
+        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _load(file: DataFile, map_location: Any, mmap: bool = False) -> Checkpoint:
+    file.stream.seek(0)
+    buffered = io.BufferedReader(file.stream)
+    try:
+        value = torch.load(
+            file.path if mmap else buffered, map_location, weights_only=True, mmap=mmap
+        )
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a damaged pickle raises whatever its next opcode trips over
+        raise MaterializeError(_explain(file, error)) from error
+    finally:
+        buffered.detach()
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        raise MaterializeError(
+            f"{file.name} holds one {type(value).__name__}, not a state dict. Give it a name: "
+            "pass {'its.key': torch.load(path)}."
+        )
+    return flatten(value, file.name)
+
+
+def _explain(file: DataFile, error: Exception) -> str:
+    needed = re.search(r"GLOBAL (\S+)", str(error))
+    if isinstance(error, pickle.UnpicklingError) and needed:
+        return (
+            f"{file.name} is a pickle that would run {printable(needed[1])}, and nothing in a "
+            "checkpoint is executed. If you trust the file, allow that name with "
+            "torch.serialization.add_safe_globals, or load it yourself and pass its state dict."
+        )
+    reason = printable(str(error).partition("\n")[0], 120) or type(error).__name__
+    return (
+        f"{file.name} is a truncated or damaged torch file, or a pickle of something else "
+        f"({reason}). Download or save it again."
+    )

@@ -1,0 +1,18 @@
+"""The one error that loading raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class MaterializeError(RuntimeError):
+    """The weights cannot be loaded; the message says which, and why.
+
+    `report` is the `Report` of what was planned, as far as planning got.
+    """
+
+    __module__ = "shapesafe"
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
