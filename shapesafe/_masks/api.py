@@ -1,0 +1,214 @@
+"""The functions that make masks."""
+
+import torch
+from torch import Tensor
+
+from .._runtime.eligibility import kernel_can_take
+from .._runtime.symbolic import known
+from .arguments import (
+    INTEGER_DTYPES,
+    Integers,
+    Window,
+    as_column,
+    as_flag,
+    as_int,
+    as_integers,
+    axes_of,
+    chunk_reach,
+    padding_pattern,
+    resolve_width,
+    window_reach,
+)
+from .attention import AttentionMask
+from .bounds import as_keep, check_lengths, spans_of_keep
+from .dense import build_dense
+from .placement import admit
+from .plan import PAD_RIGHT, Column, Pattern, Rows
+
+
+def length_mask(
+    lengths: Integers,
+    size: int | None = None,
+    *,
+    like: Tensor | None = None,
+    dim: int = 1,
+    side: str = "right",
+    start: int | Integers | None = None,
+    dtype: torch.dtype = torch.bool,
+    invert: bool = False,
+    keepdim: bool = False,
+) -> Tensor:
+    """A `(batch, size)` mask that is True, or 1, on real tokens.
+
+    The width is `size`, or axis `dim` of `like`, which also gives the device. `side` is where the
+    padding is, and `start` makes the real span `[start, start + length)`. `invert` marks the
+    padding instead, and `keepdim` shapes the mask to broadcast against `like`.
+
+    >>> length_mask([3, 1], 4, dtype=torch.int64)
+    tensor([[1, 1, 1, 0],
+            [1, 0, 0, 0]])
+    """
+    pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
+    if lengths is None:
+        raise TypeError("lengths must be a list, an array or a tensor, not None.")
+    if type(dtype) is not torch.dtype:
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
+    if invert is not False:
+        invert = as_flag(invert, "invert")
+    rows, batch, width, device, plain = _resolve_spans(lengths, size, like, dim, start)
+    request = (batch, width), batch, 1, 1, pattern, dtype, not invert, invert, False
+    mask = build_dense(request, rows, device, plain)
+    return mask if keepdim is False else _broadcastable(mask, like, dim, keepdim)
+
+
+def attention_mask(
+    lengths: Integers | None = None,
+    size: int | None = None,
+    *,
+    like: Tensor | None = None,
+    dim: int = 1,
+    side: str = "right",
+    start: int | Integers | None = None,
+    keep: Integers | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    chunk: int | None = None,
+    left_chunks: int | None = None,
+    prefix_length: int | Integers | None = None,
+    q_size: int | None = None,
+    q_start: int | Integers | None = None,
+) -> AttentionMask:
+    """Describe which keys each query sees. The result's methods give each consumer its own form.
+
+    The real keys are given as for `length_mask`, or by `keep`, a tokenizer's 0/1 mask.
+    `window=(left, right)` is the greatest distance seen on each side. `chunk` shows a query its own
+    chunk and `left_chunks` before it. Every query of a causal mask sees the first `prefix_length`
+    tokens. There are `q_size` queries, the first at position `q_start` among the keys.
+
+    >>> attention_mask([2], 3, causal=True).sdpa().int()
+    tensor([[[[1, 0, 0],
+              [1, 1, 0],
+              [1, 1, 0]]]], dtype=torch.int32)
+    """
+    pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
+    if not (causal is False and window is chunk is left_chunks is prefix_length is None):
+        left, right = window_reach(causal, window)
+        pattern = Pattern(pattern.pad_left, left, right, *chunk_reach(chunk, left_chunks))
+        if prefix_length is not None:
+            _check_prefix_is_possible(causal, pattern)
+    if q_size is not None:
+        q_size = as_int(q_size, "q_size")
+    if keep is not None:
+        if lengths is not None or start is not None or side != "right":
+            raise ValueError("keep says which tokens are real: drop lengths, start and side.")
+        keep = as_keep(keep)
+        size = keep.shape[1] if size is None else resolve_width(size, keep, 1, None)
+        lengths, start = spans_of_keep(keep)
+    if lengths is None and start is not None:
+        raise ValueError("start says where the real tokens begin, so it needs their lengths.")
+    rows, batch, width, device, plain = _resolve_spans(
+        lengths, size, like, dim, start, q_size, q_start, prefix_length
+    )
+    placed = q_size is None or q_start is not None or known(q_size == width)
+    mask = AttentionMask(rows, pattern, batch, q_size, width, device, like, plain, placed)
+    if not placed and pattern[1:] != PAD_RIGHT[1:]:
+        mask._require_positions()
+    return mask
+
+
+def document_mask(
+    doc_lengths: Integers,
+    size: int | None = None,
+    *,
+    like: Tensor | None = None,
+    dim: int = 1,
+    causal: bool = False,
+    window: Window | None = None,
+) -> AttentionMask:
+    """A mask for rows of packed documents, in which a query sees its own document only.
+
+    `doc_lengths` is `(rows, documents)`, padded with zeros.
+
+    >>> document_mask([[2, 3], [4, 0]], 5).position_ids()
+    tensor([[0, 1, 0, 1, 2],
+            [0, 1, 2, 3, 0]])
+    """
+    left, right = window_reach(causal, window)
+    lengths = as_integers(doc_lengths, "doc_lengths", rank=2)
+    batch, documents = lengths.shape
+    width = resolve_width(size, like, dim, batch)
+    rows, device, plain = admit((lengths, 0, 0, 0), width, like)
+    pattern = Pattern(False, left, right, None, None, documents)
+    return AttentionMask(rows, pattern, batch, None, width, device, like, plain, True)
+
+
+def _resolve_spans(
+    lengths: Integers | None,
+    size: int | None,
+    like: Tensor | None,
+    dim: int,
+    start: int | Integers | None,
+    q_size: int | None = None,
+    q_start: int | Integers | None = None,
+    prefix_length: int | Integers | None = None,
+) -> tuple[Rows, int, int, torch.device, bool]:
+    """The rows, the batch, the width, the device, and whether a kernel may take the rows."""
+    if (
+        type(lengths) is Tensor
+        and start is q_start is prefix_length is None
+        and kernel_can_take(lengths)
+        and lengths.dtype in INTEGER_DTYPES
+        and len(shape := lengths.shape) == 1
+        and not lengths.is_neg()
+    ):
+        # A small mask's time is all Python's, so the commonest call skips the general steps.
+        device = lengths.device
+        if like is not None or type(size) is not int or size < 0:
+            size = resolve_width(size, like, dim, shape[0], q_size)
+        if like is None or like.device == device:
+            if lengths.is_cpu:
+                check_lengths(lengths, size)
+            return (lengths, 0, 0, 0), shape[0], size, device, True
+
+    batch = None
+    if lengths is not None:
+        lengths = as_integers(lengths, "lengths")
+        batch = lengths.shape[0]
+    elif like is not None and (batch_axis := axes_of(like, dim)[0]) is not None:
+        batch = like.shape[batch_axis]
+    width = resolve_width(size, like, dim, batch, q_size)
+    columns: list[Column] = []
+    for value, name in (start, "start"), (q_start, "q_start"), (prefix_length, "prefix_length"):
+        column = 0 if value is None else as_column(value, name, batch)
+        if batch is None and isinstance(column, Tensor):
+            batch = column.shape[0]
+        columns.append(column)
+    real = width if lengths is None else lengths
+    rows, device, plain = admit((real, columns[0], columns[1], columns[2]), width, like)
+    return rows, 1 if batch is None else batch, width, device, plain
+
+
+def _check_prefix_is_possible(causal: bool, pattern: Pattern) -> None:
+    if not causal:
+        raise ValueError("prefix_length needs causal=True: without it every query sees the prefix.")
+    if pattern.left is not None or pattern.chunk is not None:
+        raise ValueError(
+            "prefix_length shows the prefix to every query, and a window or a chunk hides it from "
+            "some. Pass one of them."
+        )
+
+
+def _broadcastable(mask: Tensor, like: Tensor | None, dim: int, keepdim: bool) -> Tensor:
+    if not as_flag(keepdim, "keepdim"):
+        return mask
+    if like is None or like.ndim < 2:
+        raise ValueError(
+            "keepdim shapes the mask for like=, a tensor with a batch and a time axis."
+        )
+    batch_axis, dim = axes_of(like, dim)
+    if batch_axis:
+        mask = mask.t()
+    for axis in range(like.ndim):
+        if axis != batch_axis and axis != dim:
+            mask = mask.unsqueeze(axis)
+    return mask

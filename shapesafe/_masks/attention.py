@@ -1,0 +1,255 @@
+"""A mask's description, and its form for each consumer."""
+
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from .._runtime.eligibility import is_tracing
+from .._runtime.symbolic import assert_in_graph, known
+from .arguments import as_int
+from .blocks import block_mask
+from .dense import build_dense
+from .kernels import reference
+from .picture import draw
+from .placement import move
+from .plan import Pattern, Rows
+from .torch_private import version_of
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+_CPU = torch.device("cpu")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class AttentionMask:
+    """Which keys each query sees. `attention_mask` and `document_mask` make one.
+
+    Name the consumer, and the method gives its shape and polarity. Only keys are masked.
+
+    >>> attention_mask([4, 2], 4, causal=True)
+    AttentionMask(batch=2, queries=4, keys=4, causal, device=cpu)
+    #...  #...
+    ##..  ##..
+    ###.  ##..
+    ####  ##..
+    """
+
+    __module__ = "shapesafe"
+
+    def __init__(
+        self,
+        rows: Rows,
+        pattern: Pattern,
+        batch: int,
+        q_size: int | None,
+        keys: int,
+        device: torch.device,
+        like: Tensor | None,
+        plain: bool,
+        placed: bool,
+    ) -> None:
+        # The caller may go on to change the lengths in place, as a generation loop does. On a GPU
+        # a copy would be a second launch, so there the change is noticed instead, where it can be.
+        self._versions: tuple[tuple[int, int], ...] = ()
+        kept = [*rows]
+        for i, x in enumerate(rows):
+            if type(x) is not int and isinstance(x, Tensor):
+                if x.is_cpu or not plain or x.is_inference():
+                    kept[i] = x.clone()
+                else:
+                    self._versions += ((i, version_of(x)),)
+        self._rows = cast(Rows, (*kept,))
+        self._pattern = pattern
+        self._batch = batch
+        self._q_size = q_size
+        self._queries = keys if q_size is None else q_size
+        self._keys = keys
+        self._device = device
+        self._dtype = None if like is None else like.dtype
+        self._plain = plain
+        self._placed = placed  # Whether the queries' positions among the keys are known.
+
+    def sdpa(self) -> Tensor:
+        """For `scaled_dot_product_attention`: bool, True attends.
+
+        `(batch, 1, queries, keys)`, or `(batch, 1, 1, keys)` when all queries see the same keys.
+        """
+        return self._four_axes(torch.bool, True, False, False)
+
+    def additive(self, dtype: torch.dtype | None = None) -> Tensor:
+        """To add to attention scores, and for transformers: 0 or `finfo(dtype).min`.
+
+        Shaped as `sdpa()`. `dtype` defaults to autocast's, else `like`'s, else torch's default.
+        """
+        if dtype is None:
+            dtype = self._float_dtype()
+        elif dtype not in _BIAS_DTYPES:
+            raise TypeError(
+                f"An additive mask is float16, bfloat16, float32 or float64, not {dtype!r}. "
+                "For a bool mask, call .sdpa()."
+            )
+        return self._four_axes(dtype, 0, torch.finfo(dtype).min, True)
+
+    def mha(self, num_heads: int) -> Tensor:
+        """For `nn.MultiheadAttention`'s `attn_mask`: bool, True ignores.
+
+        `(batch * num_heads, queries, keys)`, with each sequence's heads together.
+        """
+        heads = as_int(num_heads, "num_heads", least=1)
+        shape = self._batch * heads, self._queries, self._keys
+        return self._ignored(shape, heads, self._queries)
+
+    def key_padding(self) -> Tensor:
+        """For torch's `key_padding_mask` arguments: bool, True ignores, `(batch, keys)`."""
+        if not (self._is_uniform() or known(self._q_size == 1)):
+            raise ValueError(
+                "key_padding() gives every query the same keys, so it would drop this mask's "
+                f"pattern ({self._options()}). Pass .mha(num_heads) as the attention mask instead."
+            )
+        return self._ignored((self._batch, self._keys), 1, 1)
+
+    def flex(self) -> "BlockMask":
+        """For `flex_attention`'s `block_mask`. The dense mask is never made."""
+        self._assert_rows_fit()
+        shape = self._batch, self._queries
+        lo, hi = reference.intervals(self._rows, self._pattern, shape[1], self._keys, self._device)
+        return block_mask(lo.expand(shape), hi.expand(shape), self._keys)
+
+    def varlen(self) -> tuple[Tensor, int]:
+        """For variable-length kernels: `(cu_seqlens, max_len)`.
+
+        The int32 offsets index the real tokens with the padding removed, and `max_len` is the
+        width. Pass `causal` and `window` to the kernel itself.
+        """
+        if self._pattern.chunk is not None or self._is_set(3):
+            raise ValueError(
+                "varlen() kernels know only causal and window, so they would drop this mask's "
+                f"pattern ({self._options()}). Use .flex() or .sdpa()."
+            )
+        if self._is_set(2) or not (self._q_size is None or known(self._q_size == self._keys)):
+            raise ValueError(
+                "varlen() gives one set of offsets for queries and keys, so it would drop q_size "
+                "and q_start. Call it on one mask for each, or use .flex() or .sdpa()."
+            )
+        self._assert_rows_fit()
+        lengths = reference.as_int64(self._rows[0], self._device).expand(self._batch, -1)
+        offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
+        if not known(self._batch * self._keys < 2**31):
+            assert_in_graph(offsets[-1] < 2**31, "shapesafe: too many tokens for int32 offsets")
+        return offsets.int(), self._keys
+
+    def position_ids(self, offset: int = 0) -> Tensor:
+        """int64 `(batch, queries)`, from `offset` at each sequence's or document's first token.
+
+        Padding gets `offset`.
+        """
+        offset = as_int(offset, "offset", least=None)
+        self._require_positions()
+        self._assert_rows_fit()
+        position = reference.positions(self._rows, self._queries, self._device)
+        first, end = reference.real_spans(self._rows, self._pattern, position, self._keys)
+        ids = (position - first) * ((position >= first) & (position < end)) + offset
+        return ids.expand(self._batch, self._queries).contiguous()
+
+    def to(self, device: torch.device | str | int) -> "AttentionMask":
+        """The same mask on another device."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("to() takes a device. Pass a dtype to .additive().")
+        self._check_unchanged()
+        device = torch.empty(0, device=device).device
+        plain = self._plain and device.type != "meta" and not is_tracing()
+        sizes = self._batch, self._q_size, self._keys
+        rows = move(self._rows, device)
+        moved = AttentionMask(rows, self._pattern, *sizes, device, None, plain, self._placed)
+        moved._dtype = self._dtype
+        return moved
+
+    def __repr__(self) -> str:
+        sizes = f"batch={self._batch}, queries={self._queries}, keys={self._keys}"
+        title = f"AttentionMask({sizes}, {self._options()}, device={self._device})"
+        if not self._plain or is_tracing() or 0 in (self._batch, self._queries, self._keys):
+            return title
+        self._check_unchanged()
+        return f"{title}\n{draw(self._rows, self._pattern, self._batch, self._queries, self._keys)}"
+
+    def __getstate__(self) -> dict:
+        """A copy has tensors of its own, whose versions start again."""
+        self._check_unchanged()
+        rows = tuple(x.clone() if isinstance(x, Tensor) else x for x in self._rows)
+        return {**self.__dict__, "_rows": rows, "_versions": ()}
+
+    def _four_axes(self, dtype: torch.dtype, inside: float, outside: float, rescue: bool) -> Tensor:
+        if self._versions:
+            self._check_unchanged()
+        batch, device = self._batch, self._device
+        queries = 1 if self._is_uniform() else self._queries
+        shape = batch, 1, queries, self._keys
+        request = shape, batch, 1, queries, self._pattern, dtype, inside, outside, rescue
+        plain = self._plain and not is_tracing()
+        return build_dense(request, self._rows, device, plain, plain and aligns_rows(device))
+
+    def _ignored(self, shape: tuple[int, ...], heads: int, queries: int) -> Tensor:
+        if self._versions:
+            self._check_unchanged()
+        request = shape, self._batch, heads, queries, self._pattern, torch.bool, False, True, True
+        return build_dense(request, self._rows, self._device, self._plain and not is_tracing())
+
+    def _is_uniform(self) -> bool:
+        _, left, right, chunk, _, documents = self._pattern
+        return left is None and right is None and chunk is None and documents is None
+
+    def _is_set(self, column: int) -> bool:
+        value = self._rows[column]
+        return isinstance(value, Tensor) or not known(value == 0)
+
+    def _float_dtype(self) -> torch.dtype:
+        kind = self._device.type
+        if kind in _AUTOCAST_DEVICES and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+        return self._dtype if self._dtype in _BIAS_DTYPES else torch.get_default_dtype()
+
+    def _options(self) -> str:
+        _, left, right, chunk, left_chunks, documents = self._pattern
+        options = {
+            "documents": documents is not None,
+            "causal": right == 0,
+            f"window=({left}, {right})": left is not None or bool(right),
+            f"chunk={chunk}": chunk is not None,
+            f"left_chunks={left_chunks}": left_chunks is not None,
+            "prefix": self._is_set(3),
+        }
+        return ", ".join(name for name, used in options.items() if used) or "padding only"
+
+    def _require_positions(self) -> None:
+        if self._placed:
+            return
+        if not is_tracing() or known(self._queries != self._keys):
+            raise ValueError(
+                f"With {self._queries} queries and {self._keys} keys, the queries' positions are "
+                "unknown. Pass q_start: the number of keys before the first query, as in a cache."
+            )
+        same = reference.as_int64(self._queries, self._device) == self._keys
+        assert_in_graph(same, "shapesafe: q_size differs from the width, so pass q_start")
+
+    def _assert_rows_fit(self) -> None:
+        """Rows on the host were checked when the mask was made."""
+        self._check_unchanged()
+        if not (self._plain and self._device.type == "cpu"):
+            reference.assert_rows_fit(self._rows, self._pattern, self._keys, self._device)
+
+    def _check_unchanged(self) -> None:
+        if is_tracing():
+            return
+        for column, version in self._versions:
+            if version_of(cast(Tensor, self._rows[column])) != version:
+                raise RuntimeError(
+                    "The lengths or starts of this mask were changed in place after it was made. "
+                    "Make a new mask, or give this one a clone."
+                )
+
+
+def aligns_rows(device: torch.device) -> bool:
+    return device != _CPU and device.type == "cuda"  # Reading `type` builds a string.

@@ -1,0 +1,116 @@
+"""Checks the values that are on the host. Those on a GPU are left to a device-side assert."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._runtime.eligibility import kernel_can_take
+from .._runtime.errors import ShapeError
+from .._runtime.symbolic import assert_in_graph
+from .arguments import as_tensor
+from .plan import UNLIMITED, Column, Rows
+
+# Up to here a Python list is sorted sooner than torch starts a reduction.
+_FEW = 96
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether values can be read without waiting for a GPU, or hiding them from a tracer."""
+    return x.is_cpu and kernel_can_take(x)
+
+
+def check_lengths(lengths: Tensor, width: int, name: str = "lengths") -> None:
+    """`lengths` is 1-D and readable."""
+    if lengths.shape[0] <= _FEW:
+        values = lengths.tolist()
+        values.sort()
+        if not values or (values[0] >= 0 and values[-1] <= width):
+            return
+    else:
+        least, most = torch.aminmax(lengths.long())
+        if least.item() >= 0 and most.item() <= width:
+            return
+    row, value = next((i, v) for i, v in enumerate(lengths.tolist()) if not 0 <= v <= width)
+    _refuse(name, f"{name}[{row}]", value, width)
+
+
+def check_rows(rows: Rows, width: int) -> None:
+    """Nothing is tracing, and the tensors among `rows` are plain."""
+    lengths, start, q_start, prefix = rows
+    if isinstance(lengths, Tensor) and lengths.is_cpu:
+        (check_lengths if lengths.ndim == 1 else _check_documents)(lengths, width)
+    _check_column(start, width, "start")
+    _check_column(q_start, width, "q_start")
+    _check_column(prefix, UNLIMITED, "prefix_length")
+    if isinstance(lengths, Tensor) and lengths.is_cpu:
+        if isinstance(start, int):
+            if start:
+                check_lengths(lengths.long() + start, width, "(start + lengths)")
+        elif start.is_cpu:
+            check_lengths(lengths.long() + start.long(), width, "(start + lengths)")
+
+
+def _check_column(column: Column, most: int, name: str) -> None:
+    if isinstance(column, int):
+        if not 0 <= column <= most:
+            _refuse(name, name, column, most)
+    elif column.is_cpu:
+        check_lengths(column, most, name)
+
+
+def _check_documents(lengths: Tensor, width: int) -> None:
+    if not lengths.numel():
+        return
+    lengths = lengths.long()
+    least, most = torch.aminmax(lengths)
+    if least.item() < 0 or most.item() > width:
+        row, column = ((lengths < 0) | (lengths > width)).nonzero()[0].tolist()
+        _refuse("doc_lengths", f"doc_lengths[{row}, {column}]", int(lengths[row, column]), width)
+    check_lengths(lengths.sum(1), width, "doc_lengths.sum(1)")
+
+
+def _refuse(name: str, place: str, value: int, width: int) -> NoReturn:
+    if value < 0:
+        raise ShapeError(f"{place} is {value}, but lengths and positions are never negative.")
+    if name == "q_start":
+        cure = "It is the first query's position among the keys: pass the keys' width as size."
+    else:
+        cure = (
+            "Pass the padded tensor's width as size, or like= with its time axis as dim. "
+            "If the tensor was truncated, clamp the lengths; if downsampled, use conv_lengths."
+        )
+    raise ShapeError(f"{place} is {value}, past the width of {width}. {cure}")
+
+
+def as_keep(keep: Any) -> Tensor:
+    keep = as_tensor(keep, "keep")
+    if keep.ndim != 2:
+        raise ShapeError(
+            f"keep has shape {tuple(keep.shape)}, but must be a tokenizer's 0/1 mask, "
+            "(batch, tokens). Pass lengths as the first argument."
+        )
+    return keep
+
+
+def spans_of_keep(keep: Tensor) -> tuple[Tensor, Tensor]:
+    """The lengths and the starts of a 0/1 mask that has one run of ones in each row."""
+    real = keep != 0
+    lengths, start = real.sum(1), (real.long().cumsum(1) == 0).sum(1)
+    offset = torch.arange(keep.shape[1], device=keep.device) - start[:, None]
+    rebuilt = (offset >= 0) & (offset < lengths[:, None])
+    agrees = rebuilt.to(keep.dtype) == keep
+    if not is_readable(keep):
+        assert_in_graph(agrees.all(), "shapesafe: keep must be 0 and 1, with no holes")
+    elif not agrees.all():
+        strays = keep[real & (keep != 1)] if keep.dtype != torch.bool else keep[:0]
+        if strays.numel():
+            raise ValueError(
+                f"keep must hold only 0 and 1, where 1 is a real token, but it holds "
+                f"{strays[0].item()}. For token ids pass ids != pad_id; for a bias, bias == 0."
+            )
+        raise ValueError(
+            f"keep has a hole in row {int((~agrees).any(1).nonzero()[0])}: padding between real "
+            "tokens. Move each row's real tokens together. If 1 marks padding, pass keep == 0."
+        )
+    return lengths, start

@@ -1,0 +1,21 @@
+"""Takes a request for a dense mask to a kernel, or to plain PyTorch where none may run."""
+
+import torch
+from torch import Tensor
+
+from .kernels import KERNEL, reference
+from .plan import Request, Rows, plan_spans
+
+
+def build_dense(
+    request: tuple, rows: Rows, device: torch.device, plain: bool, aligned: bool = False
+) -> Tensor:
+    """`request` holds a `Request`'s fields. `plain` says that a kernel may take the rows."""
+    if plain and (plan := plan_spans(request, aligned)):
+        # Unpacked sizes are parsed a microsecond faster than a tuple.
+        out = torch.empty(*plan.storage_shape, dtype=plan.dtype, device=device)
+        KERNEL.run(device, plan, rows, out)
+        return out[..., : plan.layout.keys] if plan.padded else out
+    request = Request(*request)
+    reference.assert_rows_fit(rows, request.pattern, request.shape[-1], device)
+    return reference.dense(request, rows, device)

@@ -1,0 +1,186 @@
+"""Packs many short sequences into few full rows, and takes them out again."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.eligibility import is_tracing, kernel_can_take
+from .._runtime.errors import ShapeError
+from .._runtime.symbolic import known
+from .api import document_mask, length_mask
+from .arguments import Integers, as_int, as_integers, as_tensor, padding_pattern
+from .attention import AttentionMask
+from .binning import bin_sequences
+from .bounds import check_lengths
+from .placement import send
+from .plan import UNLIMITED
+
+
+class Packing:
+    """Bins sequences of these lengths into rows of width `size`, with little padding left.
+
+    `mask` keeps the sequences of a row apart. `side` is where the padding is in the padded
+    tensors that `pack` takes and `unpack` gives. Binning reads the lengths on the host.
+
+    >>> packing = Packing([1, 3, 2], 3)
+    >>> packed = packing.pack(torch.tensor([[1, 0, 0], [2, 3, 4], [5, 6, 0]]))
+    >>> packed
+    tensor([[2, 3, 4],
+            [5, 6, 1]])
+    >>> packing.unpack(packed, fill=-1)
+    tensor([[ 1, -1, -1],
+            [ 2,  3,  4],
+            [ 5,  6, -1]])
+    """
+
+    __module__ = "shapesafe"
+
+    mask: AttentionMask
+
+    def __init__(self, lengths: Integers, size: int, *, side: str = "right") -> None:
+        if torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._bin)(lengths, size, side)
+        else:
+            self._bin(lengths, size, side)
+
+    def _bin(self, lengths: Integers, size: int, side: str) -> None:
+        self._pad_left = padding_pattern(side).pad_left
+        self._side = side
+        self._size = as_int(size, "size")
+        lengths = as_integers(lengths, "lengths")
+        if not kernel_can_take(lengths):
+            raise TypeError(
+                "Packing needs the lengths' values, which a meta or a traced tensor does not give. "
+                "Make it outside the traced code: its mask, pack and unpack can all be traced."
+            )
+        on_host = lengths.cpu()
+        check_lengths(on_host, UNLIMITED)
+        self._lengths = on_host.to(torch.int64, copy=True)
+        self._longest = int(self._lengths.max()) if len(lengths) else 0
+        if self._longest > self._size:
+            raise ShapeError(
+                f"lengths[{int(self._lengths.argmax())}] is {self._longest}, which no row of width "
+                f"{self._size} can hold. Pass a larger size, or split or truncate that sequence."
+            )
+        bins = bin_sequences(self._lengths.numpy(), self._size)
+        self._rows = len(bins.doc_lengths)
+        self._first_slots = torch.from_numpy(bins.first_slots)
+        self._length_list = self._lengths.tolist()
+        self._width: int | None = None
+        self.mask = document_mask(torch.from_numpy(bins.doc_lengths), self._size)
+        if not lengths.is_cpu:
+            self.mask = self.mask.to(lengths.device)
+
+    def pack(self, padded_or_list: Tensor | Sequence[Any], fill: float = 0) -> Tensor:
+        """`(rows, size, ...)`, from a padded `(batch, width, ...)` or a list of unpadded sequences.
+
+        Slots that hold no token get `fill`.
+        """
+        slot_count = self._rows * self._size
+        if isinstance(padded_or_list, list | tuple):
+            tokens = self._join(padded_or_list)
+            slots, features = self._slots_of_tokens(tokens), tokens.shape[1:]
+            width = self._longest if self._width is None else self._width
+        else:
+            tokens = as_tensor(padded_or_list, "The padded batch")
+            if tokens.ndim < 2 or known(tokens.shape[0] != len(self._length_list)):
+                raise ShapeError(
+                    f"This packing is for {len(self._length_list)} sequences, but the padded batch "
+                    f"has shape {tuple(tokens.shape)}. Pass (batch, width, ...), batch first."
+                )
+            width, features = tokens.shape[1], tokens.shape[2:]
+            slots, padding = self._slots_of_padded(width, tokens.device)
+            # Padding goes to a spare slot, so that no shape depends on the lengths' values.
+            slots = slots.masked_fill(padding, slot_count)
+        _check_fill(fill, tokens.dtype)
+        packed = tokens.new_full((slot_count + 1, *features), fill).index_put_((slots,), tokens)
+        self._width = width
+        return packed[:slot_count].view(self._rows, self._size, *features)
+
+    def unpack(self, packed: Tensor, size: int | None = None, fill: float = 0) -> Tensor:
+        """`(batch, size, ...)` in the original order, with `fill` as the padding.
+
+        `size` defaults to the width that `pack` was last given; after lists alone, the longest.
+        """
+        if not isinstance(packed, Tensor):
+            raise TypeError(f"unpack takes a tensor, not {type(packed).__name__}.")
+        shape = packed.shape
+        if len(shape) < 2 or known(shape[0] != self._rows) or known(shape[1] != self._size):
+            raise ShapeError(
+                f"This packing has {self._rows} rows of {self._size}, but unpack got shape "
+                f"{tuple(shape)}. Pass (rows, size, ...), made by this packing's pack."
+            )
+        _check_fill(fill, packed.dtype)
+        if size is None:
+            size = self._width
+            # A tracer leaves its symbolic width behind, which means nothing outside its graph.
+            if size is None or not (isinstance(size, int) or is_tracing()):
+                raise ValueError("unpack needs size, the padded width, since pack has not set one.")
+        slots, padding = self._slots_of_padded(as_int(size, "size"), packed.device)
+        tokens = packed.flatten(0, 1)
+        if not self._rows:
+            return tokens.new_full((*slots.shape, *shape[2:]), fill)
+        padded = tokens[slots.masked_fill(padding, 0)]
+        return padded.masked_fill_(padding.view(*slots.shape, *[1] * (len(shape) - 2)), fill)
+
+    def __repr__(self) -> str:
+        full = sum(self._length_list) / max(self._rows * self._size, 1)
+        count = len(self._length_list)
+        return f"Packing({count} sequences in {self._rows} rows of {self._size}, {full:.0%} full)"
+
+    def _slots_of_padded(self, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The slot of each position of a padded batch, and which positions are padding."""
+        if known(width < self._longest):
+            raise ShapeError(
+                f"The padded width is {width}, but the longest sequence has {self._longest} "
+                "tokens. Make the packing from this batch's own lengths, or use a larger width."
+            )
+        lengths, first = send(self._lengths, device), send(self._first_slots, device)
+        if self._pad_left:
+            first = first - (width - lengths)
+        padding = length_mask(lengths, width, side=self._side, invert=True)
+        return first[:, None] + torch.arange(width, device=device), padding
+
+    def _slots_of_tokens(self, tokens: Tensor) -> Tensor:
+        """The slot of each token of the sequences laid end to end."""
+        lengths, first = send(self._lengths, tokens.device), send(self._first_slots, tokens.device)
+        shift, count = first - (lengths.cumsum(0) - lengths), tokens.shape[0]
+        shifts = shift.repeat_interleave(lengths, output_size=count)
+        return shifts + torch.arange(count, device=tokens.device)
+
+    def _join(self, sequences: Sequence[Any]) -> Tensor:
+        if len(sequences) != len(self._length_list):
+            raise ShapeError(
+                f"This packing is for {len(self._length_list)} sequences, not {len(sequences)}."
+            )
+        tensors = [as_tensor(x, "Each sequence") for x in sequences]
+        for i, (x, length) in enumerate(zip(tensors, self._length_list, strict=True)):
+            if x.ndim == 0 or known(x.shape[0] != length):
+                raise ShapeError(
+                    f"Sequence {i} has shape {tuple(x.shape)}, but its given length is {length}. "
+                    "A list holds unpadded sequences, time first. Pass a padded batch as a tensor."
+                )
+        # An empty list has no dtype or features of its own to match the others'.
+        real = [x for x, length in zip(tensors, self._length_list, strict=True) if length]
+        return torch.cat(real or tensors[:1] or [torch.zeros(0)])
+
+
+def _check_fill(fill: Any, dtype: torch.dtype) -> None:
+    """torch would wrap -100 round to 156 in uint8, and cut 0.5 down to 0."""
+    if not isinstance(fill, int | float | complex) and not hasattr(fill, "__float__"):
+        raise TypeError(f"fill must be a number, not {fill!r}.")
+    if dtype.is_complex:
+        return
+    if isinstance(fill, complex):
+        holds = False
+    elif dtype.is_floating_point:
+        holds = not torch.finfo(dtype).max < abs(fill) < math.inf
+    elif dtype == torch.bool:
+        holds = fill in (0, 1)
+    else:
+        holds = torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max and fill == int(fill)
+    if not holds:
+        raise ValueError(f"{dtype} cannot hold fill={fill}. Cast the tensor, or pass another fill.")

@@ -1,0 +1,33 @@
+"""Draws a mask in text: a line for each query, and a character for each key."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from .kernels.reference import intervals
+from .plan import Pattern, Rows
+
+_MOST_LINES, _MOST_COLUMNS, _MOST_SEQUENCES, _PAGE_WIDTH = 16, 32, 4, 80
+
+
+def draw(rows: Rows, pattern: Pattern, batch: int, queries: int, keys: int) -> str:
+    """The first few sequences side by side. `#` is seen, `.` is hidden, and `+` is some of each."""
+    tall, wide = -(-queries // _MOST_LINES), -(-keys // _MOST_COLUMNS)
+    shown = min(batch, _MOST_SEQUENCES, _PAGE_WIDTH // (-(-keys // wide) + 2))
+    rows = cast(Rows, tuple(x[:shown].cpu() if isinstance(x, Tensor) else x for x in rows))
+    cpu = torch.device("cpu")
+    lo, hi = (x.expand(shown, queries) for x in intervals(rows, pattern, queries, keys, cpu))
+    first = torch.arange(0, keys, wide, device=cpu)
+    end = (first + wide).clamp(max=keys)
+    lines = []
+    for top in range(0, queries, tall):
+        band_lo, band_hi = lo[:, top : top + tall, None], hi[:, top : top + tall, None]
+        some = (torch.maximum(band_lo, first) < torch.minimum(band_hi, end)).any(1)
+        every = ((band_lo <= first) & (band_hi >= end)).all(1)
+        shades = (some.int() + every).tolist()
+        lines.append("  ".join("".join(".+#"[shade] for shade in row) for row in shades))
+    notes = [f"the first {shown} of {batch} rows"] if shown < batch else []
+    if tall > 1 or wide > 1:
+        notes.append(f"each character is {tall} by {wide}")
+    return "\n".join([*lines, f"({'; '.join(notes)})"] if notes else lines)
