@@ -1,0 +1,25 @@
+"""Builds tensors with no memory, and records how to make their values later.
+
+A deferred tensor is an ordinary meta tensor whose *storage* carries a history of the operators
+that wrote it. Views, `.data` and `Parameter` subclasses share a storage, so they need no care.
+"""
+
+from .history import Ref, has_record, ref_of
+from .operators import blank, produced_by
+from .replay import is_defined, replay, steps_of
+from .session import own_modes_lifted, recording
+from .tensor import original_class
+
+__all__ = [
+    "Ref",
+    "blank",
+    "has_record",
+    "is_defined",
+    "original_class",
+    "own_modes_lifted",
+    "produced_by",
+    "recording",
+    "ref_of",
+    "replay",
+    "steps_of",
+]

@@ -1,0 +1,151 @@
+"""The calls that a dispatch mode never sees, or sees too late, and what to do with each."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import torch_private
+from .history import map_arguments, record_of
+from .operators import CPU, Traits
+from .recorder import CURE, Recorder, make_live, value_of
+
+Call = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
+
+_INITIALISER = Traits(
+    name="initialiser",
+    is_view=False,
+    written=((0, "tensor"),),
+    overwrites=True,
+    is_random=True,
+    is_pointwise=False,
+    needs_values=False,
+    has_template=False,
+    is_blank=False,
+    keywords=frozenset(),
+)
+
+
+def caller() -> types.FrameType:
+    """The nearest frame outside this package."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
+
+
+class _unrecorded:
+    """Lifts the recorder, which is the innermost dispatch mode, for work of our own."""
+
+    def __enter__(self) -> None:
+        self.guard = torch_private.no_torch_function()
+        self.guard.__enter__()
+        self.mode = torch_private.pop_dispatch_mode()
+
+    def __exit__(self, *error: Any) -> None:
+        torch_private.push_dispatch_mode(self.mode)
+        self.guard.__exit__(*error)
+
+
+def record_skipped_initialiser(recorder: Recorder, tensor: Tensor, frame: types.FrameType) -> bool:
+    """If `frame` is an initialiser of torch's about to skip `tensor`, record it as one step.
+
+    `trunc_normal_`, `orthogonal_`, `dirac_` and `sparse_` return at once on a meta tensor, and
+    the first is a rejection loop. They are not overridable, so their question is the only sign.
+    """
+    if frame.f_globals is not vars(nn.init):
+        return False
+    code, values = frame.f_code, frame.f_locals
+    kwargs = {name: values[name] for name in code.co_varnames[1 : code.co_argcount]}
+    if code.co_name == "sparse_":  # It draws from the default generator even when given another.
+        kwargs.pop("generator", None)
+    # Rebuilt from its code, since libraries put wrappers of their own under its name.
+    function = types.FunctionType(code, frame.f_globals, argdefs=(None,))
+    with _unrecorded():
+        if record_of(tensor).live is not None:
+            function(value_of(tensor), **kwargs)
+        else:
+            recorder.record(function, _INITIALISER, (tensor,), kwargs, [tensor], [])
+    return True
+
+
+def _set_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor, data = args
+    if isinstance(data, Tensor):
+        with _unrecorded():
+            data = recorder.as_data_of(tensor, data)
+    return func(tensor, data)
+
+
+def _read_values(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _unrecorded():
+        tensor = args[0]
+        if tensor.is_meta:
+            if not recorder.building:
+                raise NotImplementedError(f"Cannot copy out of meta tensor; no data! {CURE}")
+            if func is not Tensor.tolist:
+                make_live(tensor)  # The array shares memory, and may be written through.
+            tensor = value_of(tensor).requires_grad_(tensor.requires_grad)
+        return func(tensor, *args[1:], **kwargs)
+
+
+def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Torch would turn a list of indices into a meta tensor, and lose them."""
+
+    def as_tensor(index: Any) -> Any:
+        if not isinstance(index, (list, range, np.ndarray)) or not _holds_only_numbers(index):
+            return index
+        with _unrecorded():
+            array = np.array(index)
+            return torch.from_numpy(array if array.size else array.astype(np.int64))
+
+    index = tuple(map(as_tensor, args[1])) if isinstance(args[1], tuple) else as_tensor(args[1])
+    return func(args[0], index, *args[2:])
+
+
+def _holds_only_numbers(index: Any) -> bool:
+    if isinstance(index, list):
+        return all(map(_holds_only_numbers, index))
+    return isinstance(index, (int, range, np.ndarray, np.generic))
+
+
+def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`torch.tensor(data)` drops data that is bound for meta, and cannot read deferred items."""
+    at = 1 if func is Tensor.new_tensor else 0
+    if len(args) <= at or isinstance(args[at], Tensor):
+        return func(*args, **kwargs)
+    with _unrecorded():
+        device = kwargs.get("device") or (args[0].device if at else CPU)
+        wants_meta = torch.device(device).type == "meta"
+        if wants_meta:
+            kwargs = {**kwargs, "device": CPU}
+        if recorder.building:
+            args = (*args[:at], map_arguments(value_of, Tensor, args[at]), *args[at + 1 :])
+    result = func(*args, **kwargs)
+    if wants_meta and not result.is_meta:
+        with _unrecorded():
+            data = recorder.as_data_of(torch.empty(0, device="meta"), result)
+            return data.requires_grad_(result.requires_grad)
+    return result
+
+
+SPECIAL_CALLS: dict[Any, Call] = {
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.tolist: _read_values,
+    Tensor.numpy: _read_values,
+    Tensor.__array__: _read_values,
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    Tensor.new_tensor: _from_data,
+    torch.tensor: _from_data,
+    torch.as_tensor: _from_data,
+    torch.asarray: _from_data,
+}
+IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
+DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]

@@ -1,0 +1,181 @@
+"""What each operator does to its arguments, and the meta tensor that it would give.
+
+Many of torch's meta kernels are Python: slow, and the first import sympy and the compiler, which
+takes longer than loading a model. So what constructors commonly call is answered here.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from .history import Step, is_dense, map_arguments, note_made, record_of
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+
+_OVERWRITES = frozenset(
+    "bernoulli_ cauchy_ copy_ exponential_ fill_ geometric_ log_normal_ normal_ random_ uniform_ "
+    "zero_".split()
+)
+_SIZED = frozenset({"empty", "zeros", "ones", "rand", "randn"})
+_FROM_TEMPLATE = frozenset(
+    "empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros new_ones "
+    "new_full new_empty_strided".split()
+)
+_BLANK = frozenset(
+    "empty empty_strided empty_permuted empty_like new_empty new_empty_strided".split()
+)
+# Their results are little larger than their operands, so small ones can be tried on the CPU.
+_CHEAP = frozenset(
+    "cat stack cumsum flip roll tril triu sum mean max min amax amin linalg_vector_norm norm".split()
+)
+_CHEAP_ELEMENTS = 1 << 16
+
+
+class Traits(NamedTuple):
+    name: str
+    # Gives a view, or changes only sizes and strides.
+    is_view: bool
+    # (position, name) of each argument that is written to.
+    written: tuple[tuple[int, str], ...]
+    overwrites: bool
+    is_random: bool
+    is_pointwise: bool
+    # The answer, or its shape, depends on the operands' values.
+    needs_values: bool
+    # Only the first operand's shape and dtype matter.
+    has_template: bool
+    is_blank: bool
+    keywords: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def traits_of(operator: Any) -> Traits:
+    schema = torch_private.schema_of(operator)
+    name = schema.name.removeprefix("aten::")
+    tags = operator.tags
+    written = tuple(
+        (position, item.name)
+        for position, item in enumerate(schema.arguments)
+        if item.alias_info is not None and item.alias_info.is_write
+    )
+    has_out = any(schema.arguments[position].kwarg_only for position, _ in written)
+    aliases = not written and any(item.alias_info is not None for item in schema.returns)
+    return Traits(
+        name=name,
+        is_view=aliases or torch.Tag.inplace_view in tags or name == "set_",
+        written=written,
+        overwrites=has_out or name in _OVERWRITES,
+        is_random=torch.Tag.nondeterministic_seeded in tags,
+        is_pointwise=torch.Tag.pointwise in tags and len(schema.returns) == 1,
+        needs_values=torch.Tag.data_dependent_output in tags,
+        has_template=name in _FROM_TEMPLATE and not written,
+        is_blank=name in _BLANK,
+        keywords=frozenset(item.name for item in schema.arguments if item.kwarg_only),
+    )
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A deferred tensor that nothing has written yet."""
+    tensor = torch.empty(shape, dtype=dtype, device=META)
+    record_of(tensor)
+    return tensor
+
+
+def produced_by(make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A deferred tensor whose value is the new tensor that `make()` gives."""
+    tensor = torch.empty(shape, dtype=dtype, device=META)
+    note_made(Step(make), tensor)
+    return tensor
+
+
+def constant(value: Tensor) -> Tensor:
+    """A deferred tensor with the value that the real `value` has now."""
+    snapshot = value.detach().to(CPU, copy=True)
+    tensor = _like(snapshot, snapshot.dtype)
+    note_made(Step(snapshot.clone), tensor)
+    return tensor
+
+
+def _like(template: Tensor, dtype: torch.dtype) -> Tensor:
+    if template.is_contiguous() or not is_dense(template.shape, template.stride()):
+        return torch.empty(template.shape, dtype=dtype, device=META)
+    return torch.empty_strided(template.shape, template.stride(), dtype=dtype, device=META)
+
+
+def meta_result(
+    operator: Any, traits: Traits, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+) -> Any:
+    """What `operator` returns, with no values. Raises if only values could tell."""
+    name = traits.name
+    if traits.written:
+        if name == "copy_":
+            args[1].expand(args[0].shape)
+        if name.endswith("_") and isinstance(args[0], Tensor):
+            return args[0]
+    elif name in _SIZED and kwargs.get("memory_format") is None:
+        return torch.empty(args[0], dtype=kwargs.get("dtype"), device=META)
+    elif traits.has_template and name != "new_empty_strided":
+        dtype = kwargs.get("dtype") or args[0].dtype
+        if name.startswith("new_"):
+            return torch.empty(args[1], dtype=dtype, device=META)
+        form = kwargs.get("memory_format") or torch.preserve_format
+        if form is torch.preserve_format:
+            return _like(args[0], dtype)
+        return torch.empty(args[0].shape, dtype=dtype, device=META, memory_format=form)
+    elif traits.is_random:
+        pass
+    elif traits.is_pointwise and name != "clone":
+        return _pointwise(operator, args, kwargs, tensors)
+    elif name in ("tril", "triu") and args[0].dim() >= 2:
+        return torch.empty(args[0].shape, dtype=args[0].dtype, device=META)
+    elif _is_cheap(name, args, tensors):
+        result = _on_ones(operator, args, kwargs, lambda tensor: tensor.shape)
+        results = result if isinstance(result, Tensor) else tuple(result)
+        return map_arguments(lambda tensor: _like(tensor, tensor.dtype), Tensor, results)
+    if "device" in traits.keywords:
+        kwargs = {**kwargs, "device": META, "pin_memory": None}
+    if "generator" in kwargs:
+        kwargs = {**kwargs, "generator": None}
+    # Indices may stay on the CPU, where a mask's values give the result's shape.
+    return operator(*(args if name == "index" else map_arguments(_on_meta, Tensor, args)), **kwargs)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else _like(tensor, tensor.dtype)
+
+
+def _is_cheap(name: str, args: Any, tensors: list[Tensor]) -> bool:
+    if tensors:
+        return name in _CHEAP and sum(tensor.numel() for tensor in tensors) <= _CHEAP_ELEMENTS
+    if name == "arange":
+        start, end, step = (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]
+        return abs(end - start) <= abs(step) * _CHEAP_ELEMENTS
+    if name in ("linspace", "logspace"):
+        return args[2] <= _CHEAP_ELEMENTS
+    return name == "eye" and max(args) ** 2 <= _CHEAP_ELEMENTS
+
+
+def _on_ones(operator: Any, args: Any, kwargs: dict[str, Any], shape: Callable[..., Any]) -> Any:
+    def ones(tensor: Tensor) -> Tensor:
+        return torch.ones(shape(tensor), dtype=tensor.dtype, device=CPU)
+
+    kwargs = {name: map_arguments(ones, Tensor, value) for name, value in kwargs.items()}
+    if "device" in kwargs:
+        kwargs.update(device=CPU, pin_memory=None)
+    return operator(*map_arguments(ones, Tensor, args), **kwargs)
+
+
+def _pointwise(operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Tensor:
+    # The rank is kept, since a tensor with no axes promotes differently.
+    dtype = _on_ones(operator, args, kwargs, lambda tensor: (1,) * tensor.dim()).dtype
+    shape = torch.broadcast_tensors(*map(_on_meta, tensors))[0].shape
+    for tensor in tensors:
+        if tensor.shape == shape:
+            return _like(tensor, dtype)
+    return torch.empty(shape, dtype=dtype, device=META)

@@ -1,0 +1,236 @@
+"""The dispatch mode that turns each operator into a step of history."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from .history import Ref, Step, found_in, map_arguments, note_made, record_of, ref_of
+from .operators import CPU, Traits, constant, meta_result, traits_of
+from .replay import is_defined, replay
+
+CURE = "Fill the model first: shapesafe.materialize(model, checkpoint, device=...)."
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.empty((), dtype=torch.int64, device=CPU).random_(generator=generator))
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    """The real value of a tensor that may be deferred."""
+    if not tensor.is_meta:
+        return tensor
+    record = record_of(tensor)
+    if record.live is not None:
+        return Ref(record, tensor).view(record.live)
+    ref = ref_of(tensor)
+    if not is_defined(ref):
+        raise RuntimeError(
+            f"The values of a tensor of shape {tuple(tensor.shape)} are needed here, and it has "
+            "none: it comes from torch.empty, or from a meta tensor made outside deferred_init."
+        )
+    return replay([ref])[0]
+
+
+def _is_live(tensor: Tensor) -> bool:
+    return tensor.is_meta and record_of(tensor).live is not None
+
+
+class Recorder(torch_private.DispatchMode):
+    """Records operators on meta tensors. While `building`, it also defers new tensors."""
+
+    def __init__(self, building: bool, seeds: torch.Generator | None = None) -> None:
+        super().__init__()
+        self.building = building
+        self.seeds = seeds
+        # The tensors met while building, which are watched once it ends.
+        self.met: dict[int, Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler on the first operator.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
+        with torch_private.no_torch_function():
+            return self._dispatch(func, traits_of(func), args, kwargs or {})
+
+    def _dispatch(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.is_view:
+            return self._view(func, traits, args, kwargs)
+        tensors = found_in(Tensor, (*args, *kwargs.values()))
+        if not self._concerns(traits, args, kwargs, tensors):
+            return func(*args, **kwargs)
+        written = self._written(traits, args, kwargs)
+        if not self.building and not _stays_on_meta(traits, kwargs, tensors, written):
+            return func(*args, **kwargs)
+        if (
+            traits.needs_values
+            or kwargs.get("layout") not in (None, torch.strided)
+            or any(not tensor.is_meta or _is_live(tensor) for tensor in written)
+            or any(tensor.layout is not torch.strided for tensor in tensors)
+        ):
+            return self._compute(func, args, kwargs, written)
+        try:
+            result = meta_result(func, traits, args, kwargs, tensors)
+        except (RuntimeError, ValueError, IndexError):
+            if not self.building:
+                raise
+            # Either the shape depends on values, or the CPU will raise what it always does.
+            return self._compute(func, args, kwargs, written)
+        self.record(func, traits, args, kwargs, written, found_in(Tensor, [result]))
+        return result
+
+    def _concerns(self, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
+        if tensors:
+            return any(tensor.is_meta for tensor in tensors)
+        if "device" not in traits.keywords:
+            return False
+        if kwargs.get("device") is not None and kwargs["device"].type == "meta":
+            return True
+        # `torch.empty(0)` is how torch.load and lazy modules start a tensor that they then set.
+        return self.building and not (traits.is_blank and list(args[0]) == [0])
+
+    def _written(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        if traits.name == "native_batch_norm" and self.building and args[5]:
+            return found_in(Tensor, args[3:5])  # Its schema does not admit to the running means.
+        return found_in(
+            Tensor, [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+        )
+
+    def _view(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        first = args[0]
+        if traits.name == "lift_fresh" and self.building and not first.is_meta:
+            # A tensor that borrows a NumPy array must go on seeing it. And libraries read the
+            # device of `torch.tensor([])` to learn whether to skip their initialisation.
+            if first.numel() and first.untyped_storage().resizable():
+                return self.meet(constant(first))
+        elif traits.name == "set_" and len(args) > 1 and isinstance(args[1], Tensor):
+            args = (first, self.as_data_of(first, args[1]), *args[2:])
+        elif traits.name == "set_" and len(args) > 1 and first.is_meta and args[1].device == CPU:
+            data = torch.empty(0, dtype=torch.uint8, device=CPU).set_(args[1])
+            args = (first, constant(data).untyped_storage(), *args[2:])
+        return func(*args, **kwargs)
+
+    def as_data_of(self, tensor: Tensor, data: Tensor) -> Tensor:
+        """`data`, deferred if `tensor` is and real if not, so that `tensor` can take it over."""
+        if tensor.is_meta and not data.is_meta:
+            return constant(data)
+        return value_of(data) if self.building and not tensor.is_meta else data
+
+    def meet(self, tensor: Tensor) -> Tensor:
+        self.met[id(tensor)] = tensor
+        return tensor
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        """Run an operator now, on real values."""
+        originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def real(tensor: Tensor) -> Tensor:
+            if any(tensor is destination for destination in written) and tensor.is_meta:
+                make_live(tensor)
+            value = value_of(tensor)
+            originals[id(value)] = (value, tensor)
+            return value
+
+        def deferred(value: Tensor) -> Tensor:
+            if id(value) in originals:
+                return originals[id(value)][1]
+            if value.layout is not torch.strided or value.is_quantized:
+                return value
+            return self.meet(constant(value))
+
+        kwargs = {name: map_arguments(real, Tensor, value) for name, value in kwargs.items()}
+        if "device" in kwargs:
+            kwargs["device"] = CPU
+        return map_arguments(deferred, Tensor, func(*map_arguments(real, Tensor, args), **kwargs))
+
+    def record(
+        self,
+        func: Any,
+        traits: Traits,
+        args: Any,
+        kwargs: dict[str, Any],
+        written: list[Tensor],
+        results: list[Tensor],
+    ) -> None:
+        """Add the step that wrote `written` and made the other `results`."""
+        made = [all(result is not tensor for tensor in written) for result in results]
+        copies = traits.name in ("clone", "_to_copy")
+        if traits.is_blank or (copies and ref_of(args[0]).count == 0):
+            for result in results:
+                record_of(self.meet(result))
+            return
+        step = Step(func)
+        described: list[tuple[Tensor, Ref]] = []
+
+        def describe(tensor: Tensor) -> Any:
+            if not tensor.is_meta:
+                return tensor.detach().to(CPU, copy=True)
+            described.append((tensor, ref_of(tensor)))
+            return described[-1][1]
+
+        step.args = map_arguments(describe, Tensor, args)
+        step.kwargs = {name: map_arguments(describe, Tensor, v) for name, v in kwargs.items()}
+        if "device" in traits.keywords:
+            step.kwargs.update(device=CPU, pin_memory=None, dtype=results[0].dtype)
+        destinations = []
+        for tensor in written:
+            # One mention is the destination; in `torch.add(x, 1, out=x)` the other is an operand.
+            at = next(index for index, (other, _) in enumerate(described) if other is tensor)
+            destinations.append(described.pop(at)[1])
+        step.reads = [] if traits.has_template else [ref for _, ref in described]
+        step.updates = [] if traits.overwrites else destinations
+        if traits.is_random:
+            self._seed(step)
+        for ref in destinations:
+            ref.record.writes.append((step, ref.leading_bytes() if traits.overwrites else 0))
+        for result, is_new in zip(results, made, strict=True):
+            if is_new:
+                note_made(step, self.meet(result))
+            else:
+                step.made.append(None)
+
+    def _seed(self, step: Step) -> None:
+        given = step.kwargs.get("generator")
+        if given is None or given.device != CPU or given is torch.default_generator:
+            step.seed = draw_seed(self.seeds)
+            return
+        # A generator of one's own asks for exact values, and only drawing them moves it on.
+        step.seed = given.get_state()
+
+        def scratch(ref: Ref) -> Tensor:
+            if ref in step.reads:
+                return replay([ref])[0]
+            return torch.empty_strided(ref.shape, ref.stride, dtype=ref.dtype, device=CPU)
+
+        kwargs = {name: map_arguments(scratch, Ref, v) for name, v in step.kwargs.items()}
+        step.func(*map_arguments(scratch, Ref, step.args), **kwargs)
+
+
+def make_live(tensor: Tensor) -> None:
+    """Give a deferred tensor's storage real memory, on which later operators run at once."""
+    record = record_of(tensor)
+    if record.live is None:
+        whole = Ref(record, torch.empty(record.nbytes, dtype=torch.uint8, device="meta"))
+        record.began_blank = not is_defined(whole)
+        record.live = replay([whole])[0].untyped_storage()
+
+
+def _stays_on_meta(
+    traits: Traits, kwargs: dict[str, Any], tensors: list[Tensor], written: list[Tensor]
+) -> bool:
+    """After building, a deferred tensor is a meta one: it gives no values to real tensors."""
+    device = kwargs.get("device")
+    leaves = device is not None and device.type != "meta"
+    if leaves and traits.has_template:
+        return False
+    if leaves or traits.needs_values or any(not tensor.is_meta for tensor in written):
+        raise NotImplementedError(f"Cannot copy out of meta tensor; no data! {CURE}")
+    if not written and traits.name != "index" and any(not t.is_meta and t.dim() for t in tensors):
+        raise RuntimeError(f"{traits.name} got a real tensor and one on the meta device. {CURE}")
+    return True
