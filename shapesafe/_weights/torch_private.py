@@ -17,13 +17,14 @@ no_subclass_function = torch._C.DisableTorchFunctionSubclass
 make_subclass = torch.Tensor._make_subclass
 can_share_data = torch._has_compatible_shallow_copy_type
 swap_impl = torch._C._swap_tensor_impl
-TO_COPY = torch.ops.aten._to_copy.default
 
 # `isinstance(x, nn.Parameter)` is true of any tensor with this attribute set.
 PARAMETER_FLAG = "_is_param"
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 # An RNN's second list of its own parameters, which it keeps up to date itself.
-RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"})
+RNN_CACHES = frozenset(
+    {"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"}
+)
 
 
 def push_dispatch_mode(mode: Any) -> None:
@@ -137,7 +138,9 @@ def is_counter(module: nn.Module, leaf: str) -> bool:
     return leaf == "num_batches_tracked" and isinstance(module, nn.modules.batchnorm._NormBase)
 
 
-def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> list[str]:
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+) -> list[str]:
     """Run the module's step of `load_state_dict`; gives the errors that it reports."""
     errors: list[str] = []
     module._load_from_state_dict(state, prefix, metadata, True, [], [], errors)

@@ -5,7 +5,7 @@ that wrote it. Views, `.data` and `Parameter` subclasses share a storage, so the
 """
 
 from .history import Ref, has_record, ref_of
-from .operators import blank, produced_by
+from .operators import blank, copy_of, produced_by
 from .replay import is_defined, replay, steps_of
 from .session import own_modes_lifted, recording
 from .tensor import original_class
@@ -13,6 +13,7 @@ from .tensor import original_class
 __all__ = [
     "Ref",
     "blank",
+    "copy_of",
     "has_record",
     "is_defined",
     "original_class",

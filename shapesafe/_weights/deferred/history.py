@@ -12,7 +12,8 @@ from torch import Tensor
 from .. import torch_private
 
 _ATTRIBUTE = "_shapesafe_record"
-_clock = itertools.count()
+# Orders steps, across all threads.
+now = itertools.count().__next__
 
 
 class Record:
@@ -68,7 +69,7 @@ class Step:
         self.func = func
         self.args = args
         self.kwargs: dict[str, Any] = kwargs or {}
-        self.time = next(_clock)
+        self.time = now()
         self.reads: list[Ref] = []
         # Destinations whose old values matter too.
         self.updates: list[Ref] = []

@@ -14,25 +14,28 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from .history import Step, is_dense, map_arguments, note_made, record_of
+from .history import Step, is_dense, map_arguments, note_made, record_of, ref_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
-_OVERWRITES = frozenset(
-    "bernoulli_ cauchy_ copy_ exponential_ fill_ geometric_ log_normal_ normal_ random_ uniform_ "
-    "zero_".split()
+
+def _names(*lines: str) -> frozenset[str]:
+    return frozenset(" ".join(lines).split())
+
+
+_OVERWRITES = _names(
+    "bernoulli_ cauchy_ copy_ exponential_ fill_ geometric_ log_normal_ normal_ random_",
+    "uniform_ zero_",
 )
-_SIZED = frozenset({"empty", "zeros", "ones", "rand", "randn"})
-_FROM_TEMPLATE = frozenset(
-    "empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros new_ones "
-    "new_full new_empty_strided".split()
+_SIZED = _names("empty zeros ones rand randn")
+_FROM_TEMPLATE = _names(
+    "empty_like zeros_like ones_like full_like rand_like randn_like",
+    "new_empty new_zeros new_ones new_full new_empty_strided",
 )
-_BLANK = frozenset(
-    "empty empty_strided empty_permuted empty_like new_empty new_empty_strided".split()
-)
+_BLANK = _names("empty empty_strided empty_permuted empty_like new_empty new_empty_strided")
 # Their results are little larger than their operands, so small ones can be tried on the CPU.
-_CHEAP = frozenset(
-    "cat stack cumsum flip roll tril triu sum mean max min amax amin linalg_vector_norm norm".split()
+_CHEAP = _names(
+    "cat stack cumsum flip roll sum mean max min amax amin linalg_vector_norm norm",
 )
 _CHEAP_ELEMENTS = 1 << 16
 
@@ -100,6 +103,15 @@ def constant(value: Tensor) -> Tensor:
     tensor = _like(snapshot, snapshot.dtype)
     note_made(Step(snapshot.clone), tensor)
     return tensor
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A deferred tensor with the value that the deferred `tensor` has now."""
+    copy, ref = blank(tensor.shape, tensor.dtype), ref_of(tensor)
+    step = Step(torch.clone, (ref,))
+    step.reads.append(ref)
+    note_made(step, copy)
+    return copy
 
 
 def _like(template: Tensor, dtype: torch.dtype) -> Tensor:

@@ -99,7 +99,8 @@ class Recorder(torch_private.DispatchMode):
         if traits.name == "native_batch_norm" and self.building and args[5]:
             return found_in(Tensor, args[3:5])  # Its schema does not admit to the running means.
         return found_in(
-            Tensor, [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+            Tensor,
+            [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written],
         )
 
     def _view(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -68,7 +68,9 @@ class DeferredTensor(Tensor):
                 memo.setdefault(id(memo), []).append(twin)  # Its id must not be used again.
                 copy = type(twin).__deepcopy__
                 recorded = active.recorder is not None
-                memo[id(self)] = copy(twin, memo) if recorded else _call_recorded(copy, (twin, memo), {})
+                memo[id(self)] = (
+                    copy(twin, memo) if recorded else _call_recorded(copy, (twin, memo), {})
+                )
                 watch(memo[id(self)])
         return memo[id(self)]
 

@@ -1,0 +1,91 @@
+"""The public functions. Their machinery is imported on first use, to keep `import` quick."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from .report import Report
+
+Part = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@contextmanager
+def deferred_init() -> Iterator[None]:
+    """Build modules with no memory, and record how each tensor is made.
+
+    The model behaves as a meta one until `materialize` fills it. Other threads are not affected.
+
+    >>> with deferred_init():
+    ...     model = torch.nn.LayerNorm(2)
+    >>> model.weight.is_meta
+    True
+    >>> materialize(model).initialized
+    ['weight', 'bias']
+    >>> model.weight.tolist()
+    [1.0, 1.0]
+    """
+    from .deferred import recording
+
+    with recording():
+        yield
+
+
+def materialize(
+    model: nn.Module,
+    source: Part | Sequence[Part] | None = None,
+    *,
+    device: torch.device | str | int = "cpu",
+    dtype: torch.dtype | Literal["checkpoint"] | None = None,
+    prefix: str | None = None,
+    rename: Callable[[str], str | None] | Mapping[str, str] | None = None,
+    init: str | Iterable[str] = (),
+    mmap: bool = False,
+    dry_run: bool = False,
+    progress: bool | None = None,
+) -> Report:
+    """Give every tensor of `model` its right value, or raise and leave the model as it was.
+
+    Args:
+        model: built under `deferred_init`, on the meta device, or partly or wholly real.
+        source: a safetensors or torch file, an index, a folder, a mapping, or a list of those.
+            With none, all that is on meta is initialised.
+        device: where the tensors go.
+        dtype: for the state dict's floating tensors. None keeps the model's dtypes, and
+            "checkpoint" takes the file's.
+        prefix: stripped from the keys, or added to them. None infers it; "" means none.
+        rename: a function of each key (None drops it), or a mapping of dotted segments.
+        init: names, module names or globs of tensors to initialise, whatever `source` holds.
+        mmap: map the files where possible. Overwriting them then changes the model.
+        dry_run: plan, raise what the plan would, and change nothing.
+        progress: show a progress bar. None shows one for a long load on a terminal.
+
+    Raises:
+        MaterializeError: a tensor has no value, or the checkpoint is bad. See its `.report`.
+
+    >>> with torch.device("meta"):
+    ...     model = torch.nn.Linear(2, 1, bias=False)
+    >>> report = materialize(model, {"module.weight": torch.ones(1, 2)})
+    >>> report.prefix, model.weight.tolist()
+    ('module.', [[1.0, 1.0]])
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module; got {type(model).__name__}. For a pipeline, pass "
+            "each of its modules in turn."
+        )
+    from .fill import fill
+    from .options import check_options
+
+    # Checked inside `fill`, where one rank's mistake reaches the others.
+    return fill(
+        model,
+        source,
+        lambda: check_options(device, dtype, prefix, rename, init, mmap, progress),
+        dry_run=bool(dry_run),
+    )

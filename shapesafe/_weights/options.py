@@ -1,0 +1,108 @@
+"""Checks `materialize`'s keyword arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+Rename = Callable[[str], "str | None"]
+
+
+class Options(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype | str | None
+    prefix: str | None
+    rename: Rename | None
+    init: tuple[str, ...]
+    mmap: bool
+    progress: bool | None
+
+
+def check_options(
+    device: Any, dtype: Any, prefix: Any, rename: Any, init: Any, mmap: Any, progress: Any
+) -> Options:
+    if prefix is not None and not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
+    if not isinstance(mmap, bool):
+        raise TypeError(f"mmap must be True or False; got {mmap!r}.")
+    if progress is not None and not isinstance(progress, bool):
+        raise TypeError(f"progress must be True, False or None; got {progress!r}.")
+    return Options(
+        _device(device), _dtype(dtype), prefix, _rename(rename), _patterns(init), mmap, progress
+    )
+
+
+def _device(device: Any) -> torch.device:
+    if isinstance(device, bool) or not isinstance(device, (str, int, torch.device)):
+        raise TypeError(f"device must be one device, such as 'cpu' or 'cuda:0'; got {device!r}.")
+    try:
+        # A tensor's device has its index filled in, so it compares equal to other tensors'.
+        resolved = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"device={device!r} cannot be used here: {reason}") from error
+    if resolved.type == "meta":
+        raise ValueError(
+            "device='meta' holds no values. To see what would be loaded, pass dry_run=True."
+        )
+    return resolved
+
+
+def _dtype(dtype: Any) -> torch.dtype | str | None:
+    if isinstance(dtype, torch.dtype):
+        if not dtype.is_floating_point:
+            raise ValueError(f"dtype must be a floating type; a cast to {dtype} ruins weights.")
+    elif dtype is not None and not (isinstance(dtype, str) and dtype == "checkpoint"):
+        error = ValueError if isinstance(dtype, str) else TypeError
+        raise error(f"dtype must be a torch.dtype, 'checkpoint' or None; got {dtype!r}.")
+    return dtype
+
+
+def _patterns(init: Any) -> tuple[str, ...]:
+    if init is None:
+        return ()
+    patterns = (init,) if isinstance(init, str) or not isinstance(init, Iterable) else tuple(init)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                "init must be a tensor's name, a module's name or a glob, or several; got a "
+                f"{type(pattern).__name__}. init='*' names everything."
+            )
+    return patterns
+
+
+def _rename(rename: Any) -> Rename | None:
+    if isinstance(rename, Mapping):
+        return _segment_replacer(rename)
+    if rename is not None and not callable(rename):
+        raise TypeError(
+            "rename must be a function of the key, or a mapping of dotted segments; got "
+            f"{type(rename).__name__}."
+        )
+    return rename
+
+
+def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
+    """Replaces runs of whole segments, the longest first, and never rewrites its own output."""
+    runs: dict[tuple[str, ...], str] = {}
+    for old, new in mapping.items():
+        if not (isinstance(old, str) and isinstance(new, str)):
+            raise TypeError(f"rename must map strings to strings; got {old!r}: {new!r}.")
+        if not old.strip("."):
+            raise ValueError("rename cannot replace an empty segment. To add one, pass prefix=.")
+        runs[tuple(old.strip(".").split("."))] = new.strip(".")
+    lengths = sorted({len(run) for run in runs}, reverse=True)
+
+    def replace(key: str) -> str:
+        segments, result, at = tuple(key.split(".")), [], 0
+        while at < len(segments):
+            run = next(
+                (segments[at : at + n] for n in lengths if segments[at : at + n] in runs), ()
+            )
+            result.append(runs[run] if run else segments[at])
+            at += len(run) or 1
+        return ".".join(filter(None, result))
+
+    return replace

@@ -1,0 +1,59 @@
+"""What a load did, or would do."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+
+class Report:
+    """Where each tensor's value came from. It prints as a short summary.
+
+    Attributes:
+        loaded: the model's names for the tensors that came from the checkpoint.
+        tied: further names, and views, of tensors that are listed elsewhere.
+        kept: tensors that were real already, and keep their values.
+        initialized: tensors made by their recorded construction or by a hook.
+        missing: tensors with no value. Empty unless the report came with an error.
+        unused: the checkpoint's keys that nothing read.
+        prefix: what was stripped from the keys or added to them, or "".
+    """
+
+    __module__ = "shapesafe"
+
+    def __init__(self) -> None:
+        self.loaded: list[str] = []
+        self.tied: list[str] = []
+        self.kept: list[str] = []
+        self.initialized: list[str] = []
+        self.missing: list[str] = []
+        self.unused: list[str] = []
+        self.prefix: str = ""
+        self._prefix_was_added = False
+        self._notes: list[str] = []
+
+    def __repr__(self) -> str:
+        from .checkpoint.text import printable, some
+
+        groups = ("loaded", "tied", "kept", "initialized", "missing", "unused")
+        counts = [f"{len(getattr(self, name))} {name}" for name in groups if getattr(self, name)]
+        lines = [f"Report: {', '.join(counts) or 'no tensors'}"]
+        if self.prefix:
+            action = "added to" if self._prefix_was_added else "stripped from"
+            lines.append(f"prefix: '{printable(self.prefix)}', {action} the keys")
+        for name in ("initialized", "missing", "unused"):
+            if getattr(self, name):
+                lines.append(f"{name}: {some(components(getattr(self, name)), 6)}")
+        return "\n  ".join(lines + self._notes)
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if isinstance(other, Report) else NotImplemented
+
+
+def components(names: list[str]) -> list[str]:
+    """A few names as they are; many as their first segments, with counts."""
+    if len(names) <= 4:
+        return names
+    heads = [name.partition(".")[0] for name in names]
+    counts = Counter(heads)
+    examples = dict(zip(heads, names, strict=True))
+    return [examples[head] if n == 1 else f"{head}.* ({n})" for head, n in counts.items()]

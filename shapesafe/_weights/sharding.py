@@ -1,0 +1,86 @@
+"""What differs when a model's parameters are DTensors, as under `fully_shard`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import torch_private
+from .deferred import Ref, has_record, ref_of, steps_of
+from .errors import MaterializeError
+from .inventory import Slot
+
+Region = tuple[tuple[int, int], ...]
+
+
+def reshard(modules: list[tuple[str, nn.Module]]) -> None:
+    """After a forward pass, FSDP may leave gathered copies in place of the parameters."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if kind is not None:
+        for _, module in modules:
+            if isinstance(module, kind):
+                module.reshard()  # type: ignore[operator]
+
+
+def region_of(slot: Slot) -> Region | None:
+    """This rank's (offset, length) on each axis of the whole tensor; None if not sharded."""
+    if not slot.is_sharded:
+        return None
+    tensor: Any = slot.tensor
+    mesh, local = tensor.device_mesh, torch_private.local_shard(tensor)
+    coordinate = mesh.get_coordinate()
+    cuts = [(p, at) for at, p in enumerate(tensor.placements) if not p.is_replicate()]
+    # A strided shard is FSDP's cut of what tensor parallelism had cut already.
+    cuts.sort(key=lambda cut: hasattr(cut[0], "split_factor"))
+    region = [(0, size) for size in slot.shape]
+    pieces = [1] * len(region)
+    is_block = coordinate is not None
+    for placement, at in cuts:
+        axis = getattr(placement, "dim", None)
+        if axis is None or getattr(placement, "split_factor", pieces[axis]) != pieces[axis]:
+            is_block = False
+        if axis is None or not is_block:
+            break
+        offset, length = region[axis]
+        chunk = -(-length // mesh.size(at))
+        start = min(chunk * coordinate[at], length)
+        region[axis] = (offset + start, min(chunk, length - start))
+        pieces[axis] *= mesh.size(at)
+    if not is_block or tuple(length for _, length in region) != local.shape:
+        raise MaterializeError(
+            f"'{slot.name}' has placements {tensor.placements}, under which this rank's part is "
+            "not one block of the tensor. Use Shard and Replicate, on a mesh that has this rank."
+        )
+    return tuple(region)
+
+
+def cut(value: Tensor, region: Region) -> Tensor:
+    """A copy of one region, so that the whole can be freed."""
+    for axis, (offset, length) in enumerate(region):
+        value = value.narrow(axis, offset, length)
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+def recorded_shard(slot: Slot) -> Ref | None:
+    """How this rank's shard is made: `fully_shard`'s slicing was recorded with the rest."""
+    local = torch_private.local_shard(slot.tensor)
+    if not has_record(local):
+        return None
+    if torch_private.version_of(slot.tensor):
+        raise MaterializeError(
+            f"'{slot.name}' was changed in place after it was sharded, where a rank sees only its "
+            "own part. Initialise it before fully_shard, or after materialize."
+        )
+    return ref_of(local)
+
+
+def seeds_of(slots: list[Slot]) -> dict[str, list[int]]:
+    """The seeds of the random steps behind each sharded tensor that will be initialised."""
+    return {
+        slot.name: [step.seed for step in steps_of(slot.ref) if isinstance(step.seed, int)]
+        for slot in slots
+        if slot.is_sharded and slot.ref is not None
+    }
