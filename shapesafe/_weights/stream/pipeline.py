@@ -1,0 +1,102 @@
+"""Runs jobs whose outputs are on a GPU, with reading, transfer and conversion overlapped.
+
+    file --host threads--> pinned buffer --copy stream--> device buffer --caller's stream--> weights
+
+Only the caller's stream ever touches the weights, so they are its own, as any new tensor is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import KERNEL, Job
+from .jobs import batches
+from .staging import stage
+
+# One buffer for each of the three stages. Torch's pinned allocator rounds up to a power of two.
+BUFFERS = 3
+BUFFER_BYTES = 32 << 20
+
+
+class Gpu:
+    """All that the pipeline asks of CUDA, so that a test can stand in for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.caller: Any = torch.cuda.current_stream(device)
+        self.copier: Any = torch.cuda.Stream(device)
+
+    def pinned(self, nbytes: int) -> Tensor:
+        with torch.cuda.device(self.device):  # Or pinning would make a context on GPU 0.
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def upload(self, out: Tensor, pinned: Tensor) -> None:
+        """Queue a copy on `copier`."""
+        with torch.cuda.device(self.device), torch.cuda.stream(self.copier):
+            out.copy_(pinned, non_blocking=True)
+
+    def convert(self, jobs: list[Job], flags: Tensor) -> None:
+        """Queue the kernel on `caller`."""
+        KERNEL.run(self.device, jobs, flags)
+
+
+class _Buffer:
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self.pinned = gpu.pinned(nbytes)
+        self.on_device = torch.empty(nbytes, dtype=torch.uint8, device=gpu.device)
+        self.uploaded: Any = None
+        # The allocator may hand out memory that earlier work on the caller's stream still uses.
+        self.consumed = gpu.caller.record_event()
+
+
+def run_on_gpu(
+    jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], None], gpu: Gpu
+) -> None:
+    """When this returns or raises, the GPU has finished with every buffer and flag."""
+    buffers: list[_Buffer] = []
+
+    def from_elsewhere() -> Iterator[Job]:
+        for job in jobs:
+            if (
+                type(job.source) is Tensor
+                and job.source.is_cuda
+                and job.source.device == gpu.device
+            ):
+                gpu.convert([job], flags)
+                advance(job.nbytes)
+            else:
+                yield job
+
+    try:
+        for turn, (batch, nbytes) in enumerate(batches(from_elsewhere(), BUFFER_BYTES)):
+            if turn < BUFFERS:
+                # A batch well short of full is the last, and pinning memory is slow.
+                buffers.append(_Buffer(gpu, nbytes if 2 * nbytes < BUFFER_BYTES else BUFFER_BYTES))
+            buffer = buffers[turn % BUFFERS]
+            if buffer.uploaded is not None:
+                buffer.uploaded.synchronize()
+            staged = stage(batch, buffer.pinned, buffer.on_device)
+            gpu.copier.wait_event(buffer.consumed)
+            gpu.upload(buffer.on_device[:nbytes], buffer.pinned[:nbytes])
+            buffer.uploaded = gpu.copier.record_event()
+            gpu.caller.wait_event(buffer.uploaded)
+            gpu.convert(staged, flags)
+            buffer.consumed = gpu.caller.record_event()
+            advance(nbytes)
+    except BaseException:
+        # A copy in flight would land in memory that is about to be freed. If waiting fails too,
+        # the first error is the one that explains it.
+        with suppress(RuntimeError):
+            _drain(gpu)
+        raise
+    _drain(gpu)
+
+
+def _drain(gpu: Gpu) -> None:
+    gpu.copier.synchronize()
+    gpu.caller.synchronize()
