@@ -4,7 +4,7 @@ from .contents import Checkpoint, DataFile, Entry
 from .opening import open_checkpoint
 from .quantisation import describe_quantisation
 from .scales import ScaleLayout, pair_scales, scale_layout, scaled_key
-from .text import printable
+from .text import printable, some
 
 __all__ = [
     "Checkpoint",
@@ -17,4 +17,5 @@ __all__ = [
     "printable",
     "scale_layout",
     "scaled_key",
+    "some",
 ]

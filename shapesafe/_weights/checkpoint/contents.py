@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,16 +23,19 @@ class DataFile:
         self.path = path
         self.name = printable(path)
         self.stream = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with the checkpoint)
-        self._opened = os.fstat(self.stream.fileno())
+        self._opened = os.fstat(self.fileno())
         self.size = self._opened.st_size
         self._position_lock = threading.Lock()
+
+    def fileno(self) -> int:
+        return self.stream.fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset`. Returns the bytes read, which are fewer only at the end."""
         done = 0
         while done < len(buffer):
             if hasattr(os, "preadv"):
-                count = os.preadv(self.stream.fileno(), [buffer[done:]], offset + done)
+                count = os.preadv(self.fileno(), [buffer[done:]], offset + done)
             else:
                 with self._position_lock:
                     self.stream.seek(offset + done)
@@ -52,7 +55,7 @@ class DataFile:
 
     def check_unchanged(self) -> None:
         """Refuse a file written to since it was opened: its header may describe other bytes."""
-        now = os.fstat(self.stream.fileno())
+        now = os.fstat(self.fileno())
         if (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
             raise MaterializeError(
                 f"{self.name} changed while it was being read. Wait until the program that "
@@ -89,6 +92,13 @@ class Entry:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Packed(NamedTuple):
+    """A tensor in a format that has no torch dtype."""
+
+    format: str
+    shape: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Checkpoint:
     """Every key of a source. Nested dicts are flattened to dotted keys."""
@@ -102,7 +112,7 @@ class Checkpoint:
     notes: dict[str, str] = field(default_factory=dict)
     # The key of each fp8 weight that has a scale -> the key of that scale.
     scales: dict[str, str] = field(default_factory=dict)
-    # Keys in a format with no torch dtype -> its name. Their entries are raw bytes.
-    packed: dict[str, str] = field(default_factory=dict)
+    # The entries of these keys are raw bytes.
+    packed: dict[str, Packed] = field(default_factory=dict)
     formats: list[str] = field(default_factory=list)
     files: list[DataFile] = field(default_factory=list)

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import MaterializeError
 from .contents import Checkpoint, DataFile
 from .formats import identify
+from .gguf import read_gguf
 from .nested import flatten
 from .quantisation import refuse_quantised
 from .safetensors_header import read_safetensors
@@ -18,7 +19,12 @@ from .shards import files_in_folder, read_index, read_json
 from .text import printable, some
 from .torch_file import read_torch_legacy, read_torch_zip
 
-_READERS = {"safetensors": read_safetensors, "torch": read_torch_zip, "legacy": read_torch_legacy}
+_READERS = {
+    "safetensors": read_safetensors,
+    "torch": read_torch_zip,
+    "legacy": read_torch_legacy,
+    "gguf": read_gguf,
+}
 
 
 @contextmanager
@@ -26,8 +32,9 @@ def open_checkpoint(source: Any, *, allow_quantised: bool = False) -> Iterator[C
     """Read the headers of `source`, and keep its files open until the block ends.
 
     `source` is a safetensors or torch file, an index, a folder, a mapping, or a list of those.
+    `allow_quantised` opens formats that can be described, but not loaded.
     """
-    reader = _Reader()
+    reader = _Reader(allow_quantised)
     try:
         reader.add(source)
         checkpoint = reader.checkpoint
@@ -42,7 +49,8 @@ def open_checkpoint(source: Any, *, allow_quantised: bool = False) -> Iterator[C
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, allow_quantised: bool) -> None:
+        self.allow_quantised = allow_quantised
         self.checkpoint = Checkpoint()
         self.opened: list[DataFile] = []
         self.parts: list[tuple[str, Checkpoint]] = []
@@ -87,7 +95,7 @@ class _Reader:
     def add_file(self, path: str, in_index: bool = False) -> Checkpoint:
         file = self.open(path)
         kind = identify(file)
-        if kind == "gguf":
+        if kind == "gguf" and not self.allow_quantised:
             raise MaterializeError(
                 f"{file.name} is a GGUF file, llama.cpp's format of quantised blocks. Load it with "
                 "a GGUF loader, or use the model's safetensors release."

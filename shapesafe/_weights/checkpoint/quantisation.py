@@ -42,7 +42,7 @@ def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
 def refuse_quantised(checkpoint: Checkpoint, origin: str) -> None:
     """Refuse weights whose stored numbers mean nothing without their library."""
     schemes = {s: key for s, key in _schemes(checkpoint).items() if s.startswith(_REFUSED)}
-    schemes.update({f"packed {code}": key for key, code in checkpoint.packed.items()})
+    schemes.update({f"packed {packed.format}": key for key, packed in checkpoint.packed.items()})
     for scheme, key in schemes.items():
         raise MaterializeError(
             f"{origin} is a {scheme} checkpoint (it has '{printable(key)}'): its numbers are "
@@ -54,7 +54,7 @@ def refuse_quantised(checkpoint: Checkpoint, origin: str) -> None:
 def describe_quantisation(checkpoint: Checkpoint) -> list[str]:
     """One phrase for each kind of quantisation in `checkpoint`."""
     entries = checkpoint.entries
-    kinds = Counter(f"packed {code}" for code in checkpoint.packed.values())
+    kinds = Counter(packed.format for packed in checkpoint.packed.values())
     scale_keys = set(checkpoint.scales.values())
     for key, entry in entries.items():
         if entry.dtype.itemsize != 1 or key in scale_keys or key in checkpoint.packed:

@@ -14,7 +14,7 @@ from typing import NoReturn
 import torch
 
 from ..errors import MaterializeError
-from .contents import Checkpoint, DataFile, Entry
+from .contents import Checkpoint, DataFile, Entry, Packed
 from .text import printable
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -58,8 +58,8 @@ _USUAL_ENTRY = re.compile(
     rb'"data_offsets":\[(0|[1-9][0-9]{0,18}),(0|[1-9][0-9]{0,18})\]\},'
 )
 
-# Shape, dtype, size in bytes, and the name of a packed format.
-_Layout = tuple[tuple[int, ...], torch.dtype, int, str | None]
+# Shape, dtype, size in bytes, and what packed bytes stand for.
+_Layout = tuple[tuple[int, ...], torch.dtype, int, Packed | None]
 
 
 def read_safetensors(file: DataFile) -> Checkpoint:
@@ -178,7 +178,7 @@ class _Parser:
         nbytes, spare_bits = divmod(count * _PACKED_BITS[code], 8)
         if spare_bits:
             self.fail(f"'{printable(name)}' does not end on a byte")
-        return (nbytes,), torch.uint8, nbytes, code
+        return (nbytes,), torch.uint8, nbytes, Packed(code, tuple(shape))
 
     def add(self, name: str, layout: _Layout, begin: int, end: int) -> None:
         shape, dtype, nbytes, packed = layout

@@ -129,7 +129,7 @@ def _load(file: DataFile, map_location: Any, mmap: bool = False) -> Checkpoint:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a damaged pickle raises whatever its next opcode trips over
-        raise MaterializeError(_explain(file, error)) from error
+        raise MaterializeError(_explain(file, error, buffered.tell())) from error
     finally:
         buffered.detach()
     if isinstance(value, (list, tuple)):
@@ -142,9 +142,11 @@ def _load(file: DataFile, map_location: Any, mmap: bool = False) -> Checkpoint:
     return flatten(value, file.name)
 
 
-def _explain(file: DataFile, error: Exception) -> str:
+def _explain(file: DataFile, error: Exception, stopped_at: int) -> str:
     needed = re.search(r"GLOBAL (\S+)", str(error))
-    if isinstance(error, pickle.UnpicklingError) and needed:
+    # A legacy file that is cut inside a name seems to ask for an unknown one.
+    is_cut = stopped_at >= file.size and file.read(0, 2) != b"PK"
+    if isinstance(error, pickle.UnpicklingError) and needed and not is_cut:
         return (
             f"{file.name} is a pickle that would run {printable(needed[1])}, and nothing in a "
             "checkpoint is executed. If you trust the file, allow that name with "
