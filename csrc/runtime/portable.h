@@ -12,6 +12,12 @@
 #define SHAPESAFE_HD inline
 #endif
 
+#ifdef __GNUC__
+#define SHAPESAFE_NOINLINE __attribute__((noinline))
+#else
+#define SHAPESAFE_NOINLINE
+#endif
+
 #ifdef __CUDA_ARCH__
 #define SHAPESAFE_UNROLL _Pragma("unroll")
 #define SHAPESAFE_NO_UNROLL _Pragma("unroll 1")

@@ -1,0 +1,127 @@
+// Sums of float rows, in at least float32: once portably, and once with AVX2 and F16C.
+#pragma once
+
+#include <type_traits>
+
+#include "runtime/floats.h"
+#include "runtime/simd.h"
+
+namespace shapesafe::align {
+
+struct Portable {
+  template <typename T>
+  static Wide<T> load(T value) {
+    return widen(value);
+  }
+
+  template <typename T>
+  static T round(Wide<T> value) {
+    return narrow<T>(value);
+  }
+
+  // out = a + b, where each of the three is the element type or its wide type.
+  template <typename Out, typename A, typename B>
+  static void add(Out* out, const A* a, const B* b, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) out[i] = narrow<Out>(widen(a[i]) + widen(b[i]));
+  }
+
+  // out[i] = in[2i] + in[2i + 1]
+  template <typename Out, typename In>
+  static void add_pairs(Out* out, const In* in, int64_t count) {
+    for (int64_t i = 0; i < count; ++i)
+      out[i] = narrow<Out>(widen(in[2 * i]) + widen(in[2 * i + 1]));
+  }
+
+  template <typename Out, typename In>
+  static void convert(Out* out, const In* in, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) out[i] = narrow<Out>(widen(in[i]));
+  }
+};
+
+#ifdef SHAPESAFE_X86
+// For all but double, which the compiler vectorises well enough.
+struct Avx2 {
+  template <typename T>
+  SHAPESAFE_AVX2 static float load(T value) {
+    if constexpr (std::is_same_v<T, Half>) return _cvtsh_ss(value.bits);
+    return widen(value);
+  }
+
+  template <typename T>
+  SHAPESAFE_AVX2 static T round(float value) {
+    if constexpr (std::is_same_v<T, Half>) return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)};
+    return narrow<T>(value);
+  }
+
+  template <typename Out, typename A, typename B>
+  SHAPESAFE_AVX2 static void add(Out* out, const A* a, const B* b, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) store8(out + i, _mm256_add_ps(load8(a + i), load8(b + i)));
+    for (; i < count; ++i) out[i] = round<Out>(load(a[i]) + load(b[i]));
+  }
+
+  template <typename Out, typename In>
+  SHAPESAFE_AVX2 static void add_pairs(Out* out, const In* in, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      const __m256 sums = _mm256_hadd_ps(load8(in + 2 * i), load8(in + 2 * i + 8));
+      store8(out + i, _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(sums), 0xd8)));
+    }
+    for (; i < count; ++i) out[i] = round<Out>(load(in[2 * i]) + load(in[2 * i + 1]));
+  }
+
+  template <typename Out, typename In>
+  SHAPESAFE_AVX2 static void convert(Out* out, const In* in, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) store8(out + i, load8(in + i));
+    for (; i < count; ++i) out[i] = round<Out>(load(in[i]));
+  }
+
+ private:
+  template <typename T>
+  SHAPESAFE_AVX2 static __m256 load8(const T* from) {
+    if constexpr (std::is_same_v<T, float>) return _mm256_loadu_ps(from);
+    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    if constexpr (std::is_same_v<T, Half>) return _mm256_cvtph_ps(bits);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+  }
+
+  template <typename T>
+  SHAPESAFE_AVX2 static void store8(T* to, __m256 values) {
+    if constexpr (std::is_same_v<T, float>) {
+      _mm256_storeu_ps(to, values);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                       _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    } else {
+      const __m256i bits = _mm256_castps_si256(values);
+      const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+      const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
+      const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+      const __m256i rounded = _mm256_blendv_epi8(
+          _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16), _mm256_set1_epi32(0x7fc0), nan);
+      _mm_storeu_si128(
+          reinterpret_cast<__m128i*>(to),
+          _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
+    }
+  }
+};
+
+template <typename Work>
+SHAPESAFE_AVX2_ENTRY void run_with_avx2(const Work& work) {
+  work(Avx2{});
+}
+#endif
+
+// Calls `work` with the best of the two for elements of type `T`.
+template <typename T, typename Work>
+void with_arithmetic(const Work& work) {
+#ifdef SHAPESAFE_X86
+  if constexpr (!std::is_same_v<T, double>) {
+    if (has_avx2()) return run_with_avx2(work);
+  }
+#endif
+  work(Portable{});
+}
+
+}  // namespace shapesafe::align

@@ -1,0 +1,69 @@
+#include "runtime/bindings.h"
+
+#include <tuple>
+
+#include "align/cpu.h"
+
+namespace shapesafe::align {
+namespace {
+
+// As `Axis` and `Source` in shapesafe/_align/plan.py.
+using AxisFields = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
+using SourceFields = std::tuple<int64_t, int64_t, int64_t, std::vector<AxisFields>>;
+
+Source make_source(const SourceFields& fields, Op op) {
+  const auto& [operand, begin, length, axes] = fields;
+  if (axes.empty() || axes.size() > kMaxRank) throw py::value_error("a source has 1 to 6 axes");
+  Source source{begin, length, {}, {}, 1};
+  // The CPU walks planes of rows, so there are always three axes.
+  for (size_t rank = axes.size(); rank < 3; ++rank) {
+    source.axes.push_back({1, 1, 0, 0, 1.0f});
+    source.out_strides.push_back(0);
+  }
+  for (const auto& [size, source_size, source_stride, out_stride, shift] : axes) {
+    const float n = static_cast<float>(source_size), m = static_cast<float>(size);
+    source.axes.push_back(
+        {size, source_size, source_stride, shift, op == Op::kFold ? m / n : n / m});
+    source.out_strides.push_back(out_stride);
+    source.extent += (source_size - 1) * source_stride;
+  }
+  return source;
+}
+
+CpuPlan make_plan(int op, int mode, int number, int64_t width, int64_t total, int64_t period,
+                  std::array<uint64_t, 2> fill, const std::vector<SourceFields>& sources) {
+  CpuPlan plan{{Op{op}, Mode{mode}, Number{number}, width, total, period, fill, {}}, {}};
+  for (const SourceFields& fields : sources) {
+    plan.sources.push_back(make_source(fields, plan.op));
+    plan.rows.push_back(compile_row(plan, plan.sources.back().axes.back()));
+  }
+  return plan;
+}
+
+// A list of addresses: the output's, then each source's.
+std::vector<void*> read_pointers(const Plan& plan, const py::list& addresses) {
+  if (addresses.size() != plan.sources.size() + 1) throw py::value_error("one address a tensor");
+  std::vector<void*> pointers;
+  pointers.reserve(addresses.size());
+  for (const py::handle address : addresses) pointers.push_back(PyLong_AsVoidPtr(address.ptr()));
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return pointers;
+}
+
+const Bindings bindings([](py::module_& module) {
+  py::class_<CpuPlan>(module, "AlignPlan", py::module_local()).def(py::init(&make_plan));
+  module.def("align_cpu", [](const CpuPlan& plan, const py::list& addresses, int threads) {
+    const std::vector<void*> pointers = read_pointers(plan, addresses);
+    const ReleaseGilIfLarge release(plan.total * plan.width);
+    run_cpu(plan, pointers[0], pointers.data() + 1, threads);
+  });
+#ifdef SHAPESAFE_WITH_CUDA
+  module.def("align_cuda", [](const CpuPlan& plan, const py::list& addresses, uintptr_t stream) {
+    const std::vector<void*> pointers = read_pointers(plan, addresses);
+    run_cuda(plan, pointers[0], pointers.data() + 1, stream);
+  });
+#endif
+});
+
+}  // namespace
+}  // namespace shapesafe::align

@@ -1,0 +1,5 @@
+"""Joins tensors whose sizes differ by rounding, by cropping, padding or resizing them."""
+
+from .api import add, align, cat, fit
+
+__all__ = ["add", "align", "cat", "fit"]

@@ -1,0 +1,205 @@
+"""cat, add, align and fit. Each checks its arguments, and picks a kernel or plain PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._runtime.eligibility import kernel_can_take
+from .._runtime.torch_private import dispatch_mode_count, jit_is_tracing
+from . import eager, traced
+from .options import Axes, Number, Options, Size, parse_integers, parse_options
+from .target import check_broadcast
+from .torch_private import torch_cat
+
+_DEFAULTS = parse_options(None, None, None, "center", "replicate", None, None)
+
+# Letting torch.cat try first is the cheapest check of shapes that match, but its refusal costs
+# as much as ten calls. So after a mismatch, this many calls look at the shapes themselves. Both
+# ways give the same result, so threads may race on the count.
+_WARY_CALLS = 64
+_wary = 0
+
+
+def cat(
+    tensors: Sequence[Tensor],
+    dim: int = 0,
+    *,
+    like: Tensor | None = None,
+    size: Size | None = None,
+    dims: Axes | None = None,
+    anchor: str = "center",
+    fill: Number | str = "replicate",
+    resize: str | None = None,
+    tolerance: float | None = None,
+    out: Tensor | None = None,
+    axis: int | None = None,
+) -> Tensor:
+    """`torch.cat` that crops or pads operands whose sizes differ by rounding.
+
+    Args:
+        like: A tensor whose sizes are the target. With no target, only a gap of one is mended,
+            and the odd size wins.
+        size: The target as one size for each of `dims`, or "min" or "max".
+        dims: The axes that may change. By default 2 and up, when joining on axis 1.
+        anchor: What stays in place: "start", "center" or "end".
+        fill: What a pad holds: a number, "replicate" or "reflect".
+        resize: "nearest" resizes, instead of cropping or padding.
+        tolerance: The most that an axis may change. With a target, by default a third.
+
+    >>> up, skip = torch.ones(1, 8, 16, 20), torch.ones(1, 4, 15, 20)
+    >>> cat([up, skip], 1, like=skip).shape
+    torch.Size([1, 12, 15, 20])
+    """
+    global _wary
+    if axis is not None:
+        if dim != 0:
+            raise TypeError("cat() takes dim or axis, not both.")
+        dim = axis
+    untargeted = like is None and size is None
+    if (
+        size is None
+        and dims is None
+        and resize is None
+        and tolerance is None
+        and (fill is _DEFAULTS.rule.mode and anchor is _DEFAULTS.rule.anchor)
+        and (like is None or isinstance(like, Tensor))
+    ):
+        options = _DEFAULTS
+    else:
+        options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    # A tracer or a dispatch mode would record a call that fails.
+    live = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
+    if live and untargeted and (not _wary or _is_long(tensors)) and _needs_no_check(options):
+        try:
+            return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
+        except RuntimeError:
+            pass
+    result = _mend_cat(tensors, dim, like, options, out)
+    if live and untargeted:
+        _wary = max(_wary - 1, 0) if result is None else _WARY_CALLS
+    if result is None:
+        return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
+    return result
+
+
+def _is_long(tensors: Any) -> bool:
+    """Whether looking at each shape would cost more than a refusal from torch."""
+    return isinstance(tensors, (list, tuple)) and len(tensors) > 16
+
+
+def _needs_no_check(options: Options) -> bool:
+    """Whether the options are valid for any tensors."""
+    return options.dims is None and options.rule.value in (0, 1)
+
+
+def _mend_cat(
+    tensors: Sequence[Tensor], dim: Any, like: Tensor | None, options: Options, out: Tensor | None
+) -> Tensor | None:
+    """None where torch.cat is the answer, be that its result or its own error."""
+    if not isinstance(tensors, (list, tuple)) or not tensors:
+        return None
+    if type(dim) is not int:
+        if isinstance(dim, (bool, str)) or not hasattr(dim, "__index__"):
+            return None
+        dim = dim.__index__()
+    if kernel_can_take(*tensors) and (out is None or kernel_can_take(out)):
+        return eager.cat(tensors, dim, like, options, out)
+    if all(isinstance(x, Tensor) for x in tensors) and (out is None or isinstance(out, Tensor)):
+        return traced.cat(tensors, dim, like, options, out)
+    return None
+
+
+def add(
+    a: Tensor,
+    b: Tensor,
+    *,
+    like: Tensor | None = None,
+    size: Size | None = None,
+    dims: Axes | None = None,
+    anchor: str = "center",
+    fill: Number | str = "replicate",
+    resize: str | None = None,
+    tolerance: float | None = None,
+) -> Tensor:
+    """`a + b`, after cropping or padding them to one size. The options are `cat`'s.
+
+    A size of one broadcasts, as in `torch.add`, except on the axes that a target sets.
+
+    >>> add(torch.ones(1, 4, 6, 6), torch.ones(1, 4, 5, 5)).shape
+    torch.Size([1, 4, 5, 5])
+    """
+    options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    _check_tensors("add", (a, b))
+    if a.dim() != b.dim():
+        check_broadcast(a, b, like, options)
+        return torch.add(a, b)
+    return (eager.add if kernel_can_take(a, b) else traced.add)(a, b, like, options)
+
+
+def align(
+    *tensors: Tensor,
+    like: Tensor | None = None,
+    size: Size | None = None,
+    dims: Axes | None = None,
+    anchor: str = "center",
+    fill: Number | str = "replicate",
+    resize: str | None = None,
+    tolerance: float | None = None,
+) -> tuple[Tensor, ...]:
+    """Crop or pad tensors to one size on `dims`. The options are `cat`'s.
+
+    A tensor that already has the size is returned itself. The others are new.
+
+    >>> [x.shape for x in align(torch.ones(1, 8, 16, 16), torch.ones(1, 1, 15, 17))]
+    [torch.Size([1, 8, 15, 17]), torch.Size([1, 1, 15, 17])]
+    """
+    options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    _check_tensors("align", tensors)
+    if not tensors:
+        return ()
+    return (eager.each if kernel_can_take(*tensors) else traced.each)(
+        "align", tensors, like, options
+    )
+
+
+def fit(
+    x: Tensor,
+    size: int | Sequence[int] | None = None,
+    *,
+    like: Tensor | None = None,
+    multiple: int | Sequence[int] | None = None,
+    dims: Axes | None = None,
+    anchor: str = "center",
+    fill: Number | str = 0,
+    resize: str | None = None,
+) -> Tensor:
+    """Crop or pad `x` to a size, to another tensor's, or up to a multiple. It has no tolerance.
+
+    If `x` already has the size, it is returned itself.
+
+    >>> fit(torch.ones(1, 3, 16, 20), (15, 21)).shape
+    torch.Size([1, 3, 15, 21])
+    >>> fit(torch.ones(1, 3, 50, 70), multiple=32).shape
+    torch.Size([1, 3, 64, 96])
+    """
+    if (size is not None) + (like is not None) + (multiple is not None) != 1:
+        raise ValueError("fit() takes exactly one target: size, like= or multiple=.")
+    if isinstance(size, str):
+        raise ValueError(f"size={size!r} means nothing for one tensor. Give sizes, or like=.")
+    options = parse_options(like, size, dims, anchor, fill, resize, None)
+    if multiple is not None:
+        options = options._replace(multiple=parse_integers("multiple", multiple, least=1))
+    _check_tensors("fit", (x,))
+    return (eager.each if kernel_can_take(x) else traced.each)("fit", (x,), like, options)[0]
+
+
+def _check_tensors(function: str, tensors: Sequence[Any]) -> None:
+    for i, x in enumerate(tensors):
+        if not isinstance(x, Tensor):
+            cure = " Unpack the list with *." if isinstance(x, (list, tuple)) else ""
+            raise TypeError(
+                f"{function}() takes tensors, but argument {i} is a {type(x).__name__}.{cure}"
+            )

@@ -1,0 +1,149 @@
+"""Checks the options that every align function shares, before any tensor is looked at."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Number = bool | int | float | complex
+Size = int | Sequence[int] | str
+Axes = int | Sequence[int]
+
+
+class Rule(NamedTuple):
+    """How an axis gets its new size."""
+
+    anchor: str
+    mode: str  # "constant", "replicate", "reflect" or "nearest"
+    value: Number = 0
+
+
+class Options(NamedTuple):
+    rule: Rule
+    size: Any = None  # None, "min", "max", a size for every axis, or a tuple of sizes
+    dims: tuple[int, ...] | None = None
+    tolerance: float | None = None
+    multiple: Any = None  # None, one for every axis, or a tuple
+
+
+def parse_options(
+    like: Any, size: Any, dims: Any, anchor: Any, fill: Any, resize: Any, tolerance: Any
+) -> Options:
+    if like is not None:
+        if not isinstance(like, Tensor):
+            raise TypeError(f"like= takes a tensor, not {_kind(like)}. For sizes, pass size=.")
+        if size is not None:
+            raise ValueError("Pass like= or size=, not both: each of them names the target.")
+    elif isinstance(size, str):
+        if size not in ("min", "max"):
+            raise ValueError(f'size must be "min", "max" or one size for each axis, not {size!r}.')
+    elif size is not None:
+        size = parse_integers("size", size, least=0)
+    if dims is not None:
+        dims = parse_integers("dims", dims)
+        dims = dims if isinstance(dims, tuple) else (dims,)
+    if tolerance is not None:
+        tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
+    return Options(_parse_rule(anchor, fill, resize), size, dims, tolerance)
+
+
+def parse_integers(name: str, given: Any, least: int | None = None) -> Any:
+    """An integer, or a tuple of them. A traced size stays as it is."""
+    if isinstance(given, (list, tuple)):
+        return tuple([_parse_integer(name, item, least) for item in given])
+    if not isinstance(given, (int, str, bytes)) and getattr(given, "ndim", 0) == 1:
+        return parse_integers(name, given.tolist(), least)
+    return _parse_integer(name, given, least)
+
+
+def _parse_integer(name: str, given: Any, least: int | None) -> Any:
+    if type(given) is not int:
+        if isinstance(given, torch.SymInt) or (
+            isinstance(given, Tensor) and torch.jit.is_tracing()
+        ):
+            return given
+        if isinstance(given, bool) or not hasattr(given, "__index__"):
+            cure = " For a tensor's sizes, pass like=." if name == "size" else ""
+            raise TypeError(f"{name} takes integers, not {_kind(given)}.{cure}")
+        if isinstance(given, Tensor) and given.dim() > 1:
+            raise TypeError(f"{name} takes integers. For a tensor's sizes, pass like=.")
+        given = operator.index(given)
+    if least is not None and given < least:
+        raise ValueError(f"{name} must be at least {least}, not {given}.")
+    return given
+
+
+def _parse_rule(anchor: Any, fill: Any, resize: Any) -> Rule:
+    if not isinstance(anchor, str) or anchor not in ("start", "center", "end"):
+        raise ValueError(f'anchor must be "start", "center" or "end", not {anchor!r}.')
+    if isinstance(fill, str):
+        if fill not in ("replicate", "reflect"):
+            raise ValueError(f'fill must be a number, "replicate" or "reflect", not {fill!r}.')
+        rule = Rule(anchor, fill)
+    else:
+        rule = Rule(anchor, "constant", _parse_number(fill))
+    if resize is None:
+        return rule
+    if not isinstance(resize, str) or resize != "nearest":
+        raise ValueError(
+            f'resize must be None or "nearest", not {resize!r}. For other kinds of resizing, '
+            "call torch.nn.functional.interpolate first."
+        )
+    return Rule("start", "nearest")
+
+
+def _parse_number(fill: Any) -> Number:
+    if isinstance(fill, (bool, int, float, complex)):
+        return fill
+    if not isinstance(fill, Tensor) and getattr(fill, "ndim", None) == 0:  # A NumPy scalar.
+        return _parse_number(fill.item())
+    raise TypeError(f'fill must be a number, "replicate" or "reflect", not {_kind(fill)}.')
+
+
+def _parse_tolerance(tolerance: Any, has_target: bool) -> float:
+    if isinstance(tolerance, bool) or not isinstance(tolerance, (int, float, numbers.Real)):
+        raise TypeError(f"tolerance takes a number, not {_kind(tolerance)}.")
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be 0 or more, not {tolerance}.")
+    if tolerance > 1 and not has_target:
+        raise ValueError(
+            f"tolerance={tolerance} needs a target: past a gap of one, nothing says which size is "
+            "the right one. Pass like= or size= too."
+        )
+    if tolerance == math.inf:
+        return math.inf
+    if tolerance % 1:
+        raise ValueError(f"tolerance counts elements, so it must be whole, not {tolerance}.")
+    return int(tolerance)
+
+
+def fill_for(dtype: torch.dtype, value: Number) -> Number:
+    """The fill as the kind of number that `dtype` holds. Rounding is fine; losing it is not."""
+    if dtype.is_complex:
+        if _float_holds(dtype, value.real) and _float_holds(dtype, value.imag):
+            return value if isinstance(value, complex) else float(value)
+    elif not isinstance(value, complex) or value.imag == 0:
+        real = value.real if isinstance(value, complex) else value
+        if dtype.is_floating_point:
+            if _float_holds(dtype, real):
+                return float(real)
+        elif dtype == torch.bool:
+            if real in (0, 1):
+                return bool(real)
+        elif torch.iinfo(dtype).min <= real <= torch.iinfo(dtype).max and real % 1 == 0:
+            return int(real)
+    raise ValueError(f"{dtype} cannot hold fill={value!r}. Pass another fill, or cast the tensor.")
+
+
+def _float_holds(dtype: torch.dtype, value: float) -> bool:
+    if value in (math.inf, -math.inf):
+        return "fn" not in str(dtype)  # As in float8_e4m3fn: finite values and NaN only.
+    return value != value or torch.finfo(dtype).min <= value <= torch.finfo(dtype).max
+
+
+def _kind(value: Any) -> str:
+    return f"a {type(value).__name__}"

@@ -1,0 +1,235 @@
+"""Decides the shape that each operand is brought to, or refuses.
+
+The same code serves plain sizes and a tracer's. It never branches on a symbolic size: what cannot
+be decided while tracing becomes arithmetic, or a check in the graph.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.symbolic import assert_in_graph, known
+from . import refusals
+from .options import Options
+
+Shape = tuple[Any, ...]
+
+
+class Request(NamedTuple):
+    """One call, without its data."""
+
+    function: str  # "cat", "add", "align" or "fit"
+    shapes: tuple[Shape, ...]
+    dim: int | None  # The axis of a cat, not negative.
+    like: Shape | None
+    options: Options
+
+    def has_target(self) -> bool:
+        options = self.options
+        return self.like is not None or options.size is not None or options.multiple is not None
+
+
+def aligned_shapes(request: Request) -> list[Shape]:
+    """Each operand's new shape. Axes that an add broadcasts keep their size of one."""
+    rank = len(request.shapes[0])
+    for shape in (*request.shapes, request.like):
+        if shape is not None and len(shape) != rank:
+            raise refusals.different_rank(request, shape)
+    dims = _changing_axes(request, rank)
+    _check_fixed_axes(request, dims)
+    aligned = [list(shape) for shape in request.shapes]
+    for place, axis in enumerate(dims or ()):
+        operands = _operands_on(request, axis)
+        target = _target_size(request, operands, axis, place)
+        for i in operands:
+            aligned[i][axis] = target
+    for shape, new in zip(request.shapes, aligned, strict=True):
+        if _is_empty(shape) and not _is_empty(new):
+            raise refusals.empty_operand(request, shape)
+    return [tuple(shape) for shape in aligned]
+
+
+def _changing_axes(request: Request, rank: int) -> tuple[int, ...] | None:
+    """None where the layout is not evident, and the caller did not say."""
+    options = request.options
+    name, given = (
+        ("size", options.size) if options.multiple is None else ("multiple", options.multiple)
+    )
+    evident = request.dim == 1 if request.function == "cat" else rank >= 4
+    if options.dims is not None:
+        dims = _normalize_dims(options.dims, rank, request.dim)
+    elif request.function == "fit" and isinstance(options.size, tuple):
+        if len(options.size) > rank:
+            raise ValueError(
+                f"size has {len(options.size)} entries, but the tensor has {rank} axes."
+            )
+        dims = tuple(range(rank - len(options.size), rank))
+    elif evident:
+        dims = tuple(range(2, rank))
+    elif given is None or isinstance(given, str):
+        return None
+    elif request.function == "fit" and name == "size" and rank > 0:
+        dims = (rank - 1,)
+    else:
+        raise refusals.unclear_axes(request, name)
+    if isinstance(given, tuple) and len(given) != len(dims):
+        raise ValueError(
+            f"{name} has {len(given)} entries, but the axes that may change are {dims}. "
+            "Give one for each of them, or name the axes with dims=."
+        )
+    return dims
+
+
+def _normalize_dims(given: tuple[int, ...], rank: int, joined: int | None) -> tuple[int, ...]:
+    for axis in given:
+        if not -rank <= axis < rank:
+            raise ValueError(f"dims names axis {axis}, but the tensors have {rank} axes.")
+    dims = tuple([axis % rank for axis in given])
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"dims={given} names an axis twice.")
+    if joined is not None and joined in dims:
+        raise ValueError(f"dims names axis {joined}, which is the one being joined. Leave it out.")
+    return dims
+
+
+def _check_fixed_axes(request: Request, dims: tuple[int, ...] | None) -> None:
+    """Refuse a mismatch on an axis that may not change."""
+    shapes = list(request.shapes)
+    axes = [a for a in range(len(shapes[0])) if a != request.dim and a not in (dims or ())]
+    if dims is not None and request.function in ("align", "fit"):
+        # They join nothing, so channels may differ. Only an evident batch axis must agree.
+        axes = [0] if request.options.dims is None and 0 in axes else []
+    broadcasts = request.function == "add" or (request.function == "align" and dims is not None)
+    for axis in axes:
+        compared = [shape for shape in shapes if not (broadcasts and _is_one(shape[axis]))]
+        if dims is None and request.like is not None:
+            compared = [*(compared or shapes), request.like]
+        for shape in compared[1:]:
+            if not _within(compared[0][axis], shape[axis], 0, axis):
+                raise refusals.fixed_axis(request, compared[0], shape, axis, dims)
+
+
+def _operands_on(request: Request, axis: int) -> list[int]:
+    """The operands that take the target's size on this axis."""
+    everyone = list(range(len(request.shapes)))
+    if request.function != "add" or request.has_target():
+        return everyone
+    return [i for i in everyone if not _is_one(request.shapes[i][axis])] or everyone
+
+
+def _target_size(request: Request, operands: list[int], axis: int, place: int) -> Any:
+    shapes, options = [request.shapes[i] for i in operands], request.options
+    if not request.has_target():
+        return _odd_size(request, shapes, axis)
+    target = shapes[0][axis]
+    if request.like is not None:
+        target = request.like[axis]
+    elif options.multiple is not None:
+        multiple = _entry(options.multiple, place)
+        target = (target + multiple - 1) // multiple * multiple
+    elif isinstance(options.size, str):
+        for shape in shapes[1:]:
+            target = (_larger if options.size == "max" else _smaller)(target, shape[axis])
+    else:
+        target = _entry(options.size, place)
+    unlimited = request.function == "fit" or options.rule.mode == "nearest"
+    if options.tolerance == math.inf or (unlimited and options.tolerance is None):
+        return target
+    for shape in shapes:
+        limit = options.tolerance
+        if limit is None:
+            limit = _larger(_larger(shape[axis], target) // 3, 1)
+        if not _within(shape[axis], target, limit, axis):
+            raise refusals.past_tolerance(request, shape, axis, target, limit)
+    return target
+
+
+def _odd_size(request: Request, shapes: list[Shape], axis: int) -> Any:
+    """Upsampling by two gives an even size, so of two neighbours the odd one is the skip's."""
+    limit = 1 if request.options.tolerance is None else request.options.tolerance
+    distinct = [shapes[0]]
+    for shape in shapes[1:]:
+        if any(known(shape[axis] == other[axis]) for other in distinct):
+            continue
+        for other in distinct:
+            if not _within(other[axis], shape[axis], limit, axis):
+                raise refusals.past_rounding(request, other, shape, axis)
+        distinct.append(shape)
+    target = distinct[0][axis]
+    for shape in distinct[1:]:
+        size = shape[axis]
+        # Where an upsampling is known to be even, deep nets export in seconds, not minutes.
+        if known(target % 2 == 0):
+            target = size
+        elif not known(size % 2 == 0):
+            target = target + (size - target) * (size % 2)
+    if len(distinct) > 1:
+        # An empty operand has no data to say which size is right, nor any to bring to it.
+        full = [shape for shape in shapes if not _is_empty(shape)]
+        for shape in shapes if full else ():
+            agrees = known(shape[axis] == target) and any(known(s[axis] == target) for s in full)
+            if _is_empty(shape) and not agrees:
+                raise refusals.empty_operand(request, shape)
+    return target
+
+
+def _within(a: Any, b: Any, limit: Any, axis: int) -> bool:
+    """False if the sizes are known to be further apart. If that is unknown, the graph checks."""
+    if known(a == b):
+        return True
+    if known(a - b > limit) or known(b - a > limit):
+        return False
+    if not (known(a - b <= limit) and known(b - a <= limit)):
+        gap = (torch.zeros((), dtype=torch.int64, device="cpu") + (a - b)).abs()
+        assert_in_graph(gap <= limit, refusals.in_graph(axis))
+    return True
+
+
+def _entry(given: Any, place: int) -> Any:
+    return given[place] if isinstance(given, tuple) else given
+
+
+def _is_one(size: Any) -> bool:
+    # Other tracers treat a size of one as a constant. For jit.trace, the example decides.
+    return int(size) == 1 if isinstance(size, Tensor) else known(size == 1)
+
+
+def _is_empty(shape: Sequence[Any]) -> bool:
+    return any(known(size == 0) for size in shape)
+
+
+def _larger(a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
+    return torch.sym_max(a, b)
+
+
+def _smaller(a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
+    return torch.sym_min(a, b)
+
+
+def broadcast_shape(a: Shape, b: Shape) -> Shape:
+    """The shape of a sum of two aligned operands."""
+    return tuple([m if _is_one(n) else n for n, m in zip(a, b, strict=True)])
+
+
+def check_broadcast(a: Tensor, b: Tensor, like: Tensor | None, options: Options) -> None:
+    """Operands of different rank are never aligned: they must broadcast to the target as given."""
+    shapes = tuple(a.shape), tuple(b.shape)
+    request = Request("add", shapes, None, None if like is None else tuple(like.shape), options)
+    rank = max(a.dim(), b.dim())
+    first, second = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    for n, m in zip(first, second, strict=True):
+        if known(n != m) and not (_is_one(n) or _is_one(m)):
+            raise refusals.different_rank(request, shapes[1])
+    if request.has_target():
+        full = broadcast_shape(first, second)
+        wanted = aligned_shapes(request._replace(shapes=(full,)))[0]
+        for axis in range(rank):
+            if not _within(full[axis], wanted[axis], 0, axis):
+                raise refusals.different_rank(request, shapes[1])

@@ -1,0 +1,6 @@
+"""The private torch names that align needs."""
+
+import torch
+
+# Web UIs set `torch.cat = shapesafe.cat`, or wrap it before we are imported. This is torch's own.
+torch_cat = torch._C._VariableFunctions.cat
