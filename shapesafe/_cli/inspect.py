@@ -117,7 +117,8 @@ def _component_rows(
         name = _dotted(prefix) if len(prefix) > depth else ".".join(group[0].path[: depth + 1])
         parts = _split(group, len(prefix))
         is_list = all(part.isdigit() for part in parts)
-        remark = next((role for start, role in _ROLES.items() if name.startswith(start)), "")
+        roles = (role for start, role in _ROLES.items() if name.startswith(start))
+        remark = "" if indent else next(roles, "")
         if len(group) == 1:
             name, remark = ".".join(group[0].path), f"shape {group[0].shape}"
         elif is_list:

@@ -1,0 +1,206 @@
+"""Loading a checkpoint: each load in a fresh process, timed until every byte is usable.
+
+A time covers building the model and filling it, from a warm page cache. Peak memory is what is
+resident above the imports. A load that leaves its weights mapped owns no memory, so it is listed
+apart and not compared.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import os
+import random
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+
+from ...._runtime.backends import available_backends
+from ..case import Case, Settings, Timing, WrongResult
+from ..loads import loaders, probe
+from ..loads.loaders import Load, Loader
+from ..loads.models import Model, write_checkpoint
+from ..loads.server import Server
+
+F32, BF16 = torch.float32, torch.bfloat16
+
+_QUICK = Model("decoder", layers=2, width=768, vocabulary=8000)
+_DECODER = Model("decoder", layers=4, width=2048, vocabulary=16000)
+_BERT = Model("bert", layers=12, width=768, vocabulary=30522)
+_LLAMA = replace(_DECODER, kind="llama")
+_FIVE_GB = Model("decoder", layers=11, width=4096)
+_SEVEN_B = Model("decoder", layers=32, width=4096)
+_IMPORTS = [probe.__name__, "shapesafe:materialize"]
+_TRANSFORMERS = ["transformers:BertModel", "transformers:LlamaForCausalLM"]
+
+
+@dataclass(frozen=True)
+class _Contender:
+    name: str
+    role: str
+    loader: Loader
+    backend: str | None = None
+    model: Model | None = None  # If it loads another model than the case's.
+
+
+class _Workshop:
+    """The servers and checkpoints that cases share. They go when the last case does."""
+
+    def __init__(self) -> None:
+        self._servers: dict[tuple[str, ...], Server] = {}
+        self._paths: dict[tuple[Model, torch.dtype], str] = {}
+        self._folder = tempfile.mkdtemp(prefix="shapesafe-bench-")
+        weakref.finalize(self, _clean_up, self._servers, self._folder)
+
+    def server(self, model: Model, loader: Loader | None = None) -> Server:
+        """One that has imported what this load needs and no more, as a user's script would."""
+        imports = tuple(_TRANSFORMERS) if model.from_transformers else ()
+        if (model.from_transformers or loader is loaders.with_accelerate) and _has("accelerate"):
+            imports += ("accelerate",)
+        if imports not in self._servers:
+            self._servers[imports] = Server([*_IMPORTS, *imports])
+        return self._servers[imports]
+
+    def checkpoints(self, models: Sequence[Model], dtype: torch.dtype) -> list[str]:
+        """Their paths. Any other is deleted, so the suite needs room for one case only."""
+        for key in [key for key in self._paths if key[0] not in models or key[1] != dtype]:
+            shutil.rmtree(os.path.dirname(self._paths.pop(key)))
+        for model in models:
+            if (model, dtype) not in self._paths:
+                path = os.path.join(tempfile.mkdtemp(dir=self._folder), "model.safetensors")
+                self.server(model).call(write_checkpoint, model, dtype, path)
+                self._paths[model, dtype] = path
+        return [self._paths[model, dtype] for model in models]
+
+
+def _clean_up(servers: dict[tuple[str, ...], Server], folder: str) -> None:
+    for server in servers.values():
+        server.close()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _has(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    if sys.platform != "linux":
+        raise RuntimeError("The weights benchmark needs Linux, to see what a load maps and holds.")
+    workshop, device = _Workshop(), settings.device
+    backends = [b for b in available_backends(device) if b != "triton" or device.type != "cpu"]
+    best = backends[0]
+    ours = _Contender(best, "ours", loaders.deferred, best)
+    from_meta = _Contender(f"{best}, meta model", "ours", loaders.meta, best)
+
+    def case(
+        group: str,
+        model: Model,
+        stored: torch.dtype,
+        dtype: torch.dtype,
+        contenders: Sequence[_Contender],
+        rounds: int,
+        name: str = "",
+    ) -> Case:
+        read, held = (model.parameters() * kind.itemsize for kind in (stored, dtype))
+        dtypes = " to ".join(str(d).removeprefix("torch.") for d in dict.fromkeys([stored, dtype]))
+        load = Load(model, "", dtype, device)
+        rounds = min(rounds, 3) if settings.quick else rounds
+        measure = partial(_measure, workshop, load, stored, contenders, rounds)
+        name = name or f"{model.kind}, {dtypes}, {held / 1e6:,.0f} MB"
+        return Case(name, group, read, measure, needed_bytes=2 * read + held)
+
+    def race(model: Model, stored: torch.dtype, dtype: torch.dtype) -> Case:
+        others = [] if model.from_transformers else backends[1:]
+        contenders = [ours, from_meta, *(replace(ours, name=b, backend=b) for b in others)]
+        contenders += _peers(model, settings)
+        if device.type == "cuda":
+            contenders.append(_Contender("pinned copy", "limit", loaders.pinned_copy))
+        elif stored == dtype:
+            contenders.append(_Contender("mmap=True", "aside", loaders.meta_mapped))
+            contenders.append(_Contender("bare read", "limit", loaders.bare_read))
+        return case("no cast" if stored == dtype else "cast", model, stored, dtype, contenders, 5)
+
+    decoder = _QUICK if settings.quick else _DECODER
+    eager = _Contender("eager build, load_state_dict", "peer", loaders.eager)
+    if not settings.quick:
+        yield race(decoder, BF16, BF16)
+        yield race(decoder, BF16, F32)
+    else:
+        yield race(decoder, F32, F32)
+    yield race(decoder, F32, BF16)
+    yield case("eager", decoder, F32, F32, [ours, eager], 1 if settings.quick else 3)
+    if settings.quick:
+        return
+    if _has("transformers"):
+        yield race(_BERT, F32, F32)
+        yield race(_BERT, F32, BF16)
+        yield race(_LLAMA, BF16, BF16)
+    assign = _Contender("safetensors, assign", "aside", loaders.assign)
+    yield case("memory", _FIVE_GB, BF16, BF16, [from_meta, assign], 1)
+    yield Case("deferred_init, 7B parameters", "memory", 0, partial(_record, workshop, device))
+    many, few = (Model("tiny layers", layers, width=16) for layers in (25_000, 2_500))
+    scaling = [
+        _Contender(best, "ours", loaders.materialize_only, best),
+        _Contender("5,000 tensors", "aside", loaders.materialize_only, best, few),
+    ]
+    yield case("scaling", many, F32, F32, scaling, 3, "materialize alone, 50,000 tensors")
+
+
+def _peers(model: Model, settings: Settings) -> Iterator[_Contender]:
+    yield _Contender("safetensors, to_empty", "peer", loaders.to_empty)
+    yield _Contender("safetensors, assign", "peer", loaders.assign)
+    if "backend" in inspect.signature(load_file).parameters:
+        yield _Contender("safetensors, pread", "peer", loaders.assign_pread)
+    if _has("accelerate") and not settings.quick:
+        yield _Contender("accelerate", "peer", loaders.with_accelerate)
+    if model.from_transformers and (settings.device.type == "cpu" or _has("accelerate")):
+        yield _Contender("from_pretrained", "peer", loaders.from_pretrained)
+
+
+def _measure(
+    workshop: _Workshop,
+    load: Load,
+    stored: torch.dtype,
+    contenders: Sequence[_Contender],
+    rounds: int,
+) -> list[Timing]:
+    models = [contender.model or load.model for contender in contenders]
+    paths = workshop.checkpoints(models, stored)
+    loads = [replace(load, model=m, path=path) for m, path in zip(models, paths, strict=True)]
+    expected = {
+        one: workshop.server(one.model).call(probe.expected_digest, one) for one in set(loads)
+    }
+    samples: list[list[probe.Sample]] = [[] for _ in contenders]
+    shuffler = random.Random(0)
+    for turn in range(rounds):
+        # A new order each round, so that drift hits all alike.
+        for i in shuffler.sample(range(len(contenders)), len(contenders)):
+            contender = contenders[i]
+            check = turn == 0 and contender.role != "limit"
+            server = workshop.server(models[i], contender.loader)
+            sample = server.call(probe.probe, contender.loader, loads[i], contender.backend, check)
+            if check and sample.digest != expected[loads[i]]:
+                raise WrongResult(f"{contender.name} loaded other weights than the file's")
+            samples[i].append(sample)
+    return [_timing(*pair) for pair in zip(contenders, samples, strict=True)]
+
+
+def _record(workshop: _Workshop, device: torch.device) -> list[Timing]:
+    contender = _Contender("deferred_init", "ours", loaders.deferred_only)
+    task = probe.probe, contender.loader, Load(_SEVEN_B, "", BF16, device), None, False
+    return [_timing(contender, [workshop.server(_SEVEN_B).call(*task) for _ in range(3)])]
+
+
+def _timing(contender: _Contender, samples: Sequence[probe.Sample]) -> Timing:
+    name, role = contender.name, contender.role
+    if samples[0].mapped:
+        name, role = f"{name} (mapped)", "aside"
+    peak = max(sample.peak_bytes for sample in samples)
+    return Timing.of(name, role, [sample.seconds for sample in samples], peak_bytes=peak)
