@@ -37,7 +37,8 @@ _BERT = Model("bert", layers=12, width=768, vocabulary=30522)
 _LLAMA = replace(_DECODER, kind="llama")
 _FIVE_GB = Model("decoder", layers=11, width=4096)
 _SEVEN_B = Model("decoder", layers=32, width=4096)
-_IMPORTS = [probe.__name__, "shapesafe:materialize"]
+# What each library imports on first use counts as importing, ours as the peers'.
+_IMPORTS = [probe.__name__, "shapesafe._weights.fill"]
 _TRANSFORMERS = ["transformers:BertModel", "transformers:LlamaForCausalLM"]
 
 
