@@ -59,6 +59,29 @@ def cuda_on_host():
 
 
 @contextmanager
+def quick_interpreter():
+    """Triton's interpreter swaps in its whole language at every nested call. Once a launch will do."""
+    from triton.runtime import interpreter
+
+    swap, launch, swapped = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def swap_once(function):
+        if function.__module__ not in swapped:
+            swapped.add(function.__module__)
+            return swap(function)
+
+    def launch_afresh(*args, **kwargs):
+        swapped.clear()
+        return launch(*args, **kwargs)
+
+    with (
+        mock.patch.object(interpreter, "_patch_lang", swap_once),
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+    ):
+        yield
+
+
+@contextmanager
 def force(variant):
     name, _, kind = variant.partition("-")
     device = torch.device("cuda", 0) if kind == "gpu" else torch.device("cpu")
@@ -69,6 +92,8 @@ def force(variant):
     with ExitStack() as stack:
         if kind == "host":
             stack.enter_context(cuda_on_host())
+        if kind == "interpreted":
+            stack.enter_context(quick_interpreter())
         stack.enter_context(shapesafe.use_backend(name))
         if kind == "portable":
             extension.module.allow_avx2(False)
