@@ -36,6 +36,10 @@ def pop_dispatch_mode() -> Any:
     return torch._C._pop_torch_dispatch_stack(None)
 
 
+def is_only_dispatch_mode(mode: Any) -> bool:
+    return torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is mode
+
+
 @contextmanager
 def modes_lifted(kinds: tuple[type, ...]) -> Iterator[None]:
     """Take this thread's modes of these kinds, and any default device, off torch's stacks."""

@@ -81,6 +81,8 @@ class Step:
 
 def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether the elements fill a run of memory, each exactly once, in any order of axes."""
+    if len(shape) == 1:
+        return stride[0] == 1 or shape[0] == 1
     expected = 1
     for step, size in sorted(zip(stride, shape, strict=True)):
         if size != 1:

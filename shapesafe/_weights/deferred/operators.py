@@ -28,6 +28,7 @@ _OVERWRITES = _names(
     "uniform_ zero_",
 )
 _SIZED = _names("empty zeros ones rand randn")
+_INTEGERS = _names("randint randperm")
 _FROM_TEMPLATE = _names(
     "empty_like zeros_like ones_like full_like rand_like randn_like",
     "new_empty new_zeros new_ones new_full new_empty_strided",
@@ -132,6 +133,9 @@ def meta_result(
             return args[0]
     elif name in _SIZED and kwargs.get("memory_format") is None:
         return torch.empty(args[0], dtype=kwargs.get("dtype"), device=META)
+    elif name in _INTEGERS:
+        dtype = kwargs.get("dtype") or torch.int64
+        return torch.empty(args[-1], dtype=dtype, device=META)
     elif traits.has_template and name != "new_empty_strided":
         dtype = kwargs.get("dtype") or args[0].dtype
         if name.startswith("new_"):

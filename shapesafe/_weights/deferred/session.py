@@ -17,6 +17,7 @@ from .functions import DEVICE, IS_META, SPECIAL_CALLS, caller, record_skipped_in
 from .history import has_record
 from .operators import CPU
 from .recorder import Recorder
+from .shortcuts import try_shortcut
 from .tensor import active, watch
 
 
@@ -31,6 +32,9 @@ class _Building(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        result = try_shortcut(self.recorder, func, args, kwargs)
+        if result is not NotImplemented:
+            return result
         if args and isinstance(args[0], Tensor):
             # Registering a parameter asks for its `grad_fn`, so each one passes through here.
             self._meet(args[0])

@@ -1,0 +1,264 @@
+"""The model's own code: initialisation hooks and load hooks, all run on a copy."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from shapesafe import deferred_init, materialize
+from tests.support.tensors import assert_identical
+from tests.weights.models import (
+    assert_holds,
+    built,
+    each_build,
+    each_empty_build,
+    fingerprint,
+    on_meta,
+    random_state,
+    refusal,
+    saved,
+)
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+
+def with_hook(hook, dtype=torch.float32):
+    class Model(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.register_buffer("table", torch.zeros(4, dtype=dtype), persistent=False)
+
+        def init_non_persistent_buffers(self):
+            hook(self)
+
+    return built(on_meta, Model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.int8, torch.bool])
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda m: None,
+        lambda m: m.table[:3].fill_(1),
+        lambda m: m.table.mul_(m.table),
+        lambda m: m.table.copy_(m.weight.flatten() > 0),
+        lambda m: setattr(m, "table", torch.ones(5)),
+    ],
+)
+def test_a_hook_is_trusted_only_if_it_writes_the_whole_tensor(hook, dtype):
+    assert refusal(with_hook(hook, dtype), random_state(nn.Linear(2, 2))).report.missing == [
+        "table"
+    ]
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda m: m.table.fill_(-1),
+        lambda m: (m.table[:1].fill_(-1), m.table[1:].fill_(-1)),
+        lambda m: setattr(m, "table", torch.full((4,), -1, device=m.table.device)),
+        lambda m: m.register_buffer("table", torch.tensor([-1] * 4), persistent=False),
+    ],
+)
+def test_a_hook_may_write_the_sentinels_own_value_but_not_the_loaded_weights(hook):
+    state = random_state(nn.Linear(2, 2))
+    model = with_hook(lambda m: (hook(m), nn.init.zeros_(m.weight)), torch.int8)
+    assert materialize(model, state).initialized == ["table"]
+    assert_identical(model.table, torch.full((4,), -1, dtype=torch.int8))
+    assert_holds(model, state)
+
+
+def tiny_llama(**options):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 30}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, pad_token_id=0, **options)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+@each_empty_build
+def test_transformers_rotary_tables_come_back(build):
+    eager = tiny_llama()
+    model, tokens = built(build, tiny_llama), torch.arange(9)[None]
+    random = torch.get_rng_state()
+    materialize(model, eager.state_dict())
+    assert torch.equal(torch.get_rng_state(), random)
+    assert_identical(model(tokens).logits, eager(tokens).logits)
+
+
+def test_transformers_hook_initialises_a_meta_model_as_its_constructor_would():
+    def filled(seed):
+        model = built(on_meta, tiny_llama, tie_word_embeddings=True, initializer_range=3.0)
+        torch.manual_seed(seed)
+        assert "reset_parameters" not in str(materialize(model))
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        return model.lm_head.weight
+
+    weight = filled(1)
+    assert not weight[0].any() and 2.5 < weight[1:].std() < 3.5
+    assert_identical(filled(1), weight)
+    assert not torch.equal(filled(2), weight)
+
+
+def test_two_heads_initialised_in_a_row_differ():
+    heads = [built(on_meta, nn.Linear, 3, 3) for _ in range(2)]
+    for head in heads:
+        materialize(head, init="*")
+    assert not torch.equal(heads[0].weight, heads[1].weight)
+
+
+@each_empty_build
+def test_timms_position_tables_come_back(build):
+    from timm.models import SwinTransformer
+
+    def make():
+        sizes = {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4}
+        return SwinTransformer(img_size=32, patch_size=2, num_classes=3, **sizes).eval()
+
+    eager, model, image = make(), built(build, make), torch.randn(1, 3, 32, 32)
+    materialize(model, eager.state_dict())
+    assert_identical(model(image), eager(image))
+
+
+def test_a_reset_parameters_that_misses_a_tensor_is_not_trusted():
+    model = built(on_meta, nn.Linear, 2, 2)
+    model.gate = nn.Parameter(torch.ones(2, device="meta"))
+    assert refusal(model, init="*").report.missing == ["gate"]
+
+
+class Split(nn.Module):
+    """Its older version had one fused matrix, transposed, and no gain."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = nn.Linear(3, 2, bias=False), nn.Linear(3, 2, bias=False)
+        self.gain, self.shift = nn.Parameter(torch.full((1,), 4.0)), nn.Parameter(torch.ones(1))
+        self.was_old = False
+
+    def upgrade(self, state, prefix, *rest):
+        self.was_old = f"{prefix}qk" in state
+        state[f"{prefix}q.weight"], state[f"{prefix}k.weight"] = state.pop(f"{prefix}qk").T.chunk(2)
+        state[f"{prefix}shift"] = state.pop(f"{prefix}offset")
+        state.setdefault(f"{prefix}gain", torch.full((1,), 4.0))
+
+
+class ByMethod(Split):
+    def __init__(self):
+        super().__init__()
+        self._register_load_state_dict_pre_hook(self.upgrade)
+
+
+class ByFunction(Split):
+    def __init__(self):
+        super().__init__()
+        self.register_load_state_dict_pre_hook(Split.upgrade)
+
+
+class ByOverride(Split):
+    def _load_from_state_dict(self, *args):
+        self.upgrade(*args)
+        super()._load_from_state_dict(*args)
+
+
+@each_build
+@pytest.mark.parametrize("kind", [ByMethod, ByFunction, ByOverride])
+def test_load_hooks_give_what_load_state_dict_gives(build, kind, tmp_path):
+    def make():
+        return nn.Sequential(nn.Sequential(kind()), nn.Linear(2, 2))
+
+    state = {"0.0.qk": torch.randn(3, 4), "0.0.offset": torch.randn(1)}
+    state |= {"1.weight": torch.randn(2, 2), "1.bias": torch.randn(2)}
+    eager, model, keys = make(), built(build, make), list(state)
+    eager.load_state_dict(state)
+    before = fingerprint(model)
+    materialize(model, state, dry_run=True)
+    assert (fingerprint(model), list(state)) == (before, keys)
+    report = materialize(model, saved(tmp_path, state))
+    assert_holds(model, eager.state_dict())
+    assert (report.unused, report.initialized, model[0][0].was_old) == ([], ["0.0.gain"], True)
+    assert model[0][0].q.weight.is_contiguous()
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, strict, missing, unexpected, errors):
+        if metadata.get("version", 1) < 2:
+            state = {key: value * 2 for key, value in state.items()}
+        if state[f"{prefix}bias"].sum().item() > 99:
+            errors.append("the bias is absurd")
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+
+def test_an_override_sees_the_saved_version_and_the_values(tmp_path):
+    def make():
+        return nn.Sequential(Versioned(2, 2))
+
+    state, current, old = make().state_dict(), built(on_meta, make), built(on_meta, make)
+    torch.save({"model": state}, tmp_path / "new.pt")
+    materialize(current, tmp_path / "new.pt")
+    assert_holds(current, state)
+    assert "absurd" in str(refusal(old, {**state, "0.bias": torch.full((2,), 99.0)}))
+    materialize(old, dict(state))
+    assert_holds(old, {key: value * 2 for key, value in state.items()})
+
+
+def test_a_hook_that_defaults_to_the_models_own_value_needs_a_record():
+    class Lenient(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            state.setdefault(f"{prefix}bias", self.bias)
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    state, model = {"weight": torch.ones(2, 4)}, built(deferred_init, Lenient, 4, 2)
+    assert refusal(built(on_meta, Lenient, 4, 2), state).report.missing == ["bias"]
+    assert materialize(model, state).initialized == ["bias"]
+    assert 0 < model.bias.abs().max() <= 0.5
+
+
+class Cached(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("total", torch.zeros(()), persistent=False)
+        self.steps = 0
+        self.register_load_state_dict_post_hook(Cached.refresh)
+
+    def refresh(self, keys):
+        self.total.add_(self.weight.sum())
+
+    def get_extra_state(self):
+        return {"steps": self.steps}
+
+    def set_extra_state(self, state):
+        self.steps = state["steps"]
+
+
+@pytest.mark.parametrize("make", [Cached, lambda: built(deferred_init, Cached)])
+def test_post_load_hooks_and_extra_state_see_the_loaded_values(make):
+    original, model = Cached(), make()
+    original.steps = 12
+    materialize(model, original.state_dict())
+    assert model.steps == 12
+    assert_identical(model.total, original.weight.sum())
+
+
+@pytest.mark.parametrize("build", [deferred_init, on_meta])
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.spectral_norm, lambda layer: prune.identity(layer, "weight")]
+)
+def test_weights_that_are_computed_before_each_pass_need_no_key(build, wrap):
+    def make():
+        return wrap(nn.Linear(3, 3)).eval()
+
+    original, model, x = make(), built(build, make), torch.randn(2, 3)
+    materialize(model, original.state_dict())
+    assert_identical(model.weight, original.weight)
+    assert_identical(model(x), original(x))
+
+
+def test_activation_checkpointing_does_not_change_the_keys():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = built(on_meta, lambda: nn.Sequential(checkpoint_wrapper(nn.Linear(2, 2))))
+    state = random_state(nn.Sequential(nn.Linear(2, 2)))
+    materialize(model, state)
+    assert_holds(model, state)

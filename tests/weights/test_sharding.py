@@ -1,0 +1,64 @@
+"""FSDP2, on two gloo processes. They start once; sharded_ranks.py holds what they do."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.weights import sharded_ranks
+from tests.weights.models import saved
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="measures each rank through /proc")
+
+LAYER_BYTES = 4 * sharded_ranks.LARGE_WIDTH**2
+SHARD_BYTES = sharded_ranks.LARGE_LAYERS * LAYER_BYTES // 2
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("ranks")
+    state = sharded_ranks.Net().state_dict()
+    torch.save(state, folder / "net.pt")
+    saved(folder, state, "net.safetensors")
+    layer = torch.ones(sharded_ranks.LARGE_WIDTH, sharded_ranks.LARGE_WIDTH)
+    names = [f"{index}.weight" for index in range(sharded_ranks.LARGE_LAYERS)]
+    large = saved(folder, dict.fromkeys(names, layer), "large.safetensors")
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", sharded_ranks.__name__, folder],
+            cwd=pytestconfig.rootpath,
+            env={**os.environ, "RANK": rank, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        )
+        for rank in "01"
+    ]
+    try:
+        for process in processes:
+            process.wait(300)
+    finally:
+        for process in processes:
+            process.kill()
+        large.unlink()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+
+
+@pytest.mark.parametrize("name", [function.__name__ for function in sharded_ranks.SCENARIOS])
+def test_on_both_ranks(ranks, name):
+    for results in ranks:
+        assert "error" not in results[name], results[name]["error"]
+
+
+@pytest.mark.parametrize("build", ["meta", "deferred"])
+def test_each_rank_reads_and_holds_its_own_shard_alone(ranks, build):
+    for results in ranks:
+        read, peak = results["measures"]["value"][build]
+        assert SHARD_BYTES <= read < 1.02 * SHARD_BYTES
+        assert peak < 1.2 * SHARD_BYTES
+
+
+def test_initialising_holds_one_whole_tensor_at_a_time(ranks):
+    for results in ranks:
+        _, peak = results["measures"]["value"]["init"]
+        assert peak < SHARD_BYTES + 4 * LAYER_BYTES
