@@ -123,7 +123,7 @@ def take_inventory(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
             if place.kind != ITEM:
                 slot.add(place)
             continue
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             raise MaterializeError(
                 f"'{place.name}' belongs to a lazy module and has no shape yet. Give the layer "
                 "its sizes, or call the model once inside deferred_init."

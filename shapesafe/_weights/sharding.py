@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import torch_private
 from .deferred import Ref, has_record, ref_of, steps_of
+from .deferred.shard import DeferredShard, drawn_in_parts
 from .errors import MaterializeError
 from .inventory import Slot
 
@@ -22,7 +23,7 @@ def reshard(modules: list[tuple[str, nn.Module]]) -> None:
     if kind is not None:
         for _, module in modules:
             if isinstance(module, kind):
-                module.reshard()  # type: ignore[operator]
+                module.reshard()
 
 
 def region_of(slot: Slot) -> Region | None:
@@ -69,12 +70,14 @@ def recorded_shard(slot: Slot) -> Ref | None:
     local = torch_private.local_shard(slot.tensor)
     if not has_record(local):
         return None
-    if torch_private.version_of(slot.tensor):
+    ref = ref_of(local)
+    unrecorded = torch_private.version_of(slot.tensor) and not isinstance(local, DeferredShard)
+    if unrecorded or any(step.func is drawn_in_parts for step in steps_of(ref)):
         raise MaterializeError(
-            f"'{slot.name}' was changed in place after it was sharded, where a rank sees only its "
-            "own part. Initialise it before fully_shard, or after materialize."
+            f"'{slot.name}' was initialised after it was sharded, where a rank sees only its own "
+            "part. Initialise it before fully_shard, or after materialize."
         )
-    return ref_of(local)
+    return ref
 
 
 def seeds_of(slots: list[Slot]) -> dict[str, list[int]]:

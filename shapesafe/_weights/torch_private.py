@@ -14,6 +14,7 @@ from torch import Tensor, nn
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
+no_function_override: Any = torch._C._disabled_torch_function_impl
 make_subclass = torch.Tensor._make_subclass
 can_share_data = torch._has_compatible_shallow_copy_type
 swap_impl = torch._C._swap_tensor_impl

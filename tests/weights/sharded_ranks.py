@@ -146,26 +146,31 @@ def initialised_shards_are_slices_of_the_first_ranks_tensor(folder):
 
 
 @scenario
-def a_cast_after_sharding_keeps_the_record(folder):
+def casts_and_edits_after_sharding_are_recorded(folder):
+    def edited(model):
+        nn.init.ones_(model.body.bias)
+        model.back.weight.data.mul_(3)
+        materialize(model.double())
+        return model
+
     torch.manual_seed(0)
-    whole = built(deferred_init, Net).double()
+    whole = edited(built(deferred_init, Net))
     torch.manual_seed(0)
-    model = sharded(built(deferred_init, Net)).double()
-    materialize(whole), materialize(model)
+    assert_shards_of(edited(sharded(built(deferred_init, Net))), whole)
+    mesh = init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    model = edited(built(deferred_init, lambda: sharded(Net(), mesh)))
     assert_shards_of(model, whole)
+    train_beside(model, whole)
 
 
 @scenario
-def an_edit_after_sharding_is_refused(folder):
-    for edit in (
-        nn.init.normal_,
-        nn.init.zeros_,
-        lambda p: p.data.normal_(),
-        lambda p: p.data.zero_(),
-    ):
+def a_random_draw_on_a_shard_is_refused(folder):
+    for draw in (nn.init.normal_, lambda parameter: parameter.data.uniform_()):
         model = sharded(built(deferred_init, Net))
-        edit(model.body.weight)
+        draw(model.body.weight)
         assert "after it was sharded" in str(error_of(model))
+        materialize(model, folder / "net.safetensors")
 
 
 @scenario

@@ -88,14 +88,14 @@ def test_transformers_rotary_tables_come_back(build):
 
 def test_transformers_hook_initialises_a_meta_model_as_its_constructor_would():
     def filled(seed):
-        model = built(on_meta, tiny_llama, tie_word_embeddings=True, initializer_range=3.0)
+        model = built(on_meta, tiny_llama, tie_word_embeddings=True, initializer_range=0.6)
         torch.manual_seed(seed)
         assert "reset_parameters" not in str(materialize(model))
         assert model.lm_head.weight is model.model.embed_tokens.weight
         return model.lm_head.weight
 
     weight = filled(1)
-    assert not weight[0].any() and 2.5 < weight[1:].std() < 3.5
+    assert not weight[0].any() and 0.5 < weight[1:].std() < 0.7
     assert_identical(filled(1), weight)
     assert not torch.equal(filled(2), weight)
 

@@ -5,7 +5,7 @@ import torch
 
 from shapesafe import materialize
 from tests.support.tensors import assert_identical
-from tests.weights.models import EMPTY, built, refusal
+from tests.weights.models import EMPTY, built, on_meta, refusal
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("poisoned_memory")]
 
@@ -48,7 +48,8 @@ def test_transformers_models_give_from_pretraineds_outputs(name, architecture, i
     expected = reference(**inputs).logits
     for build in EMPTY:
         model = built(build, kind, transformers.AutoConfig.from_pretrained(name)).eval()
-        if absent:
+        # Its constructor uses `torch.Tensor(n)`, which a default device does not reach.
+        if absent and build is not on_meta:
             assert refusal(model, path).report.missing == absent
         materialize(model, path, init=absent)
         assert_identical(model(**inputs).logits, expected)

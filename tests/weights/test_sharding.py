@@ -13,6 +13,8 @@ from tests.weights.models import saved
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="measures each rank through /proc")
 
+# With a fixed threshold, malloc gives large blocks back at once, so the peak is what was in use.
+SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "1048576"}
 LAYER_BYTES = 4 * sharded_ranks.LARGE_WIDTH**2
 SHARD_BYTES = sharded_ranks.LARGE_LAYERS * LAYER_BYTES // 2
 
@@ -30,7 +32,7 @@ def ranks(tmp_path_factory, pytestconfig):
         subprocess.Popen(
             [sys.executable, "-m", sharded_ranks.__name__, folder],
             cwd=pytestconfig.rootpath,
-            env={**os.environ, "RANK": rank, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+            env={**os.environ, **SETTINGS, "RANK": rank},
         )
         for rank in "01"
     ]
@@ -61,4 +63,4 @@ def test_each_rank_reads_and_holds_its_own_shard_alone(ranks, build):
 def test_initialising_holds_one_whole_tensor_at_a_time(ranks):
     for results in ranks:
         _, peak = results["measures"]["value"]["init"]
-        assert peak < SHARD_BYTES + 4 * LAYER_BYTES
+        assert peak < SHARD_BYTES + 2 * LAYER_BYTES

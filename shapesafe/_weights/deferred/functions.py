@@ -15,6 +15,7 @@ from .. import torch_private
 from .history import map_arguments, record_of
 from .operators import CPU, Traits
 from .recorder import CURE, Recorder, make_live, value_of
+from .shard import as_shard
 
 Call = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
@@ -40,7 +41,7 @@ def caller() -> types.FrameType:
     return frame
 
 
-class _unrecorded:
+class _Unrecorded:
     """Lifts the recorder, which is the innermost dispatch mode, for work of our own."""
 
     def __enter__(self) -> None:
@@ -67,7 +68,7 @@ def record_skipped_initialiser(recorder: Recorder, tensor: Tensor, frame: types.
         kwargs.pop("generator", None)
     # Rebuilt from its code, since libraries put wrappers of their own under its name.
     function = types.FunctionType(code, frame.f_globals, argdefs=(None,))
-    with _unrecorded():
+    with _Unrecorded():
         if record_of(tensor).live is not None:
             function(value_of(tensor), **kwargs)
         else:
@@ -78,13 +79,18 @@ def record_skipped_initialiser(recorder: Recorder, tensor: Tensor, frame: types.
 def _set_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, data = args
     if isinstance(data, Tensor):
-        with _unrecorded():
+        with _Unrecorded():
+            if recorder.building and data.is_meta and not tensor.is_meta and not tensor.numel():
+                # A lazy module's placeholder. Setting `data` cannot move a tensor to meta.
+                torch_private.swap_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+                recorder.meet(tensor)
+                return None
             data = recorder.as_data_of(tensor, data)
     return func(tensor, data)
 
 
 def _read_values(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with _unrecorded():
+    with _Unrecorded():
         tensor = args[0]
         if tensor.is_meta:
             if not recorder.building:
@@ -101,7 +107,7 @@ def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     def as_tensor(index: Any) -> Any:
         if not isinstance(index, (list, range, np.ndarray)) or not _holds_only_numbers(index):
             return index
-        with _unrecorded():
+        with _Unrecorded():
             array = np.array(index)
             return torch.from_numpy(array if array.size else array.astype(np.int64))
 
@@ -120,7 +126,7 @@ def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
     at = 1 if func is Tensor.new_tensor else 0
     if len(args) <= at or isinstance(args[at], Tensor):
         return func(*args, **kwargs)
-    with _unrecorded():
+    with _Unrecorded():
         device = kwargs.get("device") or (args[0].device if at else CPU)
         wants_meta = torch.device(device).type == "meta"
         if wants_meta:
@@ -129,13 +135,23 @@ def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
             args = (*args[:at], map_arguments(value_of, Tensor, args[at]), *args[at + 1 :])
     result = func(*args, **kwargs)
     if wants_meta and not result.is_meta:
-        with _unrecorded():
+        with _Unrecorded():
             data = recorder.as_data_of(torch.empty(0, device="meta"), result)
             return data.requires_grad_(result.requires_grad)
     return result
 
 
+def _new_zeros(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """This is how `fully_shard` makes the memory for a rank's part of a parameter."""
+    result = func(*args, **kwargs)
+    if not caller().f_globals.get("__name__", "").startswith("torch.distributed."):
+        return result
+    with _Unrecorded():
+        return as_shard(result)
+
+
 SPECIAL_CALLS: dict[Any, Call] = {
+    Tensor.new_zeros: _new_zeros,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.tolist: _read_values,
     Tensor.numpy: _read_values,
@@ -148,4 +164,4 @@ SPECIAL_CALLS: dict[Any, Call] = {
     torch.asarray: _from_data,
 }
 IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
-DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
+DEVICE = Tensor.device.__get__

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from .history import Ref, Step, found_in, map_arguments, note_made, record_of, ref_of
+from .history import Ref, Step, found_in, map_arguments, note_made, now, record_of, ref_of
 from .operators import CPU, Traits, constant, meta_result, traits_of
 from .replay import is_defined, replay
 
@@ -186,6 +186,7 @@ class Recorder(torch_private.DispatchMode):
             destinations.append(described.pop(at)[1])
         step.reads = [] if traits.has_template else [ref for _, ref in described]
         step.updates = [] if traits.overwrites else destinations
+        step.time = now()  # After any snapshots that describing its arguments took.
         if traits.is_random:
             self._seed(step)
         for ref in destinations:

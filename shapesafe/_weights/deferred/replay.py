@@ -114,7 +114,7 @@ def _refs_in(step: Step) -> list[Ref]:
 
 
 def _has_layout(value: Tensor, ref: Ref) -> bool:
-    return (
+    return bool(
         value.is_cpu
         and (value.dtype, value.shape, value.stride()) == (ref.dtype, ref.shape, ref.stride)
         and (value.is_conj(), value.is_neg()) == ref.bits

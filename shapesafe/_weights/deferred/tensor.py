@@ -53,7 +53,7 @@ class DeferredTensor(Tensor):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Libraries remake a parameter as `type(p)(data, requires_grad)`."""
-        kind = nn.Parameter if cls is DeferredTensor else cls.__bases__[1]
+        kind: Any = nn.Parameter if cls is DeferredTensor else cls.__bases__[1]
         with torch_private.no_subclass_function():
             plain = [arg.detach() if isinstance(arg, DeferredTensor) else arg for arg in args]
             kwargs.pop(torch_private.PARAMETER_FLAG, None)
