@@ -79,8 +79,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 
 def as_integers(values: Any, name: str, rank: int = 1) -> Tensor:
-    if type(values) is not Tensor or values.dtype not in INTEGER_DTYPES:
-        values = as_tensor(values, name)
+    values = as_tensor(values, name)
     if values.ndim != rank:
         meaning = _WRONG_RANK.get(name, "one for each sequence, or a single int")
         raise ShapeError(

@@ -32,7 +32,7 @@ def check_lengths(lengths: Tensor, width: int, name: str = "lengths") -> None:
         if least.item() >= 0 and most.item() <= width:
             return
     row, value = next((i, v) for i, v in enumerate(lengths.tolist()) if not 0 <= v <= width)
-    _refuse(name, f"{name}[{row}]", value, width)
+    refuse_value(name, f"{name}[{row}]", value, width)
 
 
 def check_rows(rows: Rows, width: int) -> None:
@@ -54,7 +54,7 @@ def check_rows(rows: Rows, width: int) -> None:
 def _check_column(column: Column, most: int, name: str) -> None:
     if isinstance(column, int):
         if not 0 <= column <= most:
-            _refuse(name, name, column, most)
+            refuse_value(name, name, column, most)
     elif column.is_cpu:
         check_lengths(column, most, name)
 
@@ -66,11 +66,13 @@ def _check_documents(lengths: Tensor, width: int) -> None:
     least, most = torch.aminmax(lengths)
     if least.item() < 0 or most.item() > width:
         row, column = ((lengths < 0) | (lengths > width)).nonzero()[0].tolist()
-        _refuse("doc_lengths", f"doc_lengths[{row}, {column}]", int(lengths[row, column]), width)
+        refuse_value(
+            "doc_lengths", f"doc_lengths[{row}, {column}]", int(lengths[row, column]), width
+        )
     check_lengths(lengths.sum(1), width, "doc_lengths.sum(1)")
 
 
-def _refuse(name: str, place: str, value: int, width: int) -> NoReturn:
+def refuse_value(name: str, place: str, value: int, width: int) -> NoReturn:
     if value < 0:
         raise ShapeError(f"{place} is {value}, but lengths and positions are never negative.")
     if name == "q_start":

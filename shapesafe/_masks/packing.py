@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import is_tracing, kernel_can_take
+from .._runtime.eligibility import is_tracing
 from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
 from .api import document_mask, length_mask
 from .arguments import Integers, as_int, as_integers, as_tensor, padding_pattern
 from .attention import AttentionMask
 from .binning import bin_sequences
-from .bounds import check_lengths
+from .bounds import refuse_value
 from .placement import send
-from .plan import UNLIMITED
 
 
 class Packing:
@@ -50,29 +50,20 @@ class Packing:
         self._pad_left = padding_pattern(side).pad_left
         self._side = side
         self._size = as_int(size, "size")
-        lengths = as_integers(lengths, "lengths")
-        if not kernel_can_take(lengths):
-            raise TypeError(
-                "Packing needs the lengths' values, which a meta or a traced tensor does not give. "
-                "Make it outside the traced code: its mask, pack and unpack can all be traced."
-            )
-        on_host = lengths.cpu()
-        check_lengths(on_host, UNLIMITED)
-        self._lengths = on_host.to(torch.int64, copy=True)
-        self._longest = int(self._lengths.max()) if len(lengths) else 0
+        self._length_list, device = _read_lengths(lengths)
+        self._longest = max(self._length_list, default=0)
         if self._longest > self._size:
             raise ShapeError(
-                f"lengths[{int(self._lengths.argmax())}] is {self._longest}, which no row of width "
-                f"{self._size} can hold. Pass a larger size, or split or truncate that sequence."
+                f"lengths[{self._length_list.index(self._longest)}] is {self._longest}, which no "
+                f"row of width {self._size} can hold. Pass a larger size, or split that sequence."
             )
-        bins = bin_sequences(self._lengths.numpy(), self._size)
+        values = numpy.array(self._length_list, numpy.int64)
+        bins = bin_sequences(values, self._size)
         self._rows = len(bins.doc_lengths)
+        self._lengths = torch.from_numpy(values)
         self._first_slots = torch.from_numpy(bins.first_slots)
-        self._length_list = self._lengths.tolist()
         self._width: int | None = None
-        self.mask = document_mask(torch.from_numpy(bins.doc_lengths), self._size)
-        if not lengths.is_cpu:
-            self.mask = self.mask.to(lengths.device)
+        self.mask = document_mask(send(torch.from_numpy(bins.doc_lengths), device), self._size)
 
     def pack(self, padded_or_list: Tensor | Sequence[Any], fill: float = 0) -> Tensor:
         """`(rows, size, ...)`, from a padded `(batch, width, ...)` or a list of unpadded sequences.
@@ -166,6 +157,29 @@ class Packing:
         # An empty list has no dtype or features of its own to match the others'.
         real = [x for x, length in zip(tensors, self._length_list, strict=True) if length]
         return torch.cat(real or tensors[:1] or [torch.zeros(0)])
+
+
+def _read_lengths(lengths: Integers) -> tuple[list[int], torch.device]:
+    tensor = as_integers(lengths, "lengths")
+    if is_tracing() and not isinstance(lengths, Tensor):
+        values = numpy.asarray(lengths).tolist()
+    elif tensor.is_meta or (is_tracing() and _is_recording()):
+        raise TypeError(
+            "Packing needs the lengths' values, which a meta or a traced tensor does not give. "
+            "Make it outside the traced code: its mask, pack and unpack can all be traced."
+        )
+    else:
+        values = tensor.tolist()
+    if min(values, default=0) < 0:
+        refuse_value("lengths", f"lengths[{values.index(min(values))}]", min(values), 0)
+    return values, tensor.device
+
+
+def _is_recording() -> bool:
+    """Whether a graph is being made, which would keep one batch's bins for every batch."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def _check_fill(fill: Any, dtype: torch.dtype) -> None:

@@ -1,0 +1,206 @@
+"""Masks against hand-written `arange` comparisons, eager and compiled."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._masks import AttentionMask, Packing, attention_mask, document_mask, length_mask
+from ..case import Case, Settings, Timing, WrongResult
+from ..timing import Call, assert_equal, compiled, race
+
+_DTYPES = {"bool": torch.bool, "half": torch.float16, "fp32": torch.float32}
+_SIZES = [(16, 214), (32, 512), (16, 2048), (8, 4096)]
+_WINDOW, _DOCUMENTS = 128, 8
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    sizes = _SIZES[:2] if settings.quick else _SIZES
+    for batch, width in sizes:
+        for dtype in _DTYPES:
+            yield _per_query_case(settings, "causal", batch, width, dtype)
+    for batch, width in sizes[1::2]:
+        yield _per_query_case(settings, "window", batch, width, "bool")
+        yield _per_query_case(settings, "documents", batch, width, "half")
+    for batch, width in sizes[::3]:
+        for form in "length_mask", "sdpa", "additive":
+            moved = batch * width * (4 if form == "additive" else 1)
+            measure = partial(_padding, settings, form, batch, width)
+            yield Case(f"{form} {batch}x{width}", "padding masks", moved, measure)
+    if not settings.quick:  # FlexAttention's module takes seconds to import.
+        for pattern in "causal", "documents":
+            measure = partial(_flex, settings, pattern, 8192)
+            yield Case(f"flex {pattern} 2x8192", "block masks", 0, measure, 3 << 30)
+    for count in [10_000] if settings.quick else [10_000, 100_000]:
+        yield Case(f"Packing {count:,}", "packing", 0, partial(_packing, settings, count))
+
+
+def _lengths(batch: int, width: int, device: torch.device | str) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(width // 4, width + 1, (batch,), generator=generator).to(device)
+
+
+def _documents(batch: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Full rows, as lengths and as each token's document, which the peers get for free."""
+    generator = torch.Generator().manual_seed(0)
+    cuts = torch.randint(width, (batch, _DOCUMENTS - 1), generator=generator).sort().values
+    lengths = cuts.diff(prepend=cuts.new_zeros(batch, 1), append=cuts.new_full((batch, 1), width))
+    ids = (torch.arange(width)[:, None] >= cuts[:, None]).sum(-1)
+    return lengths.to(device), ids.to(device)
+
+
+def _as_bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.bool:
+        return seen
+    zero = torch.zeros((), dtype=dtype, device=seen.device)
+    return torch.where(seen, zero, torch.finfo(dtype).min)
+
+
+def _by_hand(pattern: str, given: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    key = torch.arange(width, device=given.device)
+    seen = key <= key[:, None]
+    if pattern == "documents":
+        return _as_bias(seen & (given[:, None, :, None] == given[:, None, None, :]), dtype)
+    if pattern == "window":
+        seen = seen & (key >= key[:, None] - _WINDOW)
+    return _as_bias(seen & (key < given[:, None, None, None]), dtype)
+
+
+def _describe(pattern: str, lengths: Tensor, width: int) -> AttentionMask:
+    if pattern == "documents":
+        return document_mask(lengths, width, causal=True)
+    window = (_WINDOW, 0) if pattern == "window" else None
+    return attention_mask(lengths, width, causal=True, window=window)
+
+
+def _inputs(pattern: str, batch: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """What we are given, and what the peers are."""
+    if pattern == "documents":
+        return _documents(batch, width, device)
+    lengths = _lengths(batch, width, device)
+    return lengths, lengths
+
+
+def _peers(settings: Settings, function: Callable[..., Any], given: Tensor) -> dict[str, Call]:
+    peers: dict[str, Call] = {"eager": partial(function, given)}
+    if not settings.quick:
+        peers["compiled"] = partial(compiled(function), given)
+    return peers
+
+
+def _per_query_case(settings: Settings, pattern: str, batch: int, width: int, name: str) -> Case:
+    dtype, device = _DTYPES[name], settings.device
+    shape = batch, 1, width, width
+
+    def measure() -> list[Timing]:
+        lengths, given = _inputs(pattern, batch, width, device)
+
+        def ours() -> Tensor:
+            mask = _describe(pattern, lengths, width)
+            return mask.sdpa() if dtype == torch.bool else mask.additive(dtype)
+
+        return race(
+            settings,
+            ours,
+            _peers(settings, lambda given: _by_hand(pattern, given, width, dtype), given),
+            limit=lambda: torch.empty(shape, dtype=dtype, device=device).fill_(1),
+            asides=_transformers(settings, pattern, lengths, width, dtype),
+            check=_assert_same_mask,
+        )
+
+    moved = batch * width * width * dtype.itemsize
+    return Case(f"{pattern} {batch}x{width} {name}", "per-query masks", moved, measure, 6 * moved)
+
+
+def _assert_same_mask(result: Tensor, expected: Tensor) -> None:
+    """`assert_close` would take several copies of a large mask."""
+    if result.dtype != expected.dtype or not torch.equal(result, expected):
+        raise AssertionError("the masks differ")
+
+
+def _transformers(
+    settings: Settings, pattern: str, lengths: Tensor, width: int, dtype: torch.dtype
+) -> dict[str, Call]:
+    """Its own builder, from a ready tokenizer's mask. Importing it takes seconds."""
+    if settings.quick or pattern == "documents" or not importlib.util.find_spec("transformers"):
+        return {}
+    try:
+        from transformers import masking_utils as masking
+
+        window = masking.sliding_window_causal_mask_function(_WINDOW + 1)
+        call = partial(
+            masking.sdpa_mask if dtype == torch.bool else masking.eager_mask,
+            batch_size=len(lengths),
+            q_length=width,
+            kv_length=width,
+            mask_function=window if pattern == "window" else masking.causal_mask_function,
+            attention_mask=length_mask(lengths, width),
+            allow_is_causal_skip=False,
+            dtype=dtype,
+            device=lengths.device,
+        )
+        result = call()
+    except (ImportError, AttributeError, TypeError):  # A release with another signature.
+        return {}
+    if not torch.equal(result, _by_hand(pattern, lengths, width, dtype)):
+        raise WrongResult("transformers built another mask")
+    return {"transformers": call}
+
+
+def _padding(settings: Settings, form: str, batch: int, width: int) -> list[Timing]:
+    device = settings.device
+    lengths, lowest = _lengths(batch, width, device), torch.finfo(torch.float32).min
+    ours, by_hand = {
+        "length_mask": (
+            lambda: length_mask(lengths, width),
+            lambda n: torch.arange(width, device=device) < n[:, None],
+        ),
+        "sdpa": (
+            lambda: attention_mask(lengths, width).sdpa(),
+            lambda n: torch.arange(width, device=device) < n[:, None, None, None],
+        ),
+        "additive": (
+            lambda: attention_mask(lengths, width).additive(torch.float32),
+            lambda n: torch.where(
+                torch.arange(width, device=device) < n[:, None, None, None], 0.0, lowest
+            ),
+        ),
+    }[form]
+    return race(settings, ours, _peers(settings, by_hand, lengths))
+
+
+def _flex(settings: Settings, pattern: str, width: int) -> list[Timing]:
+    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+    lengths, given = _inputs(pattern, 2, width, settings.device)
+
+    def by_torch(given: Tensor) -> BlockMask:
+        def sees(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            real = given[b, query] == given[b, key] if pattern == "documents" else key < given[b]
+            return real & (key <= query)
+
+        return create_block_mask(sees, 2, None, width, width, given.device)
+
+    def check(result: BlockMask, expected: BlockMask) -> None:
+        for axis in "kv", "full_kv", "q", "full_q":
+            for table in f"{axis}_num_blocks", f"{axis}_indices":
+                assert_equal(getattr(result, table), getattr(expected, table))
+
+    return race(
+        settings,
+        lambda: _describe(pattern, lengths, width).flex(),
+        _peers(settings, by_torch, given),
+        check=check,
+        launches_kernel=False,
+    )
+
+
+def _packing(settings: Settings, count: int) -> list[Timing]:
+    lengths = _lengths(count, 256, "cpu") - 60
+    tokens = Packing(lengths, 512).mask.varlen()[0][-1]
+    if tokens != lengths.sum():
+        raise WrongResult("Packing lost or repeated a sequence")
+    return race(settings, lambda: Packing(lengths, 512), {}, launches_kernel=False)

@@ -1,0 +1,231 @@
+"""One graph serves every width: under export, compile, jit.trace and ONNX, and on meta tensors."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.flop_counter import FlopCounterMode
+
+from shapesafe import Packing, attention_mask, conv_lengths, document_mask, length_mask
+from tests.support.tensors import assert_identical
+
+WIDTHS = (5, 6, 9, 12)
+DYNAMIC = {0: Dim("batch", min=2), 1: Dim("width", min=3)}
+traced_at = pytest.mark.parametrize("traced_width", [5, 6])
+pytestmark = pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def inputs(width):
+    generator = torch.Generator().manual_seed(width)
+    lengths = torch.tensor([width, 2, 0, width - 1][: 3 + width % 2])
+    return torch.randn(len(lengths), width, 8, generator=generator), lengths
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.subsample, self.project = nn.Conv1d(8, 8, 3, padding=1), nn.Linear(8, 24)
+
+    def forward(self, x, lengths):
+        x = self.subsample((x * length_mask(lengths, like=x, keepdim=True)).mT).mT
+        lengths = conv_lengths(lengths, self.subsample)
+        for options in {}, {"causal": True, "window": (3, 0)}:
+            mask = attention_mask(lengths, like=x, **options)
+            x = x + mask.position_ids()[..., None] / 10
+            x = x + sdpa(*self.project(x)[:, None].chunk(3, -1), mask.additive())[:, 0]
+        return x
+
+
+class EveryForm(nn.Module):
+    def forward(self, x, lengths):
+        width, keep = x.shape[1], length_mask(lengths, like=x, side="left", dtype=torch.int64)
+        documents = torch.stack([lengths // 2, lengths * 0, lengths - lengths // 2], 1)
+        masks = [
+            attention_mask(lengths, width, side="left"),
+            attention_mask(like=x, causal=True, prefix_length=2),
+            attention_mask(keep=keep, chunk=2, left_chunks=1),
+            attention_mask(lengths // 2, like=x, start=lengths // 3, window=(1, 2)),
+            attention_mask(lengths, like=x, causal=True, q_size=2, q_start=width - 2),
+            document_mask(documents, like=x, causal=True).to(x.device),
+        ]
+        forms = [keep, masks[0].key_padding(), masks[0].varlen()[0], masks[-1].varlen()[0]]
+        for mask in masks:
+            forms += [mask.sdpa(), mask.additive(), mask.mha(2), mask.position_ids(1)]
+        return (*forms, conv_lengths(lengths, (3, 2, 0)))
+
+
+def export(model, example, **options):
+    shapes = DYNAMIC, {0: DYNAMIC[0]}
+    return torch.export.export(model, example, dynamic_shapes=shapes, **options)
+
+
+def assert_serves_every_width(graph, model):
+    for width in WIDTHS:
+        torch.testing.assert_close(graph(*inputs(width)), model(*inputs(width)))
+
+
+@traced_at
+def test_an_exported_encoder(traced_width):
+    model = Encoder()
+    assert_serves_every_width(export(model, inputs(traced_width)).module(), model)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_every_form_exports_and_keeps_its_check(strict):
+    graph = export(EveryForm(), inputs(5), strict=strict).module()
+    assert_serves_every_width(graph, EveryForm())
+    with pytest.raises(RuntimeError, match="does not fit the mask's width"):
+        graph(torch.ones(2, 4, 8), torch.tensor([5, 1]))
+
+
+@pytest.mark.parametrize(
+    ("model", "compiler", "traced_width"),
+    [(Encoder, "inductor", 5), (Encoder, "aot_eager", 6), (EveryForm, "eager", 5)],
+)
+@torch.no_grad()
+def test_compiles_once_for_every_width(model, compiler, traced_width):
+    model, counter = model(), CompileCounterWithBackend(compiler)
+    graph = torch.compile(model, backend=counter, dynamic=True, fullgraph=True)
+    graph(*inputs(traced_width))
+    assert_serves_every_width(graph, model)
+    assert counter.frame_count == 1
+    with pytest.raises(RuntimeError, match="does not fit the mask's width"):
+        graph(torch.ones(3, 5, 8), torch.tensor([6, 1, 1]))
+
+
+@traced_at
+@pytest.mark.parametrize("model", [Encoder, EveryForm])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_jit_trace(model, traced_width):
+    model = model()
+    assert_serves_every_width(torch.jit.trace(model, inputs(traced_width)), model)
+
+
+@pytest.mark.parametrize(("model", "traced_width"), [(Encoder, 5), (Encoder, 6), (EveryForm, 5)])
+def test_onnx_in_onnxruntime(model, traced_width):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    model = model().eval()
+    program = torch.onnx.export(export(model, inputs(traced_width)), dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+
+    def graph(x, lengths):
+        outputs = session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+        outputs = tuple(map(torch.from_numpy, outputs))
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    assert_serves_every_width(graph, model)
+
+
+def test_make_fx_records_the_mask_and_not_its_first_value():
+    def mask(x, lengths):
+        return attention_mask(lengths, like=x, causal=True).sdpa()
+
+    assert_serves_every_width(make_fx(mask, tracing_mode="symbolic")(*inputs(5)), mask)
+
+
+def test_under_torch_func():
+    x, lengths = inputs(5)
+    expected = (torch.arange(5) < lengths[:, None])[..., None].expand_as(x).float()
+
+    def total(x, lengths):
+        return (x * length_mask(lengths, like=x, keepdim=True)).sum()
+
+    assert_identical(torch.func.grad(total)(x, lengths), expected)
+    each = torch.func.vmap(torch.func.grad(total))(x[:, None], lengths[:, None])
+    assert_identical(each[:, 0], expected)
+
+
+def test_meta_tensors_get_the_right_shapes_and_dtypes():
+    x, lengths = inputs(5)
+    on_meta = EveryForm()(x.to("meta"), lengths.to("meta"))
+    for ours, expected in zip(on_meta, EveryForm()(x, lengths), strict=True):
+        assert (ours.shape, ours.dtype, ours.is_meta) == (expected.shape, expected.dtype, True)
+    mask = attention_mask(lengths, like=x.to("meta"), causal=True)
+    assert mask.flex().kv_indices.is_meta
+    assert repr(mask) == "AttentionMask(batch=4, queries=5, keys=5, causal, device=meta)"
+    packing = Packing(lengths, 7)
+    assert packing.unpack(packing.pack(x.to("meta"))).shape == x.shape
+
+
+def test_a_mask_made_outside_is_an_input_of_the_graph():
+    counter = CompileCounterWithBackend("eager")
+    graph = torch.compile(lambda m: m.additive(), backend=counter, dynamic=True, fullgraph=True)
+    for width in WIDTHS:
+        mask = attention_mask(inputs(width)[1], width, causal=True)
+        assert_identical(graph(mask), mask.additive())
+    assert counter.frame_count == 1
+
+
+def test_lists_and_flex_compile_whole():
+    def tables(x):
+        blocks = attention_mask([200, 3], like=x, start=[1, 2], causal=True).flex()
+        return blocks.kv_num_blocks, blocks.full_q_indices
+
+    graph = torch.compile(tables, backend="eager", dynamic=True, fullgraph=True)
+    for width in 300, 515:
+        torch.testing.assert_close(graph(torch.ones(2, width)), tables(torch.ones(2, width)))
+
+
+def test_a_graph_checks_what_it_could_not_know_when_traced():
+    class Cross(nn.Module):
+        def forward(self, keep, query):
+            return attention_mask(keep=keep, causal=True, q_size=query.shape[0]).sdpa()
+
+    shapes = {1: Dim("keys")}, {0: Dim("queries")}
+    example = torch.ones(1, 4), torch.ones(4)
+    graph = torch.export.export(Cross(), example, dynamic_shapes=shapes).module()
+    assert graph(torch.ones(1, 3), torch.ones(3)).sum() == 6
+    with pytest.raises(RuntimeError, match="pass q_start"):
+        graph(torch.ones(1, 3), torch.ones(2))
+    with pytest.raises(RuntimeError, match="no holes"):
+        graph(torch.tensor([[1.0, 0, 1]]), torch.ones(3))
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.packing = Packing([3, 1, 2], 4, side="left")
+
+    def forward(self, x):
+        packed = self.packing.pack(x)[:, None]
+        return self.packing.unpack(sdpa(packed, packed, packed, self.packing.mask.sdpa())[:, 0])
+
+
+def test_a_packing_is_traced_with_a_dynamic_padded_width():
+    model, example = Packed(), torch.randn(3, 5, 2)
+    exported = torch.export.export(model, (example,), dynamic_shapes=[{1: Dim("width", min=3)}])
+    compiled = torch.compile(Packed(), backend="eager", dynamic=True, fullgraph=True)
+    for width in WIDTHS:
+        x = torch.randn(3, width, 2)
+        for graph in exported.module(), compiled:
+            torch.testing.assert_close(graph(x), model(x))
+
+
+def test_a_packing_made_in_compiled_code_follows_the_lengths():
+    graph = torch.compile(lambda x, lengths: Packing(lengths, 4).pack(x + 1), backend="eager")
+    x = torch.arange(6).view(2, 3)
+    assert graph(x, torch.tensor([1, 3])).tolist() == [[4, 5, 6, 1]]
+    assert graph(x, torch.tensor([3, 2])).tolist() == [[1, 2, 3, 0], [4, 5, 0, 0]]
+
+
+def test_a_packing_is_exported_from_a_list_but_never_from_a_tensors_first_values():
+    class PacksInside(nn.Module):
+        def forward(self, x, lengths=(1, 3)):
+            return Packing(lengths, 4).pack(x)
+
+    x, lengths = torch.arange(6).view(2, 3), torch.tensor([1, 3])
+    assert torch.export.export(PacksInside(), (x,)).module()(x + 1).tolist() == [[4, 5, 6, 1]]
+    for trace in torch.export.export, torch.jit.trace:
+        with pytest.raises(TypeError, match="outside the traced code"):
+            trace(PacksInside(), (x, lengths))
+    with FlopCounterMode(display=False):  # It watches, but records no graph.
+        assert PacksInside()(x, lengths).tolist() == [[3, 4, 5, 0]]
