@@ -23,33 +23,45 @@ Column to_column(PyObject* column) {
   return {field(0), field(2), field(3), static_cast<Integer>(field(1))};
 }
 
-Plan to_plan(std::string_view layout, uintptr_t out, const py::list& columns) {
+// Lengths that come as a list. They are on the host, so only a host kernel is ever given them.
+using Listed = std::vector<int64_t>;
+
+Column to_column(PyObject* column, Listed& listed) {
+  if (!PyList_Check(column)) return to_column(column);
+  listed.resize(PyList_GET_SIZE(column));
+  for (size_t i = 0; i < listed.size(); ++i) listed[i] = to_integer(PyList_GET_ITEM(column, i));
+  return {reinterpret_cast<int64_t>(listed.data()), 1, 0, Integer::kI64};
+}
+
+Plan to_plan(std::string_view layout, uintptr_t out, const py::tuple& columns, Listed& listed) {
   if (layout.size() != sizeof(Layout) || columns.size() != 4) {
     throw py::value_error("the extension is out of date: rebuild shapesafe");
   }
   Plan plan{};
   memcpy(static_cast<Layout*>(&plan), layout.data(), sizeof(Layout));
   plan.out = reinterpret_cast<char*>(out);
-  plan.lengths = to_column(PyList_GET_ITEM(columns.ptr(), 0));
-  plan.start = to_column(PyList_GET_ITEM(columns.ptr(), 1));
-  plan.q_start = to_column(PyList_GET_ITEM(columns.ptr(), 2));
-  plan.prefix = to_column(PyList_GET_ITEM(columns.ptr(), 3));
+  plan.lengths = to_column(PyTuple_GET_ITEM(columns.ptr(), 0), listed);
+  plan.start = to_column(PyTuple_GET_ITEM(columns.ptr(), 1));
+  plan.q_start = to_column(PyTuple_GET_ITEM(columns.ptr(), 2));
+  plan.prefix = to_column(PyTuple_GET_ITEM(columns.ptr(), 3));
   if (plan.chunk) plan.by_chunk = Divisor<int32_t>::of(plan.chunk);
   return plan;
 }
 
 const Bindings bindings([](py::module_& module) {
   module.def("span_cpu",
-             [](std::string_view layout, uintptr_t out, const py::list& columns, int threads) {
-               const Plan plan = to_plan(layout, out, columns);
+             [](std::string_view layout, uintptr_t out, const py::tuple& columns, int threads) {
+               Listed listed;
+               const Plan plan = to_plan(layout, out, columns, listed);
                const ReleaseGilIfLarge release(plan.bytes());
                run_cpu(plan, threads);
              });
 #ifdef SHAPESAFE_WITH_CUDA
-  module.def("span_cuda",
-             [](std::string_view layout, uintptr_t out, const py::list& columns, uintptr_t stream) {
-               run_cuda(to_plan(layout, out, columns), stream);
-             });
+  module.def("span_cuda", [](std::string_view layout, uintptr_t out, const py::tuple& columns,
+                             uintptr_t stream) {
+    Listed listed;
+    run_cuda(to_plan(layout, out, columns, listed), stream);
+  });
 #endif
 });
 

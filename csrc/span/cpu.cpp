@@ -18,47 +18,79 @@ using Register32 = uint64_t __attribute__((vector_size(32)));
 using Register16 = uint64_t[2];
 #endif
 
-// One element, repeated to fill a register. Any store of it at an element's address is in phase.
+// A register of whole elements, so a store of it at any element's address is in phase.
 template <typename Register>
-struct Repeated {
+struct Lanes {
   Register words{};
 
-  explicit Repeated(uint64_t bits) {
+  explicit Lanes(uint64_t bits) {
     for (size_t i = 0; i < sizeof(Register) / 8; ++i) words[i] = bits;
   }
 
   void store(char* to) const { memcpy(to, &words, sizeof(Register)); }
 };
 
-// Writes runs one after another. A run ends in whole registers, and the next run covers the
-// excess while that line is still in the cache, so no run needs a scalar tail.
+// Writes runs one after another, over the bytes [first, last) of the output.
 template <typename Register>
 class RunWriter {
  public:
-  RunWriter(char* out, int64_t first, int64_t last) : out_(out), at_(first), last_(last) {}
+  RunWriter(const Plan& plan, int64_t first, int64_t last)
+      : inside_(plan.inside), outside_(plan.outside), out_(plan.out), at_(first), last_(last) {}
 
-  void extend_to(int64_t offset, const Repeated<Register>& value, uint64_t bits) {
-    if (offset <= at_) return;
-    if (offset + kLineBytes > last_) return finish_exactly(smaller(offset, last_), value, bits);
-    char *to = out_ + at_, *const end = out_ + offset;
+  // `lo` and `hi` are offsets from each row's first byte.
+  void write_rows(int64_t offset, int64_t row_bytes, const int32_t* lo, const int32_t* hi,
+                  int32_t count) {
+    for (int32_t i = 0; i < count;) {
+      const int64_t room = last_ - kLineBytes - offset;
+      if (offset < at_ || room < row_bytes) {
+        write_exactly(offset + lo[i], outside_);
+        write_exactly(offset + hi[i], inside_);
+        offset += row_bytes;
+        ++i;
+        continue;
+      }
+      const int64_t stop = smaller<int64_t>(count, i + room / row_bytes);
+      char *at = out_ + at_, *row = out_ + offset;
+      const Lanes<Register> inside = inside_, outside = outside_;
+      for (; i < stop; ++i, row += row_bytes) {
+        at = write_with_excess(at, row + lo[i], outside);
+        at = write_with_excess(at, row + hi[i], inside);
+      }
+      at_ = at - out_;
+      offset = row - out_;
+    }
+  }
+
+  void finish() { write_exactly(last_, outside_); }
+
+ private:
+  static constexpr int kBytes = sizeof(Register);
+
+  // Ends in whole registers, up to a line too far. The next run covers the excess while that line
+  // is still in the cache, so no run needs a scalar tail.
+  static char* write_with_excess(char* to, char* end, const Lanes<Register>& value) {
     value.store(to);
     to += kBytes - reinterpret_cast<uintptr_t>(to) % kBytes;
     for (; to < end; to += kLineBytes) {
       for (int i = 0; i < kLineBytes; i += kBytes) value.store(to + i);
     }
-    at_ = offset;
+    return end;
   }
 
- private:
-  static constexpr int kBytes = sizeof(Register);
-
-  // What lies past `last_` is another thread's, or not the output at all.
-  void finish_exactly(int64_t offset, const Repeated<Register>& value, uint64_t bits) {
-    for (; at_ + kBytes <= offset; at_ += kBytes) value.store(out_ + at_);
-    const char* bytes = reinterpret_cast<const char*>(&bits);
-    for (; at_ < offset; ++at_) out_[at_] = bytes[at_ % 8];
+  // For the rows at both ends: what lies past `last_` is another thread's, or not output at all.
+  void write_exactly(int64_t end, const Lanes<Register>& value) {
+    end = smaller(end, last_);
+    if (end - at_ > kLineBytes) {
+      at_ = write_with_excess(out_ + at_, out_ + end - kLineBytes, value) - out_;
+    }
+    if (at_ >= end) return;
+    char line[kLineBytes];
+    for (int i = 0; i < kLineBytes; i += kBytes) value.store(line + i);
+    memcpy(out_ + at_, line, end - at_);
+    at_ = end;
   }
 
+  const Lanes<Register> inside_, outside_;
   char* const out_;
   int64_t at_;
   const int64_t last_;
@@ -68,24 +100,41 @@ class RunWriter {
 // The plan is a copy, so that the compiler knows that no store changes it.
 template <typename Register>
 void write_bytes(const Plan plan, int64_t first, int64_t last) {
-  const Repeated<Register> inside(plan.inside), outside(plan.outside);
-  RunWriter<Register> writer(plan.out, first, last);
-  const int64_t first_row = first / plan.row_bytes, plane = first_row / plan.queries;
-  int64_t offset = first_row * plan.row_bytes, batch_row = plane / plan.heads;
-  int32_t query = static_cast<int32_t>(first_row % plan.queries);
-  int32_t head = static_cast<int32_t>(plane % plan.heads);
-  for (; offset < last; ++batch_row, head = 0) {
+  // Intervals are worked out a group at a time, in a loop that is free to use SIMD.
+  constexpr int32_t kGroup = 256;
+  int32_t lo[kGroup], hi[kGroup], count = 0;
+  RunWriter<Register> writer(plan, first, last);
+  int64_t row = first / plan.row_bytes;
+  const int64_t last_row = ceil_div<int64_t>(last, plan.row_bytes), plane = row / plan.queries;
+  auto query = static_cast<int32_t>(row % plan.queries);
+  auto head = static_cast<int32_t>(plane % plan.heads);
+  for (int64_t batch_row = plane / plan.heads; row < last_row; ++batch_row, head = 0) {
     Sequence sequence;
     sequence.open(plan, batch_row);
-    for (; head < plan.heads && offset < last; ++head, query = 0) {
-      for (; query < plan.queries && offset < last; ++query, offset += plan.row_bytes) {
-        const Interval keys = sequence.keys_of(plan, query);
-        writer.extend_to(offset + (keys.lo << plan.shift), outside, plan.outside);
-        writer.extend_to(offset + (keys.hi << plan.shift), inside, plan.inside);
+    for (; head < plan.heads && row < last_row; ++head, query = 0) {
+      while (query < plan.queries && row < last_row) {
+        const auto more = static_cast<int32_t>(
+            smaller<int64_t>(smaller(kGroup - count, plan.queries - query), last_row - row));
+        const auto keep = [&](int32_t i, Interval keys) {
+          lo[count + i] = keys.lo << plan.shift;
+          hi[count + i] = keys.hi << plan.shift;
+        };
+        if (plan.documents < 0 && !plan.chunk) {
+          for (int32_t i = 0; i < more; ++i) keep(i, sequence.keys_in_window(plan, query + i));
+        } else {
+          for (int32_t i = 0; i < more; ++i) keep(i, sequence.keys_of(plan, query + i));
+        }
+        query += more;
+        row += more;
+        count += more;
+        if (count == kGroup || row == last_row) {
+          writer.write_rows((row - count) * plan.row_bytes, plan.row_bytes, lo, hi, count);
+          count = 0;
+        }
       }
     }
   }
-  writer.extend_to(last, outside, plan.outside);
+  writer.finish();
 }
 
 #ifdef SHAPESAFE_X86

@@ -91,26 +91,37 @@ class Sequence {
     prefix_ = clamped(plan.prefix.at(row), length);
   }
 
-  // With no key, both ends are 0.
+  // Always within the row, and never with `hi < lo`.
   SHAPESAFE_HD Interval keys_of(const Plan& plan, int32_t query) {
     const int32_t position = q_start_ + query;
     if (plan.documents >= 0) seek_document(plan, position);
-    int32_t lo = larger(first_, position - plan.left);
-    int32_t hi = smaller(end_, position + plan.right + 1);
+    Interval keys = window(plan, position);
     if (plan.chunk) {
       const int32_t own = position < first_
                               ? first_ - plan.chunk
                               : first_ + plan.by_chunk.divide(position - first_) * plan.chunk;
-      lo = larger(lo, own - plan.chunk_reach);
-      hi = smaller(hi, own + plan.chunk);
+      keys = {larger(keys.lo, own - plan.chunk_reach), smaller(keys.hi, own + plan.chunk)};
     }
-    hi = larger(hi, first_ + prefix_);
-    if (lo < hi) return {lo, hi};
-    const int32_t key = plan.rescue && position < plan.keys ? position : 0;
-    return {key, key + plan.rescue};
+    return settled(plan, position, keys);
+  }
+
+  // The same, with no branch, for a plan that has neither chunks nor documents.
+  SHAPESAFE_HD Interval keys_in_window(const Plan& plan, int32_t query) const {
+    return settled(plan, q_start_ + query, window(plan, q_start_ + query));
   }
 
  private:
+  SHAPESAFE_HD Interval window(const Plan& plan, int32_t position) const {
+    return {larger(first_, position - plan.left), smaller(end_, position + plan.right + 1)};
+  }
+
+  // Adds the prefix, and gives a query with no key its own position, else the first.
+  SHAPESAFE_HD Interval settled(const Plan& plan, int32_t position, Interval keys) const {
+    const int32_t hi = larger(keys.hi, first_ + prefix_);
+    const int32_t spare = position < plan.keys ? position : 0;
+    return {keys.lo < hi ? keys.lo : spare, keys.lo < hi ? hi : spare + plan.rescue};
+  }
+
   // On a GPU, other threads run on while one reports a bad row. They must not overflow.
   static SHAPESAFE_HD int32_t clamped(int64_t value, int32_t most) {
     return static_cast<int32_t>(smaller<uint64_t>(value, most));

@@ -20,10 +20,10 @@ from .arguments import (
     window_reach,
 )
 from .attention import AttentionMask
-from .bounds import as_keep, check_lengths, spans_of_keep
+from .bounds import as_keep, spans_of_keep
 from .dense import build_dense
 from .placement import admit
-from .plan import PAD_RIGHT, Column, Pattern, Rows
+from .plan import MOST_LISTED, PAD_RIGHT, Column, ListedRows, Pattern, Rows
 
 
 def length_mask(
@@ -55,9 +55,9 @@ def length_mask(
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
     if invert is not False:
         invert = as_flag(invert, "invert")
-    rows, batch, width, device, plain = _resolve_spans(lengths, size, like, dim, start)
+    rows, listed, batch, width, device, plain = _resolve_spans(lengths, size, like, dim, start)
     request = (batch, width), batch, 1, 1, pattern, dtype, not invert, invert, False
-    mask = build_dense(request, rows, device, plain)
+    mask = build_dense(request, listed or rows, device, plain)
     return mask if keepdim is False else _broadcastable(mask, like, dim, keepdim)
 
 
@@ -106,11 +106,11 @@ def attention_mask(
         lengths, start = spans_of_keep(keep)
     if lengths is None and start is not None:
         raise ValueError("start says where the real tokens begin, so it needs their lengths.")
-    rows, batch, width, device, plain = _resolve_spans(
+    rows, listed, batch, width, device, plain = _resolve_spans(
         lengths, size, like, dim, start, q_size, q_start, prefix_length
     )
     placed = q_size is None or q_start is not None or known(q_size == width)
-    mask = AttentionMask(rows, pattern, batch, q_size, width, device, like, plain, placed)
+    mask = AttentionMask(rows, pattern, batch, q_size, width, device, like, plain, placed, listed)
     if not placed and pattern[1:] != PAD_RIGHT[1:]:
         mask._require_positions()
     return mask
@@ -139,7 +139,7 @@ def document_mask(
     width = resolve_width(size, like, dim, batch)
     rows, device, plain = admit((lengths, 0, 0, 0), width, like)
     pattern = Pattern(False, left, right, None, None, documents)
-    return AttentionMask(rows, pattern, batch, None, width, device, like, plain, True)
+    return AttentionMask(rows, pattern, batch, None, width, device, like, plain, True, None)
 
 
 def _resolve_spans(
@@ -151,24 +151,29 @@ def _resolve_spans(
     q_size: int | None = None,
     q_start: int | Integers | None = None,
     prefix_length: int | Integers | None = None,
-) -> tuple[Rows, int, int, torch.device, bool]:
-    """The rows, the batch, the width, the device, and whether a kernel may take the rows."""
+) -> tuple[Rows, ListedRows | None, int, int, torch.device, bool]:
+    """The rows in both forms, the batch, width and device, and whether a kernel may run."""
+    if lengths is not None and type(lengths) is not Tensor:
+        lengths = as_integers(lengths, "lengths")
     if (
         type(lengths) is Tensor
         and start is q_start is prefix_length is None
         and kernel_can_take(lengths)
         and lengths.dtype in INTEGER_DTYPES
         and len(shape := lengths.shape) == 1
-        and not lengths.is_neg()
     ):
-        # A small mask's time is all Python's, so the commonest call skips the general steps.
-        device = lengths.device
+        # A small mask's time is all Python's, so the commonest calls skip the general steps.
+        device, count = lengths.device, shape[0]
         if like is not None or type(size) is not int or size < 0:
-            size = resolve_width(size, like, dim, shape[0], q_size)
+            size = resolve_width(size, like, dim, count, q_size)
         if like is None or like.device == device:
-            if lengths.is_cpu:
-                check_lengths(lengths, size)
-            return (lengths, 0, 0, 0), shape[0], size, device, True
+            if lengths.is_cpu and 0 < count <= MOST_LISTED:
+                values = lengths.tolist()
+                ordered = sorted(values)
+                if ordered[0] >= 0 and ordered[-1] <= size:
+                    return (lengths, 0, 0, 0), (values, 0, 0, 0), count, size, device, True
+            elif lengths.is_cuda and not lengths.is_neg():
+                return (lengths, 0, 0, 0), None, count, size, device, True
 
     batch = None
     if lengths is not None:
@@ -185,7 +190,7 @@ def _resolve_spans(
         columns.append(column)
     real = width if lengths is None else lengths
     rows, device, plain = admit((real, columns[0], columns[1], columns[2]), width, like)
-    return rows, 1 if batch is None else batch, width, device, plain
+    return rows, None, 1 if batch is None else batch, width, device, plain
 
 
 def _check_prefix_is_possible(causal: bool, pattern: Pattern) -> None:

@@ -6,20 +6,19 @@ import torch
 from torch import Tensor
 
 from .._runtime.eligibility import is_tracing
-from .._runtime.symbolic import assert_in_graph, known
+from .._runtime.symbolic import known
 from .arguments import as_int
 from .blocks import block_mask
 from .dense import build_dense
 from .kernels import reference
 from .picture import draw
-from .placement import move
-from .plan import Pattern, Rows
+from .placement import admit
+from .plan import PAD_RIGHT, ListedRows, Pattern, Rows, with_tensors
 from .torch_private import version_of
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-_CPU = torch.device("cpu")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -39,6 +38,9 @@ class AttentionMask:
 
     __module__ = "shapesafe"
 
+    _aligned = False  # Whether the rows of a 4-D mask are padded, as GPU attention wants them.
+    _versions: tuple[tuple[int, int], ...] = ()  # Of the columns that are held uncopied.
+
     def __init__(
         self,
         rows: Rows,
@@ -50,18 +52,13 @@ class AttentionMask:
         like: Tensor | None,
         plain: bool,
         placed: bool,
+        listed: ListedRows | None,
     ) -> None:
-        # The caller may go on to change the lengths in place, as a generation loop does. On a GPU
-        # a copy would be a second launch, so there the change is noticed instead, where it can be.
-        self._versions: tuple[tuple[int, int], ...] = ()
-        kept = [*rows]
-        for i, x in enumerate(rows):
-            if type(x) is not int and isinstance(x, Tensor):
-                if x.is_cpu or not plain or x.is_inference():
-                    kept[i] = x.clone()
-                else:
-                    self._versions += ((i, version_of(x)),)
-        self._rows = cast(Rows, (*kept,))
+        self._rows = rows
+        self._listed = listed
+        if listed is None:
+            self._guard_rows(plain)
+            self._aligned = device.type == "cuda"
         self._pattern = pattern
         self._batch = batch
         self._q_size = q_size
@@ -138,7 +135,7 @@ class AttentionMask:
         lengths = reference.as_int64(self._rows[0], self._device).expand(self._batch, -1)
         offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
         if not known(self._batch * self._keys < 2**31):
-            assert_in_graph(offsets[-1] < 2**31, "shapesafe: too many tokens for int32 offsets")
+            reference.assert_all(offsets[-1] < 2**31, "too many tokens for int32 offsets")
         return offsets.int(), self._keys
 
     def position_ids(self, offset: int = 0) -> Tensor:
@@ -159,11 +156,9 @@ class AttentionMask:
         if isinstance(device, torch.dtype):
             raise TypeError("to() takes a device. Pass a dtype to .additive().")
         self._check_unchanged()
-        device = torch.empty(0, device=device).device
-        plain = self._plain and device.type != "meta" and not is_tracing()
+        rows, device, plain = admit(self._rows, self._keys, torch.empty(0, device=device))
         sizes = self._batch, self._q_size, self._keys
-        rows = move(self._rows, device)
-        moved = AttentionMask(rows, self._pattern, *sizes, device, None, plain, self._placed)
+        moved = AttentionMask(rows, self._pattern, *sizes, device, None, plain, self._placed, None)
         moved._dtype = self._dtype
         return moved
 
@@ -182,20 +177,27 @@ class AttentionMask:
         return {**self.__dict__, "_rows": rows, "_versions": ()}
 
     def _four_axes(self, dtype: torch.dtype, inside: float, outside: float, rescue: bool) -> Tensor:
-        if self._versions:
-            self._check_unchanged()
-        batch, device = self._batch, self._device
-        queries = 1 if self._is_uniform() else self._queries
+        batch, pattern = self._batch, self._pattern
+        queries = 1 if pattern is PAD_RIGHT or self._is_uniform() else self._queries
         shape = batch, 1, queries, self._keys
-        request = shape, batch, 1, queries, self._pattern, dtype, inside, outside, rescue
-        plain = self._plain and not is_tracing()
-        return build_dense(request, self._rows, device, plain, plain and aligns_rows(device))
+        request = shape, batch, 1, queries, pattern, dtype, inside, outside, rescue
+        if self._listed and not is_tracing():
+            return build_dense(request, self._listed, self._device, True, self._aligned)
+        return self._build(request, self._aligned)
 
     def _ignored(self, shape: tuple[int, ...], heads: int, queries: int) -> Tensor:
-        if self._versions:
-            self._check_unchanged()
         request = shape, self._batch, heads, queries, self._pattern, torch.bool, False, True, True
-        return build_dense(request, self._rows, self._device, self._plain and not is_tracing())
+        if self._listed and not is_tracing():
+            return build_dense(request, self._listed, self._device, True)
+        return self._build(request, False)
+
+    def _build(self, request: tuple, aligned: bool) -> Tensor:
+        plain = self._plain and not is_tracing()
+        if plain:
+            self._check_unchanged()
+        else:
+            self._assert_rows_fit()
+        return build_dense(request, self._rows, self._device, plain, aligned)
 
     def _is_uniform(self) -> bool:
         _, left, right, chunk, _, documents = self._pattern
@@ -232,24 +234,37 @@ class AttentionMask:
                 "unknown. Pass q_start: the number of keys before the first query, as in a cache."
             )
         same = reference.as_int64(self._queries, self._device) == self._keys
-        assert_in_graph(same, "shapesafe: q_size differs from the width, so pass q_start")
+        reference.assert_all(same, "q_size differs from the width, so pass q_start")
 
     def _assert_rows_fit(self) -> None:
-        """Rows on the host were checked when the mask was made."""
+        """Only plain rows on a GPU are still unchecked, having been left to the kernel."""
         self._check_unchanged()
-        if not (self._plain and self._device.type == "cpu"):
-            reference.assert_rows_fit(self._rows, self._pattern, self._keys, self._device)
+        if self._plain and self._device.type != "cpu":
+            reference.assert_rows_fit(self._rows, self._keys, self._device)
+
+    def _guard_rows(self, plain: bool) -> None:
+        """The caller may go on to change the lengths in place, as a generation loop does.
+
+        On a GPU a copy would be a second launch, so there the change is noticed instead.
+        """
+        kept = list(self._rows)
+        for i, x in enumerate(kept):
+            if isinstance(x, Tensor):
+                if x.is_cpu or not plain or x.is_inference():
+                    kept[i] = x.clone()
+                else:
+                    self._versions += ((i, version_of(x)),)
+        self._rows = kept[0], kept[1], kept[2], kept[3]
 
     def _check_unchanged(self) -> None:
+        """Call before reading `_rows`."""
         if is_tracing():
             return
+        if self._listed and cast(Tensor, self._rows[0]).tolist() != self._listed[0]:
+            self._rows = with_tensors(self._listed)
         for column, version in self._versions:
             if version_of(cast(Tensor, self._rows[column])) != version:
                 raise RuntimeError(
                     "The lengths or starts of this mask were changed in place after it was made. "
                     "Make a new mask, or give this one a clone."
                 )
-
-
-def aligns_rows(device: torch.device) -> bool:
-    return device != _CPU and device.type == "cuda"  # Reading `type` builds a string.

@@ -7,12 +7,9 @@ from torch import Tensor
 
 from .._runtime.eligibility import kernel_can_take
 from .._runtime.errors import ShapeError
-from .._runtime.symbolic import assert_in_graph
 from .arguments import as_tensor
-from .plan import UNLIMITED, Column, Rows
-
-# Up to here a Python list is sorted sooner than torch starts a reduction.
-_FEW = 96
+from .kernels.reference import assert_all
+from .plan import MOST_LISTED, UNLIMITED, Column, Rows
 
 
 def is_readable(x: Tensor) -> bool:
@@ -22,7 +19,9 @@ def is_readable(x: Tensor) -> bool:
 
 def check_lengths(lengths: Tensor, width: int, name: str = "lengths") -> None:
     """`lengths` is 1-D and readable."""
-    if lengths.shape[0] <= _FEW:
+    if (
+        lengths.shape[0] <= MOST_LISTED
+    ):  # A short list is sorted sooner than torch starts a reduction.
         values = lengths.tolist()
         values.sort()
         if not values or (values[0] >= 0 and values[-1] <= width):
@@ -103,7 +102,7 @@ def spans_of_keep(keep: Tensor) -> tuple[Tensor, Tensor]:
     rebuilt = (offset >= 0) & (offset < lengths[:, None])
     agrees = rebuilt.to(keep.dtype) == keep
     if not is_readable(keep):
-        assert_in_graph(agrees.all(), "shapesafe: keep must be 0 and 1, with no holes")
+        assert_all(agrees, "keep must be 0 and 1, with no holes")
     elif not agrees.all():
         strays = keep[real & (keep != 1)] if keep.dtype != torch.bool else keep[:0]
         if strays.numel():

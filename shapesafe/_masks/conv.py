@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.errors import ShapeError
-from .._runtime.symbolic import assert_in_graph
 from .arguments import Integers, as_int, as_integers
 from .bounds import check_lengths, is_readable
+from .kernels.reference import assert_all
 from .plan import UNLIMITED
 
 Layer = nn.Module | tuple[int, int, int]
@@ -52,7 +52,7 @@ def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> T
     if is_readable(lengths):
         check_lengths(lengths, UNLIMITED)
     else:
-        assert_in_graph((lengths.long() >= 0).all(), "shapesafe: a length is negative")
+        assert_all(lengths.long() >= 0, "a length is negative")
     lengths = lengths.to(torch.int64, copy=True)
     for layer in _flatten(layers):
         lengths = _length_after(layer, lengths, dim).clamp(min=0) * (lengths > 0)

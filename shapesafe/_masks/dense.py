@@ -4,11 +4,15 @@ import torch
 from torch import Tensor
 
 from .kernels import KERNEL, reference
-from .plan import Request, Rows, plan_spans
+from .plan import ListedRows, Request, Rows, plan_spans, with_tensors
 
 
 def build_dense(
-    request: tuple, rows: Rows, device: torch.device, plain: bool, aligned: bool = False
+    request: tuple,
+    rows: Rows | ListedRows,
+    device: torch.device,
+    plain: bool,
+    aligned: bool = False,
 ) -> Tensor:
     """`request` holds a `Request`'s fields. `plain` says that a kernel may take the rows."""
     if plain and (plan := plan_spans(request, aligned)):
@@ -16,6 +20,7 @@ def build_dense(
         out = torch.empty(*plan.storage_shape, dtype=plan.dtype, device=device)
         KERNEL.run(device, plan, rows, out)
         return out[..., : plan.layout.keys] if plan.padded else out
-    request = Request(*request)
-    reference.assert_rows_fit(rows, request.pattern, request.shape[-1], device)
+    request, rows = Request(*request), with_tensors(rows)
+    if plain:  # Other rows had their check when they were admitted.
+        reference.assert_rows_fit(rows, request.shape[-1], device)
     return reference.dense(request, rows, device)

@@ -7,29 +7,30 @@ from torch import Tensor
 
 from .._runtime.eligibility import is_tracing, kernel_can_take
 from .bounds import check_rows
+from .kernels.reference import assert_rows_fit
 from .plan import Rows
 
 
 def admit(rows: Rows, width: int, like: Tensor | None) -> tuple[Rows, torch.device, bool]:
     """The rows on the mask's device, that device, and whether a kernel may take them."""
-    tensors = tensors_of(rows)
+    tensors = [x for x in rows if isinstance(x, Tensor)]
     device = like.device if like is not None else _device_of(tensors)
     plain = kernel_can_take(*tensors)
-    if plain:
+    if plain and device.type == "cpu":
+        rows = _move(rows, tensors, device)  # First, so that all of them can be read.
         check_rows(rows, width)
-    elif not is_tracing() and all(x.is_meta for x in tensors):
-        check_rows(rows, width)  # Its ints, at least.
-    for x in tensors:
-        if x.device != device or (plain and x.is_neg()):
-            return move(rows, device), device, plain and device.type != "meta"
-    return rows, device, plain and (bool(tensors) or device.type != "meta")
+        return rows, device, True
+    if plain or (not is_tracing() and all(x.is_meta for x in tensors)):
+        check_rows(rows, width)
+    rows = _move(rows, tensors, device)
+    if not plain:
+        assert_rows_fit(rows, width, device)
+    return rows, device, plain and device.type != "meta"
 
 
-def tensors_of(rows: Rows) -> list[Tensor]:
-    return [x for x in rows if isinstance(x, Tensor)]
-
-
-def move(rows: Rows, device: torch.device) -> Rows:
+def _move(rows: Rows, tensors: list[Tensor], device: torch.device) -> Rows:
+    if not is_tracing() and all(x.device == device and not x.is_neg() for x in tensors):
+        return rows
     return cast(Rows, tuple(send(x, device) if isinstance(x, Tensor) else x for x in rows))
 
 

@@ -13,6 +13,11 @@ Column = Tensor | int
 # lengths, start, q_start and prefix_length. A plain tuple: a named one takes a microsecond to make.
 Rows = tuple[Column, Column, Column, Column]
 
+# A few lengths on the host are read into a list to be checked. A kernel takes that list as it is,
+# which is quicker than asking the tensor for its pointer, and needs no copy to be safe from change.
+ListedRows = tuple[list[int], int, int, int]
+MOST_LISTED = 96
+
 # Farther than any width, and still safe to add to a position.
 UNLIMITED = 1 << 60
 
@@ -92,7 +97,7 @@ def plan_spans(request: tuple, aligned: bool) -> SpanPlan | None:
         or heads * queries > _MOST_SEQUENCE_ROWS
     ):
         return None
-    stride = aligned_width(keys, dtype) if aligned else keys
+    stride = _aligned_width(keys, dtype) if aligned else keys
     reach = keys + queries
     chunk = min(pattern.chunk or 0, reach)
     layout = Layout(
@@ -116,7 +121,14 @@ def plan_spans(request: tuple, aligned: bool) -> SpanPlan | None:
     return SpanPlan(request, (*shape[:-1], stride), dtype, stride != keys, layout, packed)
 
 
-def aligned_width(keys: int, dtype: torch.dtype) -> int:
+def with_tensors(rows: Rows | ListedRows) -> Rows:
+    lengths, start, q_start, prefix = rows
+    if isinstance(lengths, list):
+        return torch.tensor(lengths, dtype=torch.int64, device="cpu"), start, q_start, prefix
+    return lengths, start, q_start, prefix
+
+
+def _aligned_width(keys: int, dtype: torch.dtype) -> int:
     """A row stride of whole 16 bytes and 8 elements, which GPU attention takes without a copy."""
     multiple = max(8, 16 // dtype.itemsize)
     return (keys + multiple - 1) // multiple * multiple

@@ -1,8 +1,16 @@
 """The private torch names that the masks need."""
 
+import torch
 from torch import Tensor
 
 
 def version_of(x: Tensor) -> int:
     """A count that every in-place operation on `x` raises."""
     return x._version
+
+
+def without_transforms(x: Tensor) -> Tensor:
+    """The tensor that torch.func's wrappers hide. It has an axis more for each vmap."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x

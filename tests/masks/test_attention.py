@@ -112,21 +112,24 @@ def test_methods_refuse_bad_arguments():
         mask.to(torch.half)
 
 
-def test_a_mask_outlives_changes_to_its_lengths_and_to_its_results():
-    lengths = torch.tensor([2, 1])
-    mask = attention_mask(lengths, 3, causal=True)
-    before = mask.sdpa().clone()
-    lengths += 1
-    mask.sdpa().zero_()
-    for same in mask, mask.to("cpu"), copy.deepcopy(mask), pickle.loads(pickle.dumps(mask)):
-        assert_identical(same.sdpa(), before)
+@pytest.mark.parametrize("batch", [2, 200])
+def test_a_mask_outlives_changes_to_its_lengths_and_to_its_results(batch):
+    for same in copy.copy, copy.deepcopy, lambda m: m, lambda m: m.to("cpu"):
+        lengths = torch.tensor([2, 1]).repeat(batch // 2)
+        mask = attention_mask(lengths, 3, causal=True)
+        seen, ids = mask.sdpa().clone(), mask.position_ids()
+        lengths += 1
+        mask.sdpa().zero_()
+        assert_identical(same(mask).position_ids(), ids)
+        assert_identical(same(mask).sdpa(), seen)
+    assert_identical(pickle.loads(pickle.dumps(mask)).sdpa(), seen)
 
 
 def test_a_change_to_lengths_that_are_held_uncopied_is_noticed():
     # Only off the host are they held so, and meta is the one such device that is always there.
     lengths = torch.zeros(2, dtype=torch.int64, device="meta")
     mask = AttentionMask(
-        (lengths, 0, 0, 0), PAD_RIGHT, 2, None, 3, lengths.device, None, True, True
+        (lengths, 0, 0, 0), PAD_RIGHT, 2, None, 3, lengths.device, None, True, True, None
     )
     assert mask.position_ids().shape == (2, 3)
     version = version_of(lengths)

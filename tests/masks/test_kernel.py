@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import shapesafe
-from shapesafe._masks import attention
 from shapesafe._masks.kernels import KERNEL, _self_check, reference
 from shapesafe._masks.plan import Pattern, plan_spans
 from tests.masks.oracle import INTEGER_DTYPES, column, random_spec
@@ -52,7 +51,9 @@ def test_masks_of_many_blocks_and_threads_match_the_predicate(backend):
 
 
 def test_rows_aligned_as_for_a_gpu_hold_the_same_mask(backend, monkeypatch):
-    monkeypatch.setattr(attention, "aligns_rows", lambda device: True)
+    monkeypatch.setattr(
+        shapesafe.AttentionMask, "_aligned", property(lambda _: True, lambda *_: None)
+    )
     for seed in seeds(backend, 64):
         assert_matches(random_spec(seed), backend, seed)
     mask = shapesafe.attention_mask([700, 3], 700, causal=True, q_size=3, q_start=5)

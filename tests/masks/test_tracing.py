@@ -114,7 +114,10 @@ def test_onnx_in_onnxruntime(model, traced_width):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     model = model().eval()
-    program = torch.onnx.export(export(model, inputs(traced_width)), dynamo=True, verbose=False)
+    exported = export(model, inputs(traced_width))
+    # The optimizer takes minutes over a graph of thirty masks.
+    optimize = isinstance(model, Encoder)
+    program = torch.onnx.export(exported, dynamo=True, verbose=False, optimize=optimize)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 
     def graph(x, lengths):
@@ -142,6 +145,8 @@ def test_under_torch_func():
     assert_identical(torch.func.grad(total)(x, lengths), expected)
     each = torch.func.vmap(torch.func.grad(total))(x[:, None], lengths[:, None])
     assert_identical(each[:, 0], expected)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        torch.func.vmap(total)(x[:, None], lengths[:, None] + 1)
 
 
 def test_meta_tensors_get_the_right_shapes_and_dtypes():

@@ -1,11 +1,13 @@
 """The span kernel in C++ and CUDA."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._runtime import extension
 from ..._runtime.kernel import current_stream
-from ..plan import Rows, SpanPlan
+from ..plan import ListedRows, Rows, SpanPlan
 
 # `Integer` in csrc/span/geometry.h. A uint64 that int64 cannot hold reads as negative, and fails.
 _INTEGER_CODES = {
@@ -20,18 +22,19 @@ _INTEGER_CODES = {
 }
 
 
-def _columns(rows: Rows) -> list[int | tuple[int, ...]]:
-    columns: list = [*rows]
-    for i, x in enumerate(rows):
-        if not isinstance(x, int):
-            columns[i] = (x.data_ptr(), _INTEGER_CODES[x.dtype], *x.stride())
-    return columns
+def _pointer(x: Tensor) -> tuple[int, ...]:
+    return (x.data_ptr(), _INTEGER_CODES[x.dtype], *x.stride())
 
 
-def run_cpu(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
-    extension.module.span_cpu(plan.packed, out.data_ptr(), _columns(rows), extension.cpu_threads())
+def _columns(rows: Rows | ListedRows) -> tuple[Any, ...]:
+    return (*[x if isinstance(x, (int, list)) else _pointer(x) for x in rows],)
 
 
-def run_cuda(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
+def run_cpu(plan: SpanPlan, rows: Rows | ListedRows, out: Tensor) -> None:
+    columns = rows if type(rows[0]) is list else _columns(rows)
+    extension.module.span_cpu(plan.packed, out.data_ptr(), columns, extension.cpu_threads())
+
+
+def run_cuda(plan: SpanPlan, rows: Rows | ListedRows, out: Tensor) -> None:
     stream = current_stream(out.device)
     extension.module.span_cuda(plan.packed, out.data_ptr(), _columns(rows), stream)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..._runtime.symbolic import assert_in_graph
-from ..plan import UNLIMITED, Column, Pattern, Request, Rows, SpanPlan
+from ..plan import UNLIMITED, Column, ListedRows, Pattern, Request, Rows, SpanPlan, with_tensors
+from ..torch_private import without_transforms
 
 
-def run(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
-    keys = plan.layout.keys
-    assert_rows_fit(rows, plan.request.pattern, keys, out.device)
+def run(plan: SpanPlan, rows: Rows | ListedRows, out: Tensor) -> None:
+    rows, keys = with_tensors(rows), plan.layout.keys
+    assert_rows_fit(rows, keys, out.device)
     out[..., :keys] = dense(plan.request, rows, out.device)
     if plan.padded:
         out[..., keys:] = plan.request.outside
@@ -29,7 +30,8 @@ def dense(request: Request, rows: Rows, device: torch.device) -> Tensor:
     key = torch.arange(keys, device=device)
     mask = (key >= lo[:, None, :, None]) & (key < hi[:, None, :, None])
     if dtype != torch.bool:
-        values = (torch.full((), v, dtype=dtype, device=device) for v in (inside, outside))
+        # Adding 0 turns a bool into an int, which is all that jit.trace can record.
+        values = (torch.full((), v + 0, dtype=dtype, device=device) for v in (inside, outside))
         mask = torch.where(mask, *values)
     elif outside:
         mask = ~mask
@@ -89,12 +91,16 @@ def as_int64(column: Column, device: torch.device) -> Tensor:
     return column if column.dim() == 2 else column.reshape(-1, 1)
 
 
-def assert_rows_fit(rows: Rows, pattern: Pattern, keys: int, device: torch.device) -> None:
+def assert_rows_fit(rows: Rows, keys: int, device: torch.device) -> None:
     """The kernels' own check, for where none runs. It does not wait for a GPU."""
     lengths, start, q_start, prefix = (as_int64(column, device) for column in rows)
     fits = ((lengths >= 0) & (lengths <= keys)).all(1, keepdim=True)
-    if pattern.documents is not None:
-        lengths = lengths.sum(1, keepdim=True)
-    fits = fits & (start >= 0) & (start <= keys - lengths)
+    fits = fits & (start >= 0) & (start <= keys - lengths.sum(1, keepdim=True))
     fits = fits & (q_start >= 0) & (q_start <= keys) & (prefix >= 0)
-    assert_in_graph(fits.all(), "shapesafe: a length or a start does not fit the mask's width")
+    assert_all(fits, "a length or a start does not fit the mask's width")
+
+
+def assert_all(condition: Tensor, message: str) -> None:
+    if not torch.compiler.is_compiling():
+        condition = without_transforms(condition)  # vmap has no rule for an assert.
+    assert_in_graph(condition.all(), f"shapesafe: {message}")

@@ -12,18 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..plan import Column, Rows, SpanPlan
+from ..plan import Column, ListedRows, Rows, SpanPlan, with_tensors
 
 # With four warps a thread writes eight chunks, which share its 64-bit divisions.
 _CHUNKS = 1024
 _CHECKED_ROWS = 128
 
 
-def run(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
+def run(plan: SpanPlan, rows: Rows | ListedRows, out: Tensor) -> None:
     layout = plan.layout
     total_bytes = layout.batch * layout.heads * layout.queries * layout.row_bytes
     programs = max(-(-total_bytes // (16 * _CHUNKS)), -(-layout.batch // _CHECKED_ROWS))
-    lengths, start, q_start, prefix = rows
+    lengths, start, q_start, prefix = with_tensors(rows)
     if isinstance(prefix, int):
         prefix = min(prefix, layout.keys)
     columns = (lengths, start, q_start, prefix)
