@@ -43,7 +43,8 @@ class CMakeBuild(build_ext):
     def run_cmake(self, nvcc: str | None) -> Path:
         import pybind11
 
-        folder = Path(self.build_temp).resolve() / ("cuda" if nvcc else "cpu")
+        # Not `build_temp`, which an editable install throws away.
+        folder = ROOT / "build" / f"{sys.implementation.cache_tag}-{'cuda' if nvcc else 'cpu'}"
         # An environment that is not activated still has its own cmake and ninja.
         path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
         env = {**os.environ, "PATH": path}

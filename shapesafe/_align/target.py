@@ -104,7 +104,7 @@ def _check_fixed_axes(request: Request, dims: tuple[int, ...] | None) -> None:
         axes = [0] if request.options.dims is None and 0 in axes else []
     broadcasts = request.function == "add" or (request.function == "align" and dims is not None)
     for axis in axes:
-        compared = [shape for shape in shapes if not (broadcasts and _is_one(shape[axis]))]
+        compared = [shape for shape in shapes if not (broadcasts and is_one(shape[axis]))]
         if dims is None and request.like is not None:
             compared = [*(compared or shapes), request.like]
         for shape in compared[1:]:
@@ -117,7 +117,7 @@ def _operands_on(request: Request, axis: int) -> list[int]:
     everyone = list(range(len(request.shapes)))
     if request.function != "add" or request.has_target():
         return everyone
-    return [i for i in everyone if not _is_one(request.shapes[i][axis])] or everyone
+    return [i for i in everyone if not is_one(request.shapes[i][axis])] or everyone
 
 
 def _target_size(request: Request, operands: list[int], axis: int, place: int) -> Any:
@@ -192,7 +192,7 @@ def _entry(given: Any, place: int) -> Any:
     return given[place] if isinstance(given, tuple) else given
 
 
-def _is_one(size: Any) -> bool:
+def is_one(size: Any) -> bool:
     # Other tracers treat a size of one as a constant. For jit.trace, the example decides.
     return int(size) == 1 if isinstance(size, Tensor) else known(size == 1)
 
@@ -215,7 +215,7 @@ def _smaller(a: Any, b: Any) -> Any:
 
 def broadcast_shape(a: Shape, b: Shape) -> Shape:
     """The shape of a sum of two aligned operands."""
-    return tuple([m if _is_one(n) else n for n, m in zip(a, b, strict=True)])
+    return tuple([m if is_one(n) else n for n, m in zip(a, b, strict=True)])
 
 
 def check_broadcast(a: Tensor, b: Tensor, like: Tensor | None, options: Options) -> None:
@@ -225,7 +225,7 @@ def check_broadcast(a: Tensor, b: Tensor, like: Tensor | None, options: Options)
     rank = max(a.dim(), b.dim())
     first, second = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     for n, m in zip(first, second, strict=True):
-        if known(n != m) and not (_is_one(n) or _is_one(m)):
+        if known(n != m) and not (is_one(n) or is_one(m)):
             raise refusals.different_rank(request, shapes[1])
     if request.has_target():
         full = broadcast_shape(first, second)

@@ -4,3 +4,5 @@ import torch
 
 # Web UIs set `torch.cat = shapesafe.cat`, or wrap it before we are imported. This is torch's own.
 torch_cat = torch._C._VariableFunctions.cat
+
+innermost_function_mode = torch.overrides._get_current_function_mode

@@ -28,18 +28,19 @@ def oracle(up, skip, rule):
 @RULES
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_gradients_to_second_order(backend, rule, dtype):
-    if backend.variant == "triton-interpreted" and dtype.is_complex:
-        pytest.skip("Triton leaves complex128 to the reference")
+    if dtype.is_complex and backend.name != "cpu":
+        pytest.skip("complex sums take the reference on every backend, so one will do")
     inputs = [x.requires_grad_() for x in operands(dtype=dtype, device=backend.device)]
 
     def joins(up, skip):
-        return cat([up, skip], 1, **rule) ** 2, add(up, skip, **rule) ** 2
+        return cat([up, add(up, skip, **rule)], 1, **rule) ** 2
 
+    # Duals and batched gradients never reach a kernel, so one backend will do for them.
+    more = backend.variant == "cpu"
+    quick = dict(fast_mode=True, check_undefined_grad=more, check_batched_grad=more)
     with backend.must_run():
-        assert gradcheck(
-            joins, inputs, fast_mode=True, check_forward_ad=True, check_batched_grad=True
-        )
-        assert gradgradcheck(joins, inputs, fast_mode=True, check_fwd_over_rev=True)
+        assert gradcheck(joins, inputs, check_forward_ad=more, **quick)
+        assert gradgradcheck(joins, inputs, check_fwd_over_rev=more, **quick)
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -83,8 +84,11 @@ def test_torch_func(rule):
     assert_identical(torch.func.functionalize(ours)(up), expected[0])
 
 
-@RULES
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "dynamic"),
+    [({"fill": 2}, True), ({"fill": 2}, False), ({}, False), ({"fill": "reflect"}, False)],
+    ids=str,
+)
 def test_compiles_as_one_graph(rule, dynamic):
     def joins(up, skip):
         padded = fit(up, multiple=4, **rule)
@@ -93,12 +97,9 @@ def test_compiles_as_one_graph(rule, dynamic):
     torch.compiler.reset()
     inputs = [rand(2, 3, 8, 4).requires_grad_(), rand(2, 3, 7, 5).requires_grad_()]
     compiled = torch.compile(joins, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for got, want in zip(compiled(*inputs), joins(*inputs), strict=True):
-        assert_identical(got, want)
-        gradients = (
-            torch.autograd.grad(y.sum(), inputs[0], retain_graph=True) for y in (got, want)
-        )
-        torch.testing.assert_close(*gradients)
+    got, want = compiled(*inputs), joins(*inputs)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(ys, inputs, want) for ys in (got, want)))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 def tool_environment(**extra):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return {**os.environ, "PATH": path, **extra}
+    return {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), **extra}
 
 
 def run(command, *, env=None, cwd=ROOT, timeout=900):

@@ -15,6 +15,8 @@ ROLES = ("ours", "peer", "limit", "aside")
 class Settings:
     device: torch.device
     quick: bool = False  # Few cases, few rounds, and no torch.compile.
+    shapes: tuple[tuple[int, ...], ...] = ()  # The user's own, in place of the suite's.
+    dtype: str = "fp32"  # Of those shapes.
 
 
 @dataclass(frozen=True)

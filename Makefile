@@ -1,0 +1,50 @@
+# Each target does its own set-up, in .venv. The GPU targets install nothing, so need no network.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+STRICT := SHAPESAFE_STRICT_BUILD=1
+WORKERS ?= 2
+
+.PHONY: demo test test-install lint bench test-gpu bench-gpu build build-gpu
+
+demo: $(VENV)/with-demo
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(BIN)/python examples/denoise.py
+
+test: build
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) -m "not install"
+
+test-install: build
+	$(BIN)/python -m pytest -m install
+
+lint: $(VENV)/with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
+
+bench: build
+	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/ --plot docs/speedups.png
+	$(BIN)/python benchmarks/tables.py
+
+test-gpu: build-gpu
+	$(GPU_PYTHON) -m pytest -q -m gpu
+
+bench-gpu: build-gpu
+	$(GPU_PYTHON) -m shapesafe bench --device cuda --json benchmarks/results/ $(BENCH)
+
+build: $(VENV)/with-test
+	$(STRICT) $(BIN)/python setup.py --quiet build_ext --inplace
+
+build-gpu:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
+	$(STRICT) $(GPU_PYTHON) setup.py --quiet build_ext --inplace
+
+# Without isolation, this build and the in-place ones above share their object files.
+$(VENV)/with-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) "setuptools>=77" "cmake>=3.24" ninja "pybind11>=2.13"
+	$(PIP) --no-build-isolation --editable ".[$*]"
+	touch $@

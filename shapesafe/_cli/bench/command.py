@@ -1,0 +1,121 @@
+"""`shapesafe bench`: checks the arguments, runs the suites, and reports."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from ..._runtime.backends import resolve_device
+from .. import machine
+from . import compare, stored, table
+from .case import Case, Result, Settings
+from .memory import free_bytes
+
+
+def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
+    if arguments.compare:
+        given = [k for k, v in vars(arguments).items() if v and k not in ("command", "compare")]
+        if given:
+            raise ValueError(f"--compare reads two stored runs, and takes no {given[0]}.")
+        compare.show(*(stored.load(Path(path)) for path in arguments.compare))
+        return 0
+    settings = _settings(arguments)
+    # Whatever can be wrong with the outputs is found before the minutes of measuring.
+    json_path = arguments.json and _result_path(arguments.json, settings.device)
+    if arguments.plot:
+        _check_plot(Path(arguments.plot))
+    modules = {name: importlib.import_module(f"{__package__}.suites.{name}") for name in suites}
+    cases = [(name, case) for name, module in modules.items() for case in module.cases(settings)]
+    finished = measure(cases, settings)
+    table.show(finished)
+    if json_path:
+        stored.save(finished, json_path)
+        print(f"Stored in {json_path}")
+    if arguments.plot:
+        from . import plot
+
+        plot.draw(finished, Path(arguments.plot))
+    return 0
+
+
+def measure(cases: Iterable[tuple[str, Case]], settings: Settings) -> stored.Run:
+    """Measure each suite's cases, under a progress bar."""
+    cases, results, console = list(cases), [], Console(stderr=True)
+    # A thread that redraws the bar would disturb the timings, so it is drawn between cases.
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as progress:
+        bar = progress.add_task("", total=len(cases))
+        for done, (suite, case) in enumerate(cases):
+            progress.update(bar, description=f"{suite}: {case.name}", completed=done, refresh=True)
+            results.append(_measure_case(suite, case, settings.device))
+    return stored.Run.now(settings, results)
+
+
+def _measure_case(suite: str, case: Case, device: torch.device) -> Result:
+    heading = suite, case.group, case.name, case.moved_bytes
+    free = free_bytes(device)
+    if free is not None and case.needed_bytes > free:
+        needs = f"needs {case.needed_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
+        return Result(*heading, skipped=needs)
+    try:
+        return Result(*heading, case.measure())
+    except (torch.OutOfMemoryError, MemoryError):
+        return Result(*heading, skipped="ran out of memory")
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    shapes = tuple(arguments.shape or ())
+    if arguments.dtype and not shapes:
+        raise ValueError("--dtype is for your own shapes. Give --shape too.")
+    if shapes and arguments.suite not in ("align", "masks"):
+        raise ValueError("--shape needs a suite: bench align, or bench masks.")
+    for shape in shapes:
+        if arguments.suite == "masks" and len(shape) != 2:
+            raise ValueError("For masks, --shape is BATCHxTOKENS, such as 16x512.")
+        if arguments.suite == "align" and not (3 <= len(shape) <= 5 and min(shape[2:]) > 1):
+            raise ValueError(
+                "For align, --shape is a batch, channels and one to three sizes of 2 or more, "
+                "such as 2x64x61x61."
+            )
+    return Settings(_device(arguments.device), arguments.quick, shapes, arguments.dtype or "fp32")
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise ValueError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
+    if name != "cpu" and int(name[5:] or 0) >= torch.cuda.device_count():
+        raise ValueError(f"There is no {name}: torch sees {torch.cuda.device_count()} GPUs.")
+    return resolve_device(name)
+
+
+def _result_path(given: str, device: torch.device) -> Path:
+    path = Path(given)
+    if path.is_dir() or given.endswith(("/", os.sep)):
+        path /= re.sub(r"[^a-z0-9]+", "-", machine.device_name(device).lower()).strip("-") + ".json"
+    _check_writable(path)
+    return path
+
+
+def _check_plot(path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot writes .png, .svg or .pdf, not {path.name!r}.")
+    _check_writable(path)
+
+
+def _check_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"Cannot write {path}.")

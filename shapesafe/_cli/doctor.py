@@ -1,0 +1,53 @@
+"""`shapesafe doctor`: what is installed, which backends work, and what to do about the others."""
+
+import torch
+
+from .._align.kernels import KERNEL as ALIGN
+from .._masks.kernels import KERNEL as SPAN
+from .._runtime import extension
+from .._runtime.backends import BACKENDS, why_unavailable
+from .._weights.kernels import KERNEL as CONVERT
+from . import machine
+
+KERNELS = (ALIGN, SPAN, CONVERT)
+
+
+def run() -> int:
+    print("Versions")
+    for package, version in machine.versions().items():
+        print(f"  {package:12} {version}")
+    print(f"  {'extension':12} {_describe_extension()}")
+    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    healthy = True
+    for device in [torch.device("cpu"), *(gpus or [torch.device("cuda")])]:
+        present = device.type == "cpu" or bool(gpus)
+        print(f"\n{device}: {machine.device_name(device) if present else 'no GPU'}")
+        for backend in BACKENDS:
+            if backend in (("cpu", "torch") if device.type == "cpu" else ("cuda", "triton")):
+                passed, verdict = _examine(backend, device)
+                healthy &= passed
+                print(f"  {backend:12} {verdict}")
+    if not healthy:
+        print("\nA backend failed. Until that is mended, set SHAPESAFE_BACKEND=torch.")
+    return 0 if healthy else 1
+
+
+def _describe_extension() -> str:
+    module = extension.module
+    if module is None:
+        return "not built"
+    features = {"CUDA": module.has_cuda, "threads": module.has_threads, "AVX2": module.has_avx2()}
+    return ", ".join(f"{'with' if has else 'without'} {name}" for name, has in features.items())
+
+
+def _examine(backend: str, device: torch.device) -> tuple[bool, str]:
+    """A backend that is missing is no failure. One that is there must be right."""
+    if reason := why_unavailable(backend, device):
+        return True, f"unavailable: {reason}."
+    for kernel in KERNELS:
+        try:
+            if not kernel.passes_self_check(backend, device):
+                return False, f"WRONG: the {kernel.name} kernel differs from plain PyTorch."
+        except Exception as error:
+            return False, f"FAILED: the {kernel.name} kernel did not run ({error!r})."
+    return True, f"working: {', '.join(kernel.name for kernel in KERNELS)}"

@@ -1,0 +1,122 @@
+"""A four-level U-Net, traced once, runs right at other sizes, odd and even."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import shapesafe
+from shapesafe._cli.bench.networks import UNet
+from tests.align.oracle import fitted, rand
+from tests.support.tensors import assert_identical
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:shapesafe mended", "ignore::torch.jit.TracerWarning"
+)
+
+SIZES = [(64, 64), (60, 80), (67, 67), (49, 94)]
+FREE = ({2: Dim.AUTO, 3: Dim.AUTO},)
+MODELS = pytest.mark.parametrize(
+    ("kind", "traced_at"), [("cat", 64), ("like", 67), ("patched", 64), ("patched", 67)]
+)
+
+
+def build(kind):
+    torch.manual_seed(0)
+    joins = {
+        "cat": lambda up, skip: shapesafe.cat([up, skip], 1),
+        "like": lambda up, skip: shapesafe.cat([up, skip], 1, like=skip),
+    }
+    if kind == "patched":
+        return shapesafe.patch(UNet(width=2, levels=4)).eval()
+    return UNet(joins[kind], width=2, levels=4).eval()
+
+
+def example(side):
+    return rand(1, 3, side, side + 16)
+
+
+@torch.no_grad()
+def assert_runs_at_every_size(graph, model):
+    for size in SIZES:
+        x = rand(1, 3, *size)
+        result = graph(x)
+        assert result.shape == x.shape
+        torch.testing.assert_close(result, model(x))
+
+
+@MODELS
+def test_export(kind, traced_at):
+    model = build(kind)
+    exported = torch.export.export(model, (example(traced_at),), dynamic_shapes=FREE)
+    assert_runs_at_every_size(exported.module(), model)
+
+
+@MODELS
+def test_compile_makes_one_graph(kind, traced_at):
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    model = build(kind)
+    compiled = torch.compile(model, dynamic=True, fullgraph=True, backend=count)
+    with torch.no_grad():
+        compiled(example(traced_at))
+    assert_runs_at_every_size(compiled, model)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(("kind", "traced_at"), [("like", 64), ("patched", 67)])
+def test_onnx(kind, traced_at, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, path = build(kind), str(tmp_path / "unet.onnx")
+    torch.onnx.export(model, (example(traced_at),), path, dynamic_shapes=FREE, dynamo=True)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    assert_runs_at_every_size(
+        lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0]), model
+    )
+
+
+@MODELS
+def test_jit_trace(kind, traced_at):
+    model = build(kind)
+    assert_runs_at_every_size(torch.jit.trace(model, example(traced_at), check_trace=False), model)
+
+
+class Pair(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, a, b):
+        return shapesafe.cat([a, b], 1, **self.options)
+
+
+def export_pair(**options):
+    inputs = rand(1, 2, 8), rand(1, 2, 8)
+    return torch.export.export(Pair(**options), inputs, dynamic_shapes=[{2: Dim.AUTO}] * 2).module()
+
+
+def test_the_odd_size_wins_in_a_graph_and_the_tolerance_holds():
+    graph = export_pair()
+    for a, b, size in [(6, 7, 7), (7, 6, 7), (8, 7, 7), (7, 8, 7), (6, 6, 6)]:
+        assert graph(rand(1, 2, a), rand(1, 2, b)).shape == (1, 4, size)
+    with pytest.raises(RuntimeError, match="past the tolerance"):
+        graph(rand(1, 2, 8), rand(1, 2, 16))
+
+
+@pytest.mark.parametrize("size", ["min", "max"])
+@pytest.mark.parametrize(
+    "rule",
+    [{"fill": 3, "anchor": "end"}, {"fill": "reflect"}, {"anchor": "start"}, {"resize": "nearest"}],
+    ids=str,
+)
+def test_every_rule_is_right_at_sizes_that_the_graph_never_saw(size, rule):
+    graph = export_pair(size=size, **rule)
+    for n, m in [(26, 22), (9, 12), (5, 5)]:
+        a, b = rand(1, 2, n), rand(1, 2, m)
+        shape = (1, 2, {"min": min, "max": max}[size](n, m))
+        assert_identical(graph(a, b), torch.cat([fitted(x, shape, **rule) for x in (a, b)], 1))
