@@ -26,6 +26,26 @@ struct Piece {
   int64_t job, first, count;
 };
 
+// A tensor made from a buffer need not be aligned.
+template <typename T>
+T load_unaligned(const T* source) {
+  T value;
+  memcpy(&value, static_cast<const void*>(source), sizeof(T));
+  return value;
+}
+
+// As avx2::convert, in a loop that the compiler can vectorise for any processor.
+template <typename From, typename To>
+int64_t convert_portable(const From* source, To* out, int64_t count, float scale) {
+  uint32_t beyond = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const float value = decode(load_unaligned(source + i)) * scale;
+    beyond |= Traits<To>::kLargest - (bit_cast<uint32_t>(value) & kMagnitude);
+    out[i] = encode<To>(value);
+  }
+  return beyond >> 31 ? 0 : count;
+}
+
 // Returns whether any value was out of range. `first` is the place of `source[0]` in the job.
 using Cast = bool (*)(const char* source, char* out, int64_t count, const ScaleGrid& grid,
                       int64_t first);
@@ -35,7 +55,7 @@ bool cast(const char* source_bytes, char* out_bytes, int64_t count, const ScaleG
           int64_t first) {
   const From* source = reinterpret_cast<const From*>(source_bytes);
   To* out = reinterpret_cast<To*>(out_bytes);
-  [[maybe_unused]] const bool vectors = has_avx2();
+  const bool vectors = has_avx2();
   bool out_of_range = false;
   for (int64_t i = 0; i < count;) {
     const ScaleRun run = grid.at(first + i);
@@ -43,10 +63,9 @@ bool cast(const char* source_bytes, char* out_bytes, int64_t count, const ScaleG
 #ifdef SHAPESAFE_X86
     if (vectors) i += avx2::convert(source + i, out + i, end - i, run.scale);
 #endif
+    if (!vectors) i += convert_portable(source + i, out + i, end - i, run.scale);
     for (; i < end; ++i) {
-      From value;  // A tensor made from a buffer need not be aligned.
-      memcpy(&value, source_bytes + i * sizeof(From), sizeof(From));
-      out[i] = convert_one<From, To>(value, run.scale, out_of_range);
+      out[i] = convert_one<From, To>(load_unaligned(source + i), run.scale, out_of_range);
     }
   }
   return out_of_range;

@@ -51,6 +51,23 @@ struct alignas(sizeof(T) * kCount < kChunkBytes ? sizeof(T) * kCount : kChunkByt
   T values[kCount];
 };
 
+template <typename T, int kCount>
+SHAPESAFE_HD Values<T, kCount> load_values(const T* aligned) {
+#ifdef __CUDA_ARCH__
+  constexpr int kBytes = alignof(Values<T, kCount>);
+  using Word =
+      std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+  constexpr int kWords = sizeof(T) * kCount / kBytes;
+  Values<Word, kWords> words;
+  SHAPESAFE_UNROLL
+  for (int i = 0; i < kWords; ++i)
+    words.values[i] = __ldg(reinterpret_cast<const Word*>(aligned) + i);
+  return bit_cast<Values<T, kCount>>(words);
+#else
+  return *reinterpret_cast<const Values<T, kCount>*>(aligned);
+#endif
+}
+
 struct Copy {
   static SHAPESAFE_HD void run(const Plan& plan, int64_t thread) {
     const Task* task = find_task(plan, thread);
@@ -78,7 +95,7 @@ struct Cast {
     const ScaleRun run = task->grid.at(first);
     bool out_of_range = false;
     if (end - first == kCount && run.length >= kCount && is_aligned(*task)) {
-      const auto in = *reinterpret_cast<const Values<From, kCount>*>(source + first);
+      const auto in = load_values<From, kCount>(source + first);
       Chunk<To> chunk;
       SHAPESAFE_UNROLL
       for (int i = 0; i < kCount; ++i) {

@@ -83,7 +83,7 @@ SHAPESAFE_HD float decode(T value) {
   }
 }
 
-// Rounds to nearest even. `value` is finite and within T's range.
+// Rounds to nearest even. The result means nothing unless `value` is within T's range.
 template <typename T>
 SHAPESAFE_HD T encode(float value) {
   if constexpr (sizeof(T) == 1) {

@@ -46,7 +46,9 @@ def identify(file: DataFile) -> Format:
     text = _as_text(head).lstrip()
     if text.startswith("{") and "\0" not in text:
         return "index"
-    if head[8:9] == b"{" or (head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")):
+    # A damaged length, or space before the header: the parser has the better message for those.
+    starts_as_text = all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head[:8])
+    if head[8:].lstrip().startswith(b"{") and not starts_as_text:
         return "safetensors"
     raise MaterializeError(f"{file.name} is {_describe(file, head, text)}")
 

@@ -109,8 +109,8 @@ def read_index(file: DataFile) -> dict[str, list[str]]:
         index = read_json(file)
     except ValueError as error:
         raise MaterializeError(
-            f"{file.name} is not a readable index: {printable(error)}. It may be truncated; "
-            "download it again."
+            f"{file.name} is not a readable index: {printable(error)}. It is truncated, or "
+            "was edited into invalid JSON; mend it or download it again."
         ) from None
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not (isinstance(weight_map, dict) and weight_map):

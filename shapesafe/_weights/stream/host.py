@@ -21,7 +21,9 @@ STAGING_BYTES = 8 << 20
 def run_on_host(jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], None]) -> None:
     reads_itself = KERNEL.backend(flags.device) == "cpu" and native.reads_files()
     for batch, nbytes in batches(jobs, BATCH_BYTES):
-        direct, copies, staged = [], [], []
+        direct: list[Job] = []
+        copies: list[Job] = []
+        staged: list[Job] = []
         for job in batch:
             if type(job.source) is Tensor and not job.source.is_cpu:
                 staged.append(job)

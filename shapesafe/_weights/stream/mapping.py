@@ -39,5 +39,5 @@ def map_requests(
         for begin, end, slot in sorted(ranges):
             if begin >= taken:  # Two weights over the same bytes would be tied by accident.
                 tensor = torch.empty(0, dtype=requests[slot].dtype, device="cpu")
-                mapped[slot], taken = tensor.set_(storage[begin:end], 0, shapes[slot]), end
+                mapped[slot], taken = tensor.set_(storage[begin:end]).resize_(shapes[slot]), end
     return mapped

@@ -158,6 +158,7 @@ def test_a_folder_with_no_weights_says_what_it_has(tmp_path):
         (b"<!DOCTYPE html><title>Sign in</title>", "HTML page"),
         (b"\xef\xbb\xbf\r\n <html lang=en>", "HTML page"),
         (b"Entry not found\n", "text, not weights. It starts 'Entry not found"),
+        (b'```json\n{"weight_map": {}}', "text, not weights"),
         (b'{"error": "Invalid credentials"}', "JSON with no weight_map"),
         (b"\x89HDF\r\n\x1a\n" + bytes(9), "HDF5"),
         (b"\x1f\x8b\x08" + bytes(20), "gzip"),

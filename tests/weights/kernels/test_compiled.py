@@ -25,7 +25,8 @@ def test_cuda_kernels_are_lean(architecture):
     assert len(kernels) == 5 * 5 + 1
     for kernel in kernels:
         kernel.assert_lean()
-        assert re.search(r"ld\.global(\.nc)?\.(v\d|[ub]32|[ub]64)", kernel.ptx), kernel.name
+        # Four fp8 values, the least that a thread reads, are one 32-bit word.
+        assert re.search(r"ld\.global\.nc\.(v[24]\.)?[ub]32", kernel.ptx), kernel.name
 
 
 def launch_triton():
@@ -47,5 +48,15 @@ def test_triton_kernels_are_lean_and_no_size_recompiles_them():
 
 
 def test_native_code_passes_under_the_sanitizers():
-    here = Path(__file__).parent
-    assert " passed" in run_sanitized(here / "test_convert.py", here.parent / "stream/test_load.py")
+    convert = Path(__file__).with_name("test_convert.py")
+    load = convert.parents[1] / "stream" / "test_load.py"
+    # The tests that move pointers about. The exhaustive ones vary only the values.
+    output = run_sanitized(
+        f"{convert}::test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values",
+        f"{convert}::test_each_block_takes_its_own_scale_from_any_start",
+        f"{convert}::test_the_range_ends_at_the_largest_finite_value",
+        f"{load}::test_tensors_that_span_several_batches_and_buffers",
+        f"{load}::test_threads_share_large_tensors",
+        f"{load}::test_a_source_over_unaligned_memory_is_cast",
+    )
+    assert " passed" in output

@@ -80,8 +80,11 @@ def serve() -> None:
     torch.nn.Embedding(1, 1, device="meta").to_empty(device="cpu")
     # A child's first full collection would otherwise copy every page that holds an object.
     gc.freeze()
-    while sys.stdin.buffer.peek():
-        task = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            task = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         child = os.fork()
         if child == 0:
             _answer(task, int(threads), answers)

@@ -112,7 +112,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         read, held = (model.parameters() * kind.itemsize for kind in (stored, dtype))
         dtypes = " to ".join(str(d).removeprefix("torch.") for d in dict.fromkeys([stored, dtype]))
         load = Load(model, "", dtype, device)
-        rounds = min(rounds, 3) if settings.quick else rounds
+        rounds = min(rounds, 2) if settings.quick else rounds
         measure = partial(_measure, workshop, load, stored, contenders, rounds)
         name = name or f"{model.kind}, {dtypes}, {held / 1e6:,.0f} MB"
         return Case(name, group, read, measure, needed_bytes=2 * read + held)
