@@ -152,7 +152,14 @@ def _explain(file: DataFile, error: Exception, stopped_at: int) -> str:
             "checkpoint is executed. If you trust the file, allow that name with "
             "torch.serialization.add_safe_globals, or load it yourself and pass its state dict."
         )
-    reason = printable(str(error).partition("\n")[0], 120) or type(error).__name__
+    # Torch wraps the unpickler's reason in advice to turn weights_only off.
+    reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+    if reason == f"Unsupported operand {pickle.FRAME[0]}":
+        return (
+            f"{file.name} is a pickle of protocol 4 or later, which torch cannot read without "
+            "running its code. If you trust the file, load it yourself and pass its state dict."
+        )
+    reason = printable(reason, 120) or type(error).__name__
     return (
         f"{file.name} is a truncated or damaged torch file, or a pickle of something else "
         f"({reason}). Download or save it again."

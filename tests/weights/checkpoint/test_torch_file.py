@@ -117,7 +117,10 @@ def test_nothing_is_executed(path, zipped, monkeypatch):
     assert not witness.exists()
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_other_things_that_torch_saves_are_named(path):
+    torch.save(STATE, path, pickle_protocol=4)
+    assert_refused(path, "protocol 4")
     torch.save(torch.nn.Linear(1, 1), path)
     assert_refused(path, "would run torch.nn.modules.linear.Linear")
     torch.save(torch.ones(1), path)
