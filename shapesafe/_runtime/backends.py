@@ -18,7 +18,7 @@ _REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1
 # Read once: a look at the environment costs as much as a small kernel.
 forced_backend: ContextVar[str | None] = ContextVar(
     "shapesafe_backend",
-    default=os.environ.get("SHAPESAFE_BACKEND") or None,  # noqa: B039
+    default=os.environ.get("SHAPESAFE_BACKEND") or None,
 )
 
 # Why a backend was given up on a device, by (backend, device).

@@ -32,13 +32,13 @@ def build(kind):
 
 
 def example(side):
-    return rand(1, 3, side, side + 16)
+    return rand(2, 3, side, side + 16)  # At batch 1, torch's own convolution guards on size.
 
 
 @torch.no_grad()
 def assert_runs_at_every_size(graph, model):
     for size in SIZES:
-        x = rand(1, 3, *size)
+        x = rand(2, 3, *size)
         result = graph(x)
         assert result.shape == x.shape
         torch.testing.assert_close(result, model(x))

@@ -1,0 +1,98 @@
+"""Writes the manual's tables from the result files.
+
+    python benchmarks/tables.py [--check]
+
+A page marks a table's place with `<!-- KIND FILE: SUBJECT -->` and `<!-- end -->`.
+"""
+
+import argparse
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from shapesafe._cli.bench import stored, table
+from shapesafe._cli.bench.case import Result
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md"]
+PLACE = re.compile(r"(<!-- (\w+) (\S+): (.*?) -->\n).*?(<!-- end -->)", re.S)
+
+
+def markdown(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    used = [i for i in range(len(columns)) if any(row[i] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "".join(f"| {' | '.join(line[i] for i in used)} |\n" for line in lines)
+
+
+def chosen(run: stored.Run, subject: str) -> list[tuple[str, list[Result]]]:
+    groups = dict(table.groups(run))
+    return [(title, groups[title]) for title in subject.split("; ")]
+
+
+def summary(run: stored.Run, subject: str) -> str:
+    """One row for each group."""
+    rows = []
+    for title, results in chosen(run, subject):
+        ratios = table.speedups(results)
+        figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+        rows.append([title, str(len(ratios)), *(f"{figure:.2f}×" for figure in figures)])
+    return markdown(["Cases", "Count", "Geometric mean", "Worst", "Best"], rows)
+
+
+def cases(run: stored.Run, subject: str) -> str:
+    """One row for each case: the best backend, the fastest peer, and what stands aside."""
+    rows = []
+    for result in (result for _, results in chosen(run, subject) for result in results):
+        ours = result.with_role("ours")[0]
+        peer = min(result.with_role("peer"), key=lambda timing: timing.median, default=None)
+        share, asides = result.share_of_limit(ours), result.with_role("aside")
+        rows.append(
+            [
+                result.name,
+                f"{table.seconds(ours.median)} ±{table.spread(ours):.0%}",
+                f"{table.seconds(peer.median)} ({peer.name})" if peer else "",
+                f"{result.speedup(ours):.2f}×" if peer else "",
+                f"{1 / share:.2f}×" if share else "",
+                table.size(ours.peak_bytes) if ours.peak_bytes else "",
+                "; ".join(f"{aside.name}: {table.seconds(aside.median)}" for aside in asides),
+            ]
+        )
+    columns = ["Case", "shapesafe", "Fastest peer", "Speed-up", "Time over limit", "Peak", "Apart"]
+    return markdown(columns, rows)
+
+
+def contenders(run: stored.Run, subject: str) -> str:
+    """One row for each case, and one column for each contender."""
+    results = [result for _, results in chosen(run, subject) for result in results]
+    times = [{table.label(t): table.seconds(t.median) for t in r.timings} for r in results]
+    names = list(dict.fromkeys(name for row in times for name in row))
+    rows = [[r.name, *(t.get(n, "") for n in names)] for r, t in zip(results, times, strict=True)]
+    return markdown(["Case", *names], rows)
+
+
+def machine(run: stored.Run, subject: str) -> str:
+    return f"{subject} {table.heading(run)}, {run.machine['simd']}, on {run.date[:10]}.\n"
+
+
+def fill(place: re.Match) -> str:
+    opening, kind, name, subject, closing = place.groups()
+    write = {"summary": summary, "cases": cases, "contenders": contenders, "machine": machine}[kind]
+    return opening + write(stored.load(ROOT / "benchmarks/results" / name), subject) + closing
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--check", action="store_true", help="fail if a table is out of date")
+    check = parser.parse_args().check
+    for page in PAGES:
+        old = page.read_text("utf-8")
+        new, count = PLACE.subn(fill, old)
+        if not count or (check and new != old):
+            raise SystemExit(f"{page.name} is out of date. Run: python benchmarks/tables.py")
+        if new != old:
+            page.write_text(new, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The public names and signatures. A release may add to them, but never change or drop one."""
+
+import inspect
+import operator
+from pathlib import Path
+
+import pytest
+
+import shapesafe
+
+SIGNATURES = {
+    "AttentionMask.sdpa": ("(self)"),
+    "AttentionMask.additive": ("(self, dtype=None)"),
+    "AttentionMask.mha": ("(self, num_heads)"),
+    "AttentionMask.key_padding": ("(self)"),
+    "AttentionMask.flex": ("(self)"),
+    "AttentionMask.varlen": ("(self)"),
+    "AttentionMask.position_ids": ("(self, offset=0)"),
+    "AttentionMask.to": ("(self, device)"),
+    "Packing": ("(lengths, size, *, side='right')"),
+    "Packing.pack": ("(self, padded_or_list, fill=0)"),
+    "Packing.unpack": ("(self, packed, size=None, fill=0)"),
+    "add": (
+        "(a, b, *, like=None, size=None, dims=None, anchor='center', fill='replicate', "
+        "resize=None, tolerance=None)"
+    ),
+    "align": (
+        "(*tensors, like=None, size=None, dims=None, anchor='center', fill='replicate', "
+        "resize=None, tolerance=None)"
+    ),
+    "attention_mask": (
+        "(lengths=None, size=None, *, like=None, dim=1, side='right', start=None, "
+        "keep=None, causal=False, window=None, chunk=None, left_chunks=None, "
+        "prefix_length=None, q_size=None, q_start=None)"
+    ),
+    "available_backends": ("(device='cpu')"),
+    "cat": (
+        "(tensors, dim=0, *, like=None, size=None, dims=None, anchor='center', "
+        "fill='replicate', resize=None, tolerance=None, out=None, axis=None)"
+    ),
+    "conv_lengths": ("(lengths, *layers, dim=None)"),
+    "deferred_init": ("()"),
+    "document_mask": ("(doc_lengths, size=None, *, like=None, dim=1, causal=False, window=None)"),
+    "fit": (
+        "(x, size=None, *, like=None, multiple=None, dims=None, anchor='center', fill=0, "
+        "resize=None)"
+    ),
+    "length_mask": (
+        "(lengths, size=None, *, like=None, dim=1, side='right', start=None, "
+        "dtype=torch.bool, invert=False, keepdim=False)"
+    ),
+    "materialize": (
+        "(model, source=None, *, device='cpu', dtype=None, prefix=None, rename=None, "
+        "init=(), mmap=False, dry_run=False, progress=None)"
+    ),
+    "patch": ("(model, **options)"),
+    "unpatch": ("(model)"),
+    "use_backend": ("(name)"),
+}
+# Users catch these or get them back, and do not construct them.
+OTHERS = {"AttentionMask", "MaterializeError", "Report", "ShapeError"}
+
+
+def public(names):
+    return {name for name in names if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    found = inspect.signature(operator.attrgetter(name)(shapesafe))
+    bare = [
+        parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()
+    ]
+    assert str(found.replace(parameters=bare, return_annotation=found.empty)) == SIGNATURES[name]
+
+
+def test_nothing_else_is_public():
+    assert public(vars(shapesafe)) == set(shapesafe.__all__)
+    mask, packing = shapesafe.attention_mask([1], 2), shapesafe.Packing([1], 2)
+    members = {f"{type(x).__name__}.{name}" for x in (mask, packing) for name in public(dir(x))}
+    assert {*shapesafe.__all__, *members} == {*SIGNATURES, *OTHERS, "Packing.mask"}
+    fields = {"loaded", "tied", "kept", "initialized", "missing", "unused", "prefix"}
+    assert public(dir(shapesafe.Report())) == fields
+
+
+def test_the_errors_are_runtime_errors_and_the_package_is_typed():
+    assert issubclass(shapesafe.ShapeError, RuntimeError)
+    assert issubclass(shapesafe.MaterializeError, RuntimeError)
+    assert Path(shapesafe.__file__).with_name("py.typed").exists()
