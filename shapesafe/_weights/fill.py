@@ -32,6 +32,18 @@ Modules = list[tuple[str, nn.Module]]
 
 
 def fill(model: nn.Module, source: Any, check: Callable[[], Options], *, dry_run: bool) -> Report:
+    # The plan is several small objects a tensor, all freed on return. Collections that walked
+    # them meanwhile would make a load slower than linear.
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return _fill(model, source, check, dry_run)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _fill(model: nn.Module, source: Any, check: Callable[[], Options], dry_run: bool) -> Report:
     report = Report()
     peers, commit = Peers([]), None
     try:
@@ -97,13 +109,5 @@ def _hooks_drew(slots: list[Slot], began: int) -> bool:
 @contextmanager
 def _plain_torch() -> Iterator[None]:
     """Ordinary tensors, whatever blocks the caller is in."""
-    # The plan makes several small objects a tensor, and none is garbage before the end. Full
-    # collections over them would make a load slower than linear.
-    was_collecting = gc.isenabled()
-    try:
-        gc.disable()
-        with own_modes_lifted(), torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        if was_collecting:
-            gc.enable()
+    with own_modes_lifted(), torch.inference_mode(False), torch.no_grad():
+        yield

@@ -110,7 +110,12 @@ class _Run:
                 f"{type(module).__name__} at '{prefix[:-1]}' refuses the checkpoint: {errors[0]}"
             )
         for leaf, tensor in _saved_tensors(copy).items():
-            if _moment(tensor) != before.get(leaf):
+            if leaf not in before:
+                raise MaterializeError(
+                    f"A load hook of {type(module).__name__} creates '{prefix}{leaf}', which the "
+                    "model does not have yet. Register it in the constructor, with its shape."
+                )
+            if _moment(tensor) != before[leaf]:
                 state[prefix + leaf] = _copied_into(tensor)
 
 

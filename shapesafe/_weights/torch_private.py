@@ -87,6 +87,12 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def is_composite(operator: Any) -> bool:
+    """Whether `operator` is only a way of calling others."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(operator.name(), "CompositeImplicitAutograd")
+
+
 def identity_of(value: Any) -> int:
     """The address of the C++ object behind a tensor or a storage."""
     return value._cdata

@@ -262,3 +262,13 @@ def test_activation_checkpointing_does_not_change_the_keys():
     state = random_state(nn.Sequential(nn.Linear(2, 2)))
     materialize(model, state)
     assert_holds(model, state)
+
+
+def test_a_tensor_that_a_hook_creates_is_not_dropped_silently():
+    def add_gain(module, state, prefix, *rest):
+        module.gain = nn.Parameter(state[f"{prefix}gain"])
+
+    model = built(on_meta, nn.Linear, 2, 2)
+    model.register_load_state_dict_pre_hook(add_gain)
+    state = random_state(nn.Linear(2, 2)) | {"gain": torch.ones(1)}
+    assert "creates 'gain'" in str(refusal(model, state))

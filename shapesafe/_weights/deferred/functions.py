@@ -21,6 +21,7 @@ Call = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
 _INITIALISER = Traits(
     name="initialiser",
+    is_composite=False,
     is_view=False,
     written=((0, "tensor"),),
     overwrites=True,

@@ -43,6 +43,7 @@ _CHEAP_ELEMENTS = 1 << 16
 
 class Traits(NamedTuple):
     name: str
+    is_composite: bool
     # Gives a view, or changes only sizes and strides.
     is_view: bool
     # (position, name) of each argument that is written to.
@@ -72,6 +73,7 @@ def traits_of(operator: Any) -> Traits:
     aliases = not written and any(item.alias_info is not None for item in schema.returns)
     return Traits(
         name=name,
+        is_composite=torch_private.is_composite(operator),
         is_view=aliases or torch.Tag.inplace_view in tags or name == "set_",
         written=written,
         overwrites=has_out or name in _OVERWRITES,

@@ -60,6 +60,13 @@ class Recorder(torch_private.DispatchMode):
             return self._dispatch(func, traits_of(func), args, kwargs or {})
 
     def _dispatch(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.is_composite:
+            # In inference mode these arrive whole, and `to` or `reshape` may or may not copy.
+            torch_private.push_dispatch_mode(self)
+            try:
+                return func.decompose(*args, **kwargs)
+            finally:
+                torch_private.pop_dispatch_mode()
         if traits.is_view:
             return self._view(func, traits, args, kwargs)
         tensors = found_in(Tensor, (*args, *kwargs.values()))

@@ -331,6 +331,14 @@ def test_after_the_block_one_may_still(edit, monkeypatch):
     assert_same_as_eager(lambda: nn.Linear(4, 3), monkeypatch, then)
 
 
+def test_a_model_built_in_inference_mode_is_recorded():
+    with torch.inference_mode():
+        model = built(deferred_init, lambda: Rotary().double())
+    materialize(model.half())
+    assert_identical(model.inv_freq, Rotary().inv_freq.half())
+    assert not model.proj.weight.is_inference()
+
+
 def test_layers_that_a_constructor_deep_copied_can_be_cast_afterwards(monkeypatch):
     def make():
         return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)

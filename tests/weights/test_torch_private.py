@@ -1,0 +1,50 @@
+"""The private attributes of torch's objects that filling relies on still mean what they did."""
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from shapesafe._weights import torch_private
+
+
+def test_a_modules_tables_and_hooks():
+    module = nn.BatchNorm1d(2)
+    module.child = nn.Linear(1, 1)
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    module.register_load_state_dict_pre_hook(print)
+    module.register_load_state_dict_post_hook(repr)
+    parameters, buffers, children = torch_private.tables_of(module)
+    assert ("weight" in parameters, "unsaved" in buffers, "child" in children) == (True,) * 3
+    assert torch_private.unsaved_buffers(module) == {"unsaved"}
+    (hook,) = torch_private.pre_load_hooks(module).values()
+    assert (hook.hook, hook.with_module, hook.module()) == (print, True, module)
+    assert list(torch_private.post_load_hooks(module).values()) == [repr]
+    (pruner,) = torch_private.pre_forward_hooks(prune.identity(module.child, "bias")).values()
+    assert torch_private.pruned_name(pruner) == "bias"
+
+
+def test_which_modules_load_in_their_own_way():
+    kinds = (nn.Linear, nn.BatchNorm2d, nn.InstanceNorm1d)
+    assert [torch_private.overrides_loading(kind) for kind in kinds] == [False, False, True]
+    assert torch_private.is_counter(nn.SyncBatchNorm(1), "num_batches_tracked")
+    state = {"a.weight": torch.ones(3)}
+    assert "size mismatch" in torch_private.load_own_state(nn.PReLU(), state, "a.", {})[0]
+    assert torch_private.load_result(["key"]).unexpected_keys == ["key"]
+    assert torch_private.RNN_CACHES.issubset(vars(nn.GRU(1, 1)))
+
+
+def test_a_tensors_flag_identity_and_version():
+    a, b = torch.zeros(1), torch.ones(2)
+    setattr(a, torch_private.PARAMETER_FLAG, True)
+    assert isinstance(a, nn.Parameter)
+    identity = torch_private.identity_of(b)
+    torch_private.swap_impl(a, b)
+    assert (torch_private.identity_of(a), a.shape) == (identity, (2,))
+    assert torch_private.version_of(a.add_(1)) == 1
+
+
+def test_an_operators_schema():
+    aten = torch.ops.aten
+    assert torch_private.schema_of(aten.mul_.Tensor).arguments[0].alias_info.is_write
+    assert torch_private.is_composite(aten.reshape.default)
+    assert not torch_private.is_composite(aten.view.default)
