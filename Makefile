@@ -6,6 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 STRICT := SHAPESAFE_STRICT_BUILD=1
 WORKERS ?= 2
+# pip compiles nothing above, so Python must keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-install lint bench test-gpu bench-gpu build build-gpu
 

@@ -62,7 +62,7 @@ def test_forked_workers_after_the_parent_has_used_threads(checkpoint):
     try:
         assert use_everything(61, checkpoint)
         for function in (collate, collate_with_threads):
-            options = dict(num_workers=2, multiprocessing_context="fork", timeout=60)
+            options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
             assert all(DataLoader(range(60, 64), collate_fn=function, **options))
     finally:
         torch.set_num_threads(threads)

@@ -14,13 +14,16 @@ from .options import Axes, Number, Options, Size, parse_integers, parse_options
 from .target import check_broadcast
 from .torch_private import torch_cat
 
-_DEFAULTS = parse_options(None, None, None, "center", "replicate", None, None)
+_CENTER, _REPLICATE, _ZERO = "center", "replicate", 0
+_DEFAULTS = parse_options(None, None, None, _CENTER, _REPLICATE, None, None)
+_ZEROS = parse_options(None, None, None, _CENTER, _ZERO, None, None)
 
 # Letting torch.cat try first is the cheapest check of shapes that match, but its refusal costs
 # as much as ten calls. So after a mismatch, this many calls look at the shapes themselves. Both
 # ways give the same result, so threads may race on the count.
 _WARY_CALLS = 64
 _wary = 0
+_LONG_LIST = 16  # Looking at more shapes than this costs more than torch's refusal.
 
 
 def cat(
@@ -54,45 +57,39 @@ def cat(
     torch.Size([1, 12, 15, 20])
     """
     global _wary
-    if axis is not None:
-        if dim != 0:
-            raise TypeError("cat() takes dim or axis, not both.")
-        dim = axis
-    untargeted = like is None and size is None
+    # Each step here shows beside a small torch.cat, so the common call is spelled out.
     if (
         size is None
         and dims is None
         and resize is None
         and tolerance is None
-        and (fill is _DEFAULTS.rule.mode and anchor is _DEFAULTS.rule.anchor)
+        and anchor is _CENTER
+        and (fill is _REPLICATE or fill is _ZERO)
         and (like is None or isinstance(like, Tensor))
     ):
-        options = _DEFAULTS
+        options = _DEFAULTS if fill is _REPLICATE else _ZEROS
+        # A tracer or a dispatch mode would record a call that fails.
+        hopeful = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
     else:
-        options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
-    # A tracer or a dispatch mode would record a call that fails.
-    live = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
-    if live and untargeted and (not _wary or _is_long(tensors)) and _needs_no_check(options):
+        options, hopeful = parse_options(like, size, dims, anchor, fill, resize, tolerance), False
+    if axis is not None:
+        if dim != 0:
+            raise TypeError("cat() takes dim or axis, not both.")
+        dim = axis
+    if hopeful:
         try:
-            return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
-        except RuntimeError:
+            if (not _wary or len(tensors) > _LONG_LIST) and (
+                like is None or like is tensors[0] or like is tensors[-1]
+            ):
+                return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
+        except (RuntimeError, TypeError, LookupError):
             pass
     result = _mend_cat(tensors, dim, like, options, out)
-    if live and untargeted:
+    if hopeful:
         _wary = max(_wary - 1, 0) if result is None else _WARY_CALLS
     if result is None:
         return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
     return result
-
-
-def _is_long(tensors: Any) -> bool:
-    """Whether looking at each shape would cost more than a refusal from torch."""
-    return isinstance(tensors, (list, tuple)) and len(tensors) > 16
-
-
-def _needs_no_check(options: Options) -> bool:
-    """Whether the options are valid for any tensors."""
-    return options.dims is None and options.rule.value in (0, 1)
 
 
 def _mend_cat(

@@ -1,7 +1,6 @@
 """Checks the options that every align function shares, before any tensor is looked at."""
 
 import math
-import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -105,7 +104,8 @@ def _parse_number(fill: Any) -> Number:
 
 
 def _parse_tolerance(tolerance: Any, has_target: bool) -> float:
-    if isinstance(tolerance, bool) or not isinstance(tolerance, (int, float, numbers.Real)):
+    is_number = isinstance(tolerance, (int, float)) or getattr(tolerance, "ndim", None) == 0
+    if isinstance(tolerance, bool) or not is_number:
         raise TypeError(f"tolerance takes a number, not {_kind(tolerance)}.")
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, not {tolerance}.")

@@ -21,9 +21,15 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _SETTINGS = "_shapesafe_settings"
 _ORIGINAL = "_shapesafe_original"
-_OPTIONS = dict(
-    like=None, size=None, dims=None, anchor="center", fill="replicate", resize=None, tolerance=None
-)
+_OPTIONS = {
+    "like": None,
+    "size": None,
+    "dims": None,
+    "anchor": "center",
+    "fill": "replicate",
+    "resize": None,
+    "tolerance": None,
+}
 
 # Under any mode these leave their fused paths, and their results change in the last bits.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -102,7 +108,7 @@ def _subclass(original: type, kind: str) -> type:
             "__qualname__": original.__qualname__,
             "__doc__": original.__doc__,
         }
-        subclass = type(original)(original.__name__, (original,), members)  # type: ignore[misc]
+        subclass = type(original)(original.__name__, (original,), members)
         _subclasses[original, kind] = subclass
     return subclass
 

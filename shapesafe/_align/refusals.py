@@ -72,8 +72,8 @@ def past_rounding(request: "Request", a: "Shape", b: "Shape", axis: int) -> Shap
         why = f"Rounding explains a gap of 1. {_wrong_level(a[axis], b[axis])}"
     else:
         why = (
-            f"Rounding explains a gap of 1, not of {abs(a[axis] - b[axis])}. A convolution with too "
-            "little or too much padding does this, as in a U-Net with valid convolutions.\n"
+            f"Rounding explains a gap of 1, not of {abs(a[axis] - b[axis])}. A convolution with "
+            "too little or too much padding does this, as valid convolutions do.\n"
             "To crop or pad on purpose, pass like=<the tensor with the right size>."
         )
     return ShapeError(f"{_seen(request, a, b, axis)}\n{why}")
@@ -104,8 +104,8 @@ def empty_operand(request: "Request", shape: "Shape") -> ShapeError:
     return ShapeError(
         f"{_opening(request, None, None, None)} Got {_show(shape)}"
         f"{'' if others[0] is shape else ' and ' + _show(others[0])}: the first is empty.\n"
-        "An empty tensor is never padded into data, and its sizes must match as they are. The input "
-        "may be too small for the network's depth, or a slice may have missed.\n"
+        "An empty tensor is never padded into data, and its sizes must match as they are. The "
+        "input may be too small for the network's depth, or a slice may have missed.\n"
         "Use a larger input, or leave the empty tensor out."
     )
 
@@ -169,8 +169,8 @@ def _is_wrong_level(a: Any, b: Any) -> bool:
 def _wrong_level(a: Any, b: Any) -> str:
     factor = (max(a, b) + min(a, b) // 2) // min(a, b)
     return (
-        f"A factor of {'two' if factor == 2 else factor} usually means a skip from the wrong level, "
-        'or a missing upsample.\nTo resize on purpose, pass like=<the skip>, resize="nearest".'
+        f"A factor of {'two' if factor == 2 else factor} usually means a skip from the wrong "
+        'level, or a missing upsample.\nTo resize on purpose, pass like=<the skip>, resize="nearest".'
     )
 
 

@@ -47,7 +47,7 @@ def test_cat_names_the_cause(backend, a, b, dim, words):
 def test_a_target_does_not_excuse_a_skip_from_the_wrong_level():
     low, skip = ones((1, 1, 32, 32), (1, 1, 64, 64))
     for like in (low, skip):
-        with pytest.raises(ShapeError, match="(?s)wrong level.*tolerance=32"):
+        with pytest.raises(ShapeError, match=r"(?s)wrong level.*tolerance=32"):
             cat([low, skip], 1, like=like)
     assert cat([low, skip], 1, like=skip, tolerance=32).shape == (1, 2, 64, 64)
     assert cat([low, skip], 1, like=low, tolerance=math.inf).shape == (1, 2, 32, 32)
@@ -60,7 +60,7 @@ def test_the_default_tolerance_is_a_third_of_the_larger_size():
 
 
 def test_gaps_of_one_do_not_add_up():
-    with pytest.raises(ShapeError, match="(?s)14 against 16.*tensors 0 and 2"):
+    with pytest.raises(ShapeError, match=r"(?s)14 against 16.*tensors 0 and 2"):
         cat(ones((1, 1, 14), (1, 1, 15), (1, 1, 16)), 1)
 
 

@@ -37,7 +37,7 @@ def test_gradients_to_second_order(backend, rule, dtype):
 
     # Duals and batched gradients never reach a kernel, so one backend will do for them.
     more = backend.variant == "cpu"
-    quick = dict(fast_mode=True, check_undefined_grad=more, check_batched_grad=more)
+    quick = {"fast_mode": True, "check_undefined_grad": more, "check_batched_grad": more}
     with backend.must_run():
         assert gradcheck(joins, inputs, check_forward_ad=more, **quick)
         assert gradgradcheck(joins, inputs, check_fwd_over_rev=more, **quick)

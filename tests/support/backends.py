@@ -60,7 +60,7 @@ def cuda_on_host():
 
 @contextmanager
 def quick_interpreter():
-    """Triton's interpreter swaps in its whole language at every nested call. Once a launch will do."""
+    """Triton's interpreter swaps in its language at every nested call. Once a launch will do."""
     from triton.runtime import interpreter
 
     swap, launch, swapped = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()

@@ -1,4 +1,4 @@
-"""The align kernel's Triton code. Data moves as integers, and no size is a compile-time constant."""
+"""The align kernel's Triton code. Data moves as integers, and no size is compiled in."""
 
 from typing import Any
 

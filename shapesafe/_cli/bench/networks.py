@@ -44,39 +44,36 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-class Tagger(nn.Module):
-    """A pre-norm encoder with a tag for each token, of BERT-mini's size."""
+class _EncoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
-    WIDTH, HEADS, LAYERS, WORDS, POSITIONS, TAGS = 256, 4, 4, 8000, 512, 9
+    def forward(self, x: Tensor, attends: Tensor) -> Tensor:
+        q, k, v = self.project(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, attends)
+        x = x + self.merge(attended.transpose(1, 2).flatten(2))
+        return x + self.feed(x)
+
+
+class Tagger(nn.Module):
+    """An encoder of four layers, 256 wide, that gives each token one of nine tags."""
+
+    WORDS = 8000
 
     def __init__(self) -> None:
         super().__init__()
-        width = self.WIDTH
-        self.words = nn.Embedding(self.WORDS, width)
-        self.positions = nn.Embedding(self.POSITIONS, width)
-        self.layers = nn.ModuleList(
-            nn.ModuleList(
-                [
-                    nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
-                    nn.Linear(width, width),
-                    nn.Sequential(
-                        nn.LayerNorm(width),
-                        nn.Linear(width, 4 * width),
-                        nn.GELU(),
-                        nn.Linear(4 * width, width),
-                    ),
-                ]
-            )
-            for _ in range(self.LAYERS)
-        )
-        self.head = nn.Linear(width, self.TAGS)
+        self.words, self.positions = nn.Embedding(self.WORDS, 256), nn.Embedding(512, 256)
+        self.layers = nn.ModuleList(_EncoderLayer(256, heads=4) for _ in range(4))
+        self.head = nn.Linear(256, 9)
 
     def forward(self, tokens: Tensor, positions: Tensor, attends: Tensor) -> Tensor:
         x = self.words(tokens) + self.positions(positions)
-        for project, merge, feed in self.layers:  # type: ignore[misc]
-            q, k, v = project(x).unflatten(-1, (3, self.HEADS, -1)).permute(2, 0, 3, 1, 4)
-            x = x + merge(
-                F.scaled_dot_product_attention(q, k, v, attends).transpose(1, 2).flatten(2)
-            )
-            x = x + feed(x)
+        for layer in self.layers:
+            x = layer(x, attends)
         return self.head(x)
