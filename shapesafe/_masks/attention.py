@@ -181,13 +181,13 @@ class AttentionMask:
         queries = 1 if pattern is PAD_RIGHT or self._is_uniform() else self._queries
         shape = batch, 1, queries, self._keys
         request = shape, batch, 1, queries, pattern, dtype, inside, outside, rescue
-        if self._listed and not is_tracing():
+        if not is_tracing() and self._listed:
             return build_dense(request, self._listed, self._device, True, self._aligned)
         return self._build(request, self._aligned)
 
     def _ignored(self, shape: tuple[int, ...], heads: int, queries: int) -> Tensor:
         request = shape, self._batch, heads, queries, self._pattern, torch.bool, False, True, True
-        if self._listed and not is_tracing():
+        if not is_tracing() and self._listed:
             return build_dense(request, self._listed, self._device, True)
         return self._build(request, False)
 

@@ -15,6 +15,7 @@ def _self_check(run: Run, reference: Run, device: torch.device) -> bool:
             torch.bool,
         ),
         (Pattern(left=6, documents=2), (lengths, 0, 0, 0), torch.float16),
+        (Pattern(), (lengths[:, 1], 0, 0, 0), torch.bool),
     ]
     for pattern, rows, dtype in checks:
         plan = plan_spans(((6, 21, 21), 3, 2, 21, pattern, dtype, 0, 1, True), False)
