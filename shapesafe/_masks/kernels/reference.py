@@ -31,8 +31,8 @@ def dense(request: Request, rows: Rows, device: torch.device) -> Tensor:
     mask = (key >= lo[:, None, :, None]) & (key < hi[:, None, :, None])
     if dtype != torch.bool:
         # Adding 0 turns a bool into an int, which is all that jit.trace can record.
-        values = (torch.full((), v + 0, dtype=dtype, device=device) for v in (inside, outside))
-        mask = torch.where(mask, *values)
+        yes, no = (torch.full((), v + 0, dtype=dtype, device=device) for v in (inside, outside))
+        mask = torch.where(mask, yes, no)
     elif outside:
         mask = ~mask
     return mask.expand(batch, heads, queries, keys).contiguous().view(shape)

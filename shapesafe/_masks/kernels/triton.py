@@ -4,6 +4,9 @@ It walks the output flat, in aligned 16-byte chunks that may cross rows, and sto
 So the stores are wide at any width, and one compiled kernel serves every size and dtype.
 """
 
+# Triton reads a kernel's annotations as its own types, so kernels have none for mypy.
+# mypy: allow-untyped-defs
+
 import inspect
 from collections.abc import Callable
 
