@@ -168,9 +168,10 @@ def _is_wrong_level(a: Any, b: Any) -> bool:
 
 def _wrong_level(a: Any, b: Any) -> str:
     factor = (max(a, b) + min(a, b) // 2) // min(a, b)
+    resize = 'To resize on purpose, pass like=<the skip>, resize="nearest".'
     return (
         f"A factor of {'two' if factor == 2 else factor} usually means a skip from the wrong "
-        'level, or a missing upsample.\nTo resize on purpose, pass like=<the skip>, resize="nearest".'
+        f"level, or a missing upsample.\n{resize}"
     )
 
 

@@ -98,7 +98,7 @@ def by_hand(fix: str) -> Callable[[Tensor, Tensor], Tensor]:
     def join(up: Tensor, skip: Tensor) -> Tensor:
         sizes = skip.shape[2:]
         if fix == "crop":
-            up = up[tuple([slice(None), slice(None), *[slice(n) for n in sizes]])]
+            up = up[(slice(None), slice(None), *[slice(n) for n in sizes])]
         elif fix == "nearest":
             up = F.interpolate(up, size=sizes)
         else:
