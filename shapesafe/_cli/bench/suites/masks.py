@@ -145,7 +145,7 @@ def _transformers(
         result = call()
     except (ImportError, AttributeError, TypeError):  # A release with another signature.
         return {}
-    if not torch.equal(result, _by_hand(pattern, lengths, width, dtype)):
+    if result is None or not torch.equal(result, _by_hand(pattern, lengths, width, dtype)):
         raise WrongResult("transformers built another mask")
     return {"transformers": call}
 
