@@ -7,14 +7,14 @@ TEXT has one sentence a line. Tokenizing is left out; padding, packing and masks
 
 import argparse
 import dataclasses
-import json
 import random
 import runpy
 from pathlib import Path
 
 import torch
 
-from shapesafe._cli.bench.case import Settings
+from shapesafe._cli.bench import stored
+from shapesafe._cli.bench.case import Result, Settings
 from shapesafe._cli.bench.timing import race
 from shapesafe._runtime.backends import resolve_device
 
@@ -92,8 +92,9 @@ def main(argv=None):
         speedup = timings[1].median / timing.median
         print(f"{timing.name:22} {rate:8.1f} sentences/s ({low:.1f} to {high:.1f}) {speedup:5.2f}x")
     if arguments.json:
-        results = {"lengths": lengths, "timings": [dataclasses.asdict(t) for t in timings]}
-        arguments.json.write_text(json.dumps(results, indent=1))
+        name = f"{len(lengths)} sentences of {min(lengths)} to {max(lengths)} tokens"
+        result = Result("models", "bert-base-NER", name, 0, timings)
+        stored.save(stored.Run.now(Settings(device), [result]), arguments.json)
 
 
 if __name__ == "__main__":

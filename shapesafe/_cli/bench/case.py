@@ -10,6 +10,8 @@ import torch
 # The "limit" moves the same bytes and does nothing else. An "aside" is shown, but not compared.
 ROLES = ("ours", "peer", "limit", "aside")
 
+DTYPES = {"bool": torch.bool, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 @dataclass(frozen=True)
 class Settings:

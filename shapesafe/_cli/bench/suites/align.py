@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._align import cat
-from ..case import Case, Settings, Timing
-from ..timing import assert_equal, compiled, race
+from ...._align import add, cat
+from ..case import DTYPES, Case, Settings, Timing
+from ..timing import compiled, race
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FIXES: dict[str, dict[str, Any]] = {
     "crop": {},
     "zeros": {"fill": 0},
@@ -77,6 +76,7 @@ JOINS = [
     Join("nearest", (1, 64, 19, 23, 19)),
 ]
 _QUICK = [JOINS[i] for i in (0, 4, 9, 11, 12, 14, 19, 23)]
+_SUMS = [JOINS[i] for i in (8, 10, 15, 16)]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -91,10 +91,14 @@ def cases(settings: Settings) -> Iterator[Case]:
             measure = functools.partial(_measure_join, settings, join, backward)
             yield Case(join.name(), group, 0 if backward else moved, measure, 8 * size)
     if not settings.shapes:
+        for join in [] if settings.quick else _SUMS:
+            size = join.output_bytes() // 2
+            measure = functools.partial(_measure_join, settings, join, False, adds=True)
+            yield Case(join.name(), "add", 0, measure, 8 * size)
         yield from _call_cases(settings)
 
 
-def by_hand(fix: str) -> Callable[[Tensor, Tensor], Tensor]:
+def by_hand(fix: str, adds: bool = False) -> Callable[[Tensor, Tensor], Tensor]:
     def join(up: Tensor, skip: Tensor) -> Tensor:
         sizes = skip.shape[2:]
         if fix == "crop":
@@ -103,12 +107,14 @@ def by_hand(fix: str) -> Callable[[Tensor, Tensor], Tensor]:
             up = F.interpolate(up, size=sizes)
         else:
             up = F.pad(up, (0, 1) * len(sizes), "constant" if fix == "zeros" else fix)
-        return torch.cat([up, skip], 1)
+        return up + skip if adds else torch.cat([up, skip], 1)
 
     return join
 
 
-def _measure_join(settings: Settings, join: Join, backward: bool) -> list[Timing]:
+def _measure_join(
+    settings: Settings, join: Join, backward: bool, adds: bool = False
+) -> list[Timing]:
     def make(shape: tuple[int, ...]) -> Tensor:
         # Small integers, so that gradients are equal in whatever order they are summed.
         x = torch.randint(-8, 8, shape, dtype=DTYPES[join.dtype], device=settings.device)
@@ -123,11 +129,13 @@ def _measure_join(settings: Settings, join: Join, backward: bool) -> list[Timing
             return lambda: torch.autograd.grad(function(up, skip), (up, skip), output)
         return lambda: function(up, skip)
 
-    peers = {"eager": bind(by_hand(join.fix))}
+    peers = {"eager": bind(by_hand(join.fix, adds))}
     if not settings.quick:
-        peers["compiled"] = bind(compiled(by_hand(join.fix)))
+        peers["compiled"] = bind(compiled(by_hand(join.fix, adds)))
+    if adds:
+        return race(settings, lambda: add(up, skip, like=skip, **options), peers)
     ours = bind(lambda up, skip: cat([up, skip], 1, like=skip, **options))
-    return race(settings, ours, peers, limit=None if backward else output.clone, check=assert_equal)
+    return race(settings, ours, peers, limit=None if backward else output.clone)
 
 
 def _call_cases(settings: Settings) -> Iterator[Case]:

@@ -9,22 +9,26 @@ import torch
 from torch import Tensor
 
 from ...._masks import AttentionMask, Packing, attention_mask, document_mask, length_mask
-from ..case import Case, Settings, Timing, WrongResult
+from ..case import DTYPES, Case, Settings, Timing, WrongResult
 from ..timing import Call, assert_equal, compiled, race
 
-_DTYPES = {"bool": torch.bool, "half": torch.float16, "fp32": torch.float32}
 _SIZES = [(16, 214), (32, 512), (16, 2048), (8, 4096)]
 _WINDOW, _DOCUMENTS = 128, 8
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    if settings.shapes:
+        for batch, width in settings.shapes:
+            yield _per_query_case(settings, "causal", batch, width, "bool")
+            yield _per_query_case(settings, "causal", batch, width, settings.dtype)
+        return
     sizes = _SIZES[:2] if settings.quick else _SIZES
     for batch, width in sizes:
-        for dtype in _DTYPES:
+        for dtype in "bool", "fp16", "fp32":
             yield _per_query_case(settings, "causal", batch, width, dtype)
     for batch, width in sizes[1::2]:
         yield _per_query_case(settings, "window", batch, width, "bool")
-        yield _per_query_case(settings, "documents", batch, width, "half")
+        yield _per_query_case(settings, "documents", batch, width, "fp16")
     for batch, width in sizes[::3]:
         for form in "length_mask", "sdpa", "additive":
             moved = batch * width * (4 if form == "additive" else 1)
@@ -92,7 +96,7 @@ def _peers(settings: Settings, function: Callable[..., Any], given: Tensor) -> d
 
 
 def _per_query_case(settings: Settings, pattern: str, batch: int, width: int, name: str) -> Case:
-    dtype, device = _DTYPES[name], settings.device
+    dtype, device = DTYPES[name], settings.device
     shape = batch, 1, width, width
 
     def measure() -> list[Timing]:
