@@ -41,8 +41,9 @@ SHAPESAFE_HD void store_chunk(void* aligned, const Chunk<T>& chunk) {
 }
 
 #ifdef __CUDACC__
+// Four blocks allow 64 registers. Left to choose, ptxas spills a few to fit a fifth.
 template <typename Body, typename Plan>
-__global__ void __launch_bounds__(kBlockThreads) kernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kBlockThreads, 4) kernel(const __grid_constant__ Plan plan) {
   Body::run(plan, int64_t{blockIdx.x} * kBlockThreads + threadIdx.x);
 }
 #endif

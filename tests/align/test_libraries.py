@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import shapesafe
+from shapesafe._align.mender import Mender
 from tests.align.oracle import rand
 from tests.support.tensors import assert_identical
 
@@ -58,44 +58,34 @@ def test_trains_with_torch_cat_swapped_for_ours(name, monkeypatch):
         assert_trains(model, height)
 
 
-class Joins(TorchFunctionMode):
-    """Records the size of each join's result."""
+@pytest.fixture
+def joins(monkeypatch):
+    """The height and width that each cat and + of a patched model gives."""
+    sizes, handle = [], Mender.__torch_function__
 
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func in (torch.cat, torch.Tensor.add, torch.Tensor.__add__) and result.dim() == 4:
-            self.sizes.append(tuple(result.shape[2:]))
+    def watch(self, func, *rest):
+        result = handle(self, func, *rest)
+        if func in (torch.cat, torch.add, torch.Tensor.add) and result.dim() == 4:
+            sizes.append(result.shape[2:])
         return result
 
-
-class Watched(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.joins = model, Joins()
-
-    def forward(self, x):
-        self.joins.sizes.clear()
-        with self.joins:
-            return run(self.model, x)
+    monkeypatch.setattr(Mender, "__torch_function__", watch)
+    return sizes
 
 
 @pytest.mark.parametrize("name", ["AttentionUnet", "SegResNet", "DynUNet", "VNet", "UNet2DModel"])
-def test_patched_it_trains_at_every_height_and_each_join_has_the_encoders_size(name):
+def test_patched_it_trains_at_every_height_and_each_join_has_the_encoders_size(name, joins):
     model = build(name).eval()
     even = rand(1, 1, 64, WIDTH)
     expected = run(model, even)
-    watched = shapesafe.patch(Watched(model))
-    assert_identical(watched(even), expected)
-    watched.train()
+    assert_identical(run(shapesafe.patch(model), even), expected)
+    model.train()
     for height in range(49, 81):
-        assert_trains(watched, height)
+        joins.clear()
+        assert_trains(model, height)
         # The width halves exactly, so it tells a join's level. VNet alone rounds down.
-        assert len({width for _, width in watched.joins.sizes}) >= 3
-        for size, width in watched.joins.sizes:
+        assert len({width for _, width in joins}) >= 3
+        for size, width in joins:
             stride = WIDTH // width
             assert size == (height // stride if name == "VNet" else -(-height // stride))
 

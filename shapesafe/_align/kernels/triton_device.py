@@ -1,7 +1,5 @@
 """The align kernel's Triton code. Data moves as integers, and no size is compiled in."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -12,12 +10,14 @@ SIZE, MAGIC, MAGIC_SHIFT, SOURCE_SIZE, STRIDE, SHIFT, SCALE = map(tl.constexpr, 
 
 
 @triton.jit
-def _read(word: Any, WIDE: tl.constexpr) -> Any:
+def _read(word: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     return ((word >> 1) - WORD_BIAS).to(tl.int64 if WIDE else tl.int32)
 
 
 @triton.jit
-def _divide(dividend: Any, divisor: Any, magic: Any, shift: Any, WIDE: tl.constexpr) -> Any:
+def _divide(
+    dividend: tl.tensor, divisor: tl.tensor, magic: tl.tensor, shift: tl.tensor, WIDE: tl.constexpr
+) -> tl.tensor:
     if WIDE:
         quotient = dividend // _read(divisor, True)
     else:
@@ -28,20 +28,20 @@ def _divide(dividend: Any, divisor: Any, magic: Any, shift: Any, WIDE: tl.conste
 
 
 @triton.jit
-def _split(index: Any, axis: Any, WIDE: tl.constexpr) -> Any:
+def _split(index: tl.tensor, axis: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
     """The index on the axes outside this one, and on this one."""
     outer = _divide(index, axis[SIZE], axis[MAGIC], axis[MAGIC_SHIFT], WIDE)
     return outer, index - outer * _read(axis[SIZE], WIDE)
 
 
 @triton.jit
-def _nearest(i: Any, axis: Any, limit: Any) -> Any:
+def _nearest(i: tl.tensor, axis: tl.tuple, limit: tl.tensor) -> tl.tensor:
     scale = _read(axis[SCALE], False).to(tl.float32, bitcast=True)
     return tl.minimum((i.to(tl.float32) * scale).to(i.dtype), limit - 1)
 
 
 @triton.jit
-def _map(i: Any, axis: Any, MODE: tl.constexpr, WIDE: tl.constexpr) -> Any:
+def _map(i: tl.tensor, axis: tl.tuple, MODE: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     """The offset of output index `i` in the source, and whether it lies inside."""
     old = _read(axis[SOURCE_SIZE], WIDE)
     j = i - _read(axis[SHIFT], WIDE)
@@ -57,7 +57,7 @@ def _map(i: Any, axis: Any, MODE: tl.constexpr, WIDE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _locate(element: Any, axes: Any, MODE: tl.constexpr, WIDE: tl.constexpr) -> Any:
+def _locate(element: tl.tensor, axes: tl.tuple, MODE: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     """An element's column, the offset of its source row, and whether there is such a row."""
     rest, column = _split(element, axes[0], WIDE)
     offset = tl.zeros_like(element)
@@ -71,7 +71,7 @@ def _locate(element: Any, axes: Any, MODE: tl.constexpr, WIDE: tl.constexpr) -> 
 
 
 @triton.jit
-def _widen(bits: Any, NUMBER: tl.constexpr) -> Any:
+def _widen(bits: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
     if NUMBER == "bfloat16":
         value = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif NUMBER == "float16":
@@ -82,7 +82,7 @@ def _widen(bits: Any, NUMBER: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _narrow(value: Any, NUMBER: tl.constexpr) -> Any:
+def _narrow(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
     if NUMBER == "bfloat16":  # In integers, since the interpreter's own cast truncates.
         wide = value.to(tl.int32, bitcast=True)
         rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
@@ -96,12 +96,12 @@ def _narrow(value: Any, NUMBER: tl.constexpr) -> Any:
 
 @triton.jit
 def gather(
-    out: Any,
-    inputs: Any,
-    layout: Any,
-    fill_words: Any,
-    spans: Any,
-    axes: Any,
+    out: tl.tensor,
+    inputs: tl.tuple,
+    layout: tl.tuple,
+    fill_words: tl.tuple,
+    spans: tl.tuple,
+    axes: tl.tuple,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
     WIDE: tl.constexpr,
@@ -150,11 +150,11 @@ def gather(
 
 @triton.jit
 def fold(
-    out: Any,
-    inputs: Any,
-    layout: Any,
-    axes: Any,
-    candidates: Any,
+    out: tl.tensor,
+    inputs: tl.tuple,
+    layout: tl.tuple,
+    axes: tl.tuple,
+    candidates: tl.tuple,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
     WIDE: tl.constexpr,
