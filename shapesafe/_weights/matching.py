@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,11 @@ from .inventory import BUFFER, ITEM, Slot
 from .options import Rename
 from .prefixes import Prefix, choose_prefix
 from .spellings import other_spellings, without_inner_wrappers
+
+# Whole words: `inv_scale`, `block_scale` and `scale_factor` hold "v", "k" and "act" by chance.
+_OF_ACTIVATIONS = frozenset(
+    {"act", "activation", "input", "inputs", "k", "kv", "output", "outputs", "prob", "q", "v"}
+)
 
 
 class Source(NamedTuple):
@@ -118,19 +124,22 @@ class Keys:
     def refuse_stray_scales(self, used: set[str], unused: list[str]) -> None:
         """A weight loaded without its scale is thousands of times too large."""
         offered = set(self.original.values())
-        suspects = [key for key in unused if "scale" in key and key in offered]
+        suspects = [key for key in unused if "scal" in key.lower() and key in offered]
         if not suspects:
             return
         entries = self.checkpoint.entries
-        unscaled = {
-            key.rpartition(".")[0]
-            for key in used
-            if entries[key].dtype.itemsize == 1
-            and entries[key].dtype.is_floating_point
-            and key not in self.checkpoint.scales
-        }
+        scaled: set[str] = set()
+        unscaled: set[str] = set()
+        for key in used:
+            if entries[key].dtype.itemsize == 1 and entries[key].dtype.is_floating_point:
+                (scaled if key in self.checkpoint.scales else unscaled).add(key.rpartition(".")[0])
         stray = [
-            key for key in suspects if scaled_key(key) in used or _may_scale_one_of(unscaled, key)
+            key
+            for key in suspects
+            if scaled_key(key) in used
+            or _may_scale_one_of(unscaled, key)
+            # A second factor, such as `weight_scale_2` or `weight_global_scale`.
+            or (_may_scale_one_of(scaled, key) and "weight" in key.rpartition(".")[2])
         ]
         if stray:
             raise MaterializeError(
@@ -144,9 +153,12 @@ class Keys:
 def _may_scale_one_of(modules: set[str], key: str) -> bool:
     """Whether `key` is a scale, in an unknown spelling, beside an fp8 weight of these modules."""
     module, _, leaf = key.rpartition(".")
-    of_activations = any(word in leaf for word in ("input", "output", "act", "k_sc", "v_sc"))
-    beside = module in modules or module.rpartition(".")[0] in modules
-    return beside and "scale" in leaf and not of_activations
+    words = set(re.findall("[a-z]+", leaf.lower()))
+    is_scale = any(word.endswith(("scale", "scales", "scaler", "scaling")) for word in words)
+    if module not in modules:  # Perhaps under a quantiser: `proj.input_quantizer._scale`.
+        module, _, owner = module.rpartition(".")
+        words.update(owner.split("_") if owner.endswith("quantizer") else ())
+    return module in modules and is_scale and not words & _OF_ACTIVATIONS
 
 
 def _renamed(keys: Any, rename: Rename | None) -> dict[str, str]:

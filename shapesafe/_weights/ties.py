@@ -23,11 +23,13 @@ def join_tied(modules: list[tuple[str, nn.Module]], slots: list[Slot]) -> list[S
     shadow = Shadow(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     owners = [(prefix, m, shadow.of(m)) for prefix, m in modules if type(m) in kinds]
     with torch_private.no_torch_function():
+        # By object too: transformers ties a head's bias, and then gives it new `data`.
         made_for = {
-            _memory_of(shadow.stand_ins[id(place.tensor)]): (slot, place.tensor)
+            key: (slot, place.tensor)
             for slot in slots
             for place in slot.places
-            if id(place.tensor) in shadow.stand_ins
+            if (made := shadow.stand_ins.get(id(place.tensor))) is not None
+            for key in (_memory_of(made), id(made))
         }
     # Held, so that no storage that a hook drops is freed and its address used again.
     storages = [made.untyped_storage() for made in shadow.stand_ins.values()]
@@ -40,9 +42,12 @@ def join_tied(modules: list[tuple[str, nn.Module]], slots: list[Slot]) -> list[S
     with torch_private.no_torch_function():
         for slot, place in [(each, place) for each in slots for place in each.places]:
             now = shadow.at(place)
-            if now is None or _memory_of(now) not in made_for:
+            if now is None:
                 continue
-            target, tensor = made_for[_memory_of(now)]
+            found = made_for.get(_memory_of(now)) or made_for.get(id(now))
+            if found is None:
+                continue
+            target, tensor = found
             if tensor is place.tensor:
                 continue
             kept, dropped = _final(merged, target), _final(merged, slot)

@@ -251,7 +251,9 @@ def test_a_module_used_twice_loads_under_either_name():
 )
 @pytest.mark.parametrize("dtype", [None, "checkpoint"])
 def test_scaled_fp8_is_multiplied_out(key, shape, dtype, tmp_path):
-    weight, scale = (torch.randn(256, 256) * 99).to(torch.float8_e4m3fn), torch.rand(shape) / 999
+    # Clamped, since older versions of torch turn what is out of range into NaN.
+    weight = (torch.randn(256, 256) * 99).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scale = torch.rand(shape) / 999
     model = built(on_meta, nn.Linear, 256, 256, bias=False)
     path = saved(tmp_path, under("model.", {"weight": weight, key: scale}))
     assert materialize(model, path, dtype=dtype).unused == []
@@ -269,13 +271,53 @@ def test_a_model_with_its_own_scale_gets_both_unchanged():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "key"), [(torch.float16, "weight_scale"), (torch.float8_e4m3fn, "w_scales")]
+    ("dtype", "key"),
+    [
+        (torch.float16, "weight_scale"),
+        *(
+            (torch.float8_e4m3fn, key)
+            for key in ("w_scales", "inv_scale", "block_scale", "scaling_factor", "weightScale")
+        ),
+    ],
 )
 def test_a_scale_that_nothing_consumed_is_refused(dtype, key):
     state = {"weight": torch.ones(2, 2).to(dtype), key: torch.tensor(0.5)}
     model = built(on_meta, nn.Linear, 2, 2, bias=False)
     assert key in str(refusal(model, state))
     materialize(model, state, rename=lambda name: None if name == key else name)
+
+
+@pytest.mark.parametrize("key", ["weight_scale_2", "weight_global_scale"])
+def test_a_second_factor_beside_a_scaled_weight_is_refused(key):
+    fp8, half = torch.ones(2, 2).to(torch.float8_e4m3fn), torch.tensor(0.5)
+    state = {"weight": fp8, "weight_scale": half, key: half}
+    assert key in str(refusal(built(on_meta, nn.Linear, 2, 2, bias=False), state))
+
+
+@pytest.mark.parametrize(
+    "key", ["scale_input", "act_scale", "k_scale", "input_quantizer._scale", "scaled_fp8"]
+)
+def test_a_key_that_scales_no_weight_is_only_unused(key):
+    state = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), key: torch.tensor(0.5)}
+    model = built(on_meta, nn.Linear, 2, 2, bias=False)
+    assert materialize(model, state).unused == [key]
+    assert_identical(model.weight, torch.ones(2, 2))
+
+
+def test_a_tie_holds_when_tie_weights_then_replaces_the_data():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias, self.decoder = nn.Parameter(torch.zeros(3)), nn.Linear(2, 3)
+
+        def tie_weights(self):
+            self.decoder.bias = self.bias
+            self.decoder.bias.data = nn.functional.pad(self.decoder.bias.data, (0, 0))
+
+    model, state = built(on_meta, Head), {"bias": torch.rand(3), "decoder.weight": torch.rand(3, 2)}
+    materialize(model, state)
+    assert model.decoder.bias is model.bias
+    assert_identical(model.bias, state["bias"])
 
 
 def test_the_scales_of_activations_and_of_other_components_are_harmless():
