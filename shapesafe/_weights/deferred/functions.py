@@ -102,6 +102,35 @@ def _read_values(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any
         return func(tensor, *args[1:], **kwargs)
 
 
+def _call_back(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`apply_` and `map_` call Python for each element, and so skip a meta tensor."""
+    with _Unrecorded():
+        tensor = args[0]
+        if tensor.is_meta:
+            make_live(tensor)
+        values = map_arguments(lambda t: value_of(t).detach(), Tensor, args)
+        func(*values, **kwargs)
+    return tensor
+
+
+def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A spec, as in `f"{rate:.2f}"`, is a number's; torch reads none from a meta tensor."""
+    tensor, spec = args
+    if spec and recorder.building and not tensor.dim():
+        return format(tensor.item(), spec)
+    return func(tensor, spec)
+
+
+def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`tensor_split` wants its positions on the CPU."""
+    if not (args and recorder.building):
+        return func(*args, **kwargs)
+    with _Unrecorded():
+        rest = map_arguments(value_of, Tensor, args[1:])
+        kwargs = {name: map_arguments(value_of, Tensor, v) for name, v in kwargs.items()}
+    return func(args[0], *rest, **kwargs)
+
+
 def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Torch would turn a list of indices into a meta tensor, and lose them."""
 
@@ -157,6 +186,12 @@ SPECIAL_CALLS: dict[Any, Call] = {
     Tensor.tolist: _read_values,
     Tensor.numpy: _read_values,
     Tensor.__array__: _read_values,
+    Tensor.apply_: _call_back,
+    Tensor.map_: _call_back,
+    Tensor.map2_: _call_back,
+    Tensor.__format__: _format,
+    Tensor.tensor_split: _split_at,
+    torch.tensor_split: _split_at,
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _index,
     Tensor.new_tensor: _from_data,

@@ -542,3 +542,22 @@ def test_seven_billion_parameters_need_no_memory_and_no_compiler(pytestconfig):
     assert int(count) > 7e9
     assert float(megabytes) < 100
     assert imported.strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.arange(3.0).apply_(lambda x: x + 1) * 2,
+        lambda: torch.arange(3.0).map_(torch.ones(3), max),
+        lambda: torch.arange(6).tensor_split(torch.tensor([2]))[1],
+        lambda: torch.tensor_split(torch.arange(6), tensor_indices_or_sections=torch.tensor(3))[1],
+        lambda: torch.tensor(float(f"{torch.ones(()) / 3:.2f}")),
+    ],
+    ids=["apply_", "map_", "tensor_split", "tensor_split by keyword", "format"],
+)
+def test_calls_that_read_values_above_the_dispatcher_get_them(make):
+    with deferred_init():
+        model = nn.Module()
+        model.table = make()
+    materialize(model)
+    assert_identical(model.table, make())
