@@ -13,6 +13,7 @@ from torch import nn
 
 from . import torch_private
 from .checkpoint import open_checkpoint
+from .checkpoint.text import some
 from .commit import Commit
 from .deferred import own_modes_lifted, steps_of
 from .deferred.history import now
@@ -77,7 +78,12 @@ def _prepare(
 ) -> Commit | None:
     """All that can be done without touching the model. The files are closed when it returns."""
     with torch_private.no_subclass_function():
-        slots = take_inventory(modules)
+        slots, outsiders = take_inventory(modules)
+    if outsiders:
+        report._notes.append(
+            f"not registered as submodules, so left on meta: {some(outsiders)}; materialize each "
+            "by itself"
+        )
     slots = join_tied(modules, slots)
     seeds, began = _hook_seeds(), now()
     with nullcontext() if source is None else open_checkpoint(source) as checkpoint:

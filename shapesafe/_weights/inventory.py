@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
-import types
-from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,16 +12,15 @@ from torch import Tensor, nn
 from . import torch_private
 from .deferred.history import is_dense
 from .errors import MaterializeError
+from .holdings import SCALARS, Holdings
 
 if TYPE_CHECKING:
     from .matching import Source
 
-# How a module holds a tensor. An item is inside a list, dict or dataclass.
+# How a module holds a tensor. An item is inside a container, object or closure.
 PARAMETER, BUFFER, UNSAVED_BUFFER, ATTRIBUTE, ITEM = range(5)
 # A slot's origin. A view shares another slot's memory; a derived one is computed from others.
 LOADED, KEPT, INITIALIZED, VIEW, DERIVED = "loaded", "kept", "initialized", "view", "derived"
-_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
-_MAX_NESTING = 6
 
 
 class Place(NamedTuple):
@@ -108,15 +104,19 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return found
 
 
-def take_inventory(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
-    """The slots of these modules, in the order of the state dict."""
+def take_inventory(modules: list[tuple[str, nn.Module]]) -> tuple[list[Slot], list[str]]:
+    """The slots of these modules, in the order of the state dict.
+
+    Also names the modules that they hold without registering them, and that will stay on meta.
+    """
+    held: list[tuple[str, nn.Module]] = []
     slots: list[Slot] = []
     by_tensor: dict[int, Slot] = {}
     by_storage: dict[int, Slot] = {}
     # For the few storages that have several tensors: each distinct view of them.
     shared: dict[int, dict[Any, Slot]] = {}
     dtensor = sharded_class()
-    for place in _places(modules):
+    for place in _places(modules, held):
         tensor = place.tensor
         slot = by_tensor.get(id(tensor))
         if slot is not None:
@@ -127,6 +127,11 @@ def take_inventory(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
             raise MaterializeError(
                 f"'{place.name}' belongs to a lazy module and has no shape yet. Give the layer "
                 "its sizes, or call the model once inside deferred_init."
+            )
+        if tensor.is_meta and isinstance(place.module, torch.jit.ScriptModule):
+            raise MaterializeError(
+                f"'{place.name}' is a meta tensor inside a TorchScript module, which would go on "
+                "using it. Call materialize before torch.jit.script."
             )
         slot = fresh = Slot(place, isinstance(tensor, dtensor))
         if tensor.layout is torch.strided and not is_wrapper(tensor):
@@ -142,7 +147,26 @@ def take_inventory(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
         by_tensor[id(tensor)] = slot
     for views in shared.values():
         _link_views(list(views.values()))
-    return slots
+    return slots, _left_on_meta(held, modules, by_tensor)
+
+
+def _left_on_meta(
+    held: list[tuple[str, nn.Module]], modules: list[tuple[str, nn.Module]], filled: dict[int, Slot]
+) -> list[str]:
+    seen = {id(module) for _, module in modules} if held else set()
+    names = []
+    for name, module in held:
+        if id(module) not in seen:
+            seen.add(id(module))
+            if any(t.is_meta and id(t) not in filled for t in _own_tensors(module)):
+                names.append(name)
+    return names
+
+
+def _own_tensors(model: nn.Module) -> Iterator[Tensor]:
+    for _, module in named_modules(model):
+        for table in torch_private.tables_of(module)[:2]:
+            yield from (tensor for tensor in table.values() if tensor is not None)
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -166,9 +190,12 @@ def _link_views(slots: list[Slot]) -> None:
                 slot.base = base
 
 
-def _places(modules: list[tuple[str, nn.Module]]) -> Iterator[Place]:
+def _places(
+    modules: list[tuple[str, nn.Module]], held: list[tuple[str, nn.Module]]
+) -> Iterator[Place]:
     # Items come last, so that a list of a module's own parameters gives them no new names.
     items: list[Place] = []
+    holdings = Holdings()
     for prefix, module in modules:
         parameters, buffers, _ = torch_private.tables_of(module)
         for leaf, tensor in parameters.items():
@@ -179,37 +206,16 @@ def _places(modules: list[tuple[str, nn.Module]]) -> Iterator[Place]:
                 kind = UNSAVED_BUFFER if leaf in torch_private.unsaved_buffers(module) else BUFFER
                 yield Place(prefix + leaf, module, leaf, kind, tensor)
         for leaf, value in vars(module).items():
-            if leaf in torch_private.MODULE_FIELDS or type(value) in _SCALARS:
+            if leaf in torch_private.MODULE_FIELDS or type(value) in SCALARS:
                 continue
             if isinstance(value, Tensor):
                 yield Place(prefix + leaf, module, leaf, ATTRIBUTE, value)
+            elif isinstance(value, nn.Module):
+                held.append((prefix + leaf, value))
             elif leaf not in torch_private.RNN_CACHES:
-                for path, tensor in _meta_items(value, set(), _MAX_NESTING):
-                    items.append(Place(prefix + leaf + path, module, leaf, ITEM, tensor))
+                for path, item in holdings.under(value):
+                    if isinstance(item, Tensor):
+                        items.append(Place(prefix + leaf + path, module, leaf, ITEM, item))
+                    else:
+                        held.append((prefix + leaf + path, item))
     yield from items
-
-
-def _meta_items(value: Any, seen: set[int], depth: int) -> list[tuple[str, Tensor]]:
-    """The meta tensors in a container. Real ones are left where their owner put them."""
-    pairs: Any
-    if isinstance(value, (list, tuple, deque)):
-        pairs = enumerate(value)
-    elif isinstance(value, dict):
-        pairs = value.items()
-    elif isinstance(value, types.SimpleNamespace) or (
-        dataclasses.is_dataclass(type(value)) and not isinstance(value, nn.Module)
-    ):
-        pairs = getattr(value, "__dict__", {}).items()
-    else:
-        return []
-    found = []
-    for key, item in pairs:
-        if type(item) in _SCALARS:
-            continue
-        if isinstance(item, Tensor):
-            if item.is_meta:
-                found.append((f".{key}", item))
-        elif depth and id(item) not in seen:
-            seen.add(id(item))
-            found += [(f".{key}{path}", t) for path, t in _meta_items(item, seen, depth - 1)]
-    return found
