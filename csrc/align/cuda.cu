@@ -49,7 +49,7 @@ void launch_all(const Plan& plan, void* out, const void* const* inputs, uintptr_
     made.piece_chunks = static_cast<Index>(chunks);
     made.by_piece_chunks = Divisor<Index>::of(made.piece_chunks);
     made.threads = static_cast<Index>(chunks * (whole ? 1 : plan.total / plan.period));
-    launch<Body>(made, made.threads, stream);
+    launch<Body, sizeof(Index) == 8 ? 2 : 0>(made, made.threads, stream);
   }
 }
 

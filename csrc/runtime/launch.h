@@ -41,23 +41,24 @@ SHAPESAFE_HD void store_chunk(void* aligned, const Chunk<T>& chunk) {
 }
 
 #ifdef __CUDACC__
-// Four blocks allow 64 registers. Left to choose, ptxas spills a few to fit a fifth.
-template <typename Body, typename Plan>
-__global__ void __launch_bounds__(kBlockThreads, 4) kernel(const __grid_constant__ Plan plan) {
+template <typename Body, int kLeastBlocks, typename Plan>
+__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
+    kernel(const __grid_constant__ Plan plan) {
   Body::run(plan, int64_t{blockIdx.x} * kBlockThreads + threadIdx.x);
 }
 #endif
 
 // Runs `Body::run(plan, thread)` on at least `threads` threads: the last block has spare ones.
 // The caller has entered the device. Nothing here allocates, copies or waits.
-template <typename Body, typename Plan>
+// `kLeastBlocks` of 0 lets ptxas choose the registers, and it may spill to fit one more block.
+template <typename Body, int kLeastBlocks = 0, typename Plan>
 void launch(const Plan& plan, int64_t threads, [[maybe_unused]] uintptr_t stream) {
   static_assert(sizeof(Plan) <= 4096, "a kernel's arguments must fit in 4 KB");
   const int64_t blocks = ceil_div<int64_t>(threads, kBlockThreads);
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::length_error("the output is too large for one launch");
 #ifdef __CUDACC__
-  kernel<Body, Plan>
+  kernel<Body, kLeastBlocks, Plan>
       <<<static_cast<unsigned>(blocks), kBlockThreads, 0, reinterpret_cast<cudaStream_t>(stream)>>>(
           plan);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {

@@ -87,11 +87,12 @@ def _plan_cat(
     """The plan, and whether the operands can be read as they are."""
     operands, dtype, ready = _combine(signatures)
     # torch.cat passes over operands of shape (0,), whatever the others' rank.
-    shapes = tuple(operand.shape for operand in operands if operand.shape != (0,))
+    places = tuple(i for i, operand in enumerate(operands) if operand.shape != (0,))
+    shapes = tuple(operands[i].shape for i in places)
     if not shapes or not -len(shapes[0]) <= dim < len(shapes[0]) or () in shapes:
         return None, ready  # torch.cat has its own errors for these.
     dim %= len(shapes[0])
-    mended = aligned_shapes(Request("cat", shapes, dim, like, options))
+    mended = aligned_shapes(Request("cat", shapes, dim, like, options, places))
     rule = _rule_for(options.rule, dtype)
     if tuple(mended) == shapes:
         return None, ready

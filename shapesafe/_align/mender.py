@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
 from . import api
 from .target import is_one
@@ -22,6 +23,7 @@ _ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
 _IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__)
 _JOINS = frozenset([*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS])
 
+_PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
@@ -44,7 +46,10 @@ class Mender(TorchFunctionMode):
     ) -> Any:
         if func in _JOINS:
             mend = _mend_list if func in _CATS or func is torch.stack else _mend_sum
-            result = mend(self.settings, func, args, kwargs or {})
+            try:
+                result = mend(self.settings, func, args, kwargs or {})
+            except ShapeError as error:
+                raise ShapeError(f"{error}\n{_PATCHED_CURE}") from None
             if result is not None:
                 return result
         return func(*args, **kwargs) if kwargs else func(*args)
@@ -55,7 +60,7 @@ def _mend_list(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any])
     tensors = args[0] if args else kwargs["tensors"]
     dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
     stacks = func is torch.stack
-    if not isinstance(dim, int) or any(x.is_nested for x in tensors):
+    if not isinstance(dim, int) or not all(map(_is_dense, tensors)):
         return None
     shapes = [x.shape for x in tensors if stacks or x.dim() != 1]
     rank = len(shapes[0]) if shapes else 0
@@ -74,7 +79,7 @@ def _mend_list(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any])
 def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """A sum of two feature maps. Anything else that torch refuses is a bug, and stays one."""
     operands = [*args, *[kwargs[name] for name in ("input", "other") if name in kwargs]]
-    if len(operands) != 2 or not all(isinstance(x, Tensor) and not x.is_nested for x in operands):
+    if len(operands) != 2 or not all(map(_is_dense, operands)):
         return None
     a, b = operands
     shapes = [a.shape, b.shape]
@@ -84,10 +89,12 @@ def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) 
     for axis, (n, m) in enumerate(zip(*shapes, strict=True)):
         if is_one(n) != is_one(m) or (axis not in changing and known(n != m)):
             return None
+        if not is_one(n) and any(known(x.stride(axis) == 0) for x in operands):
+            return None  # An expanded mask is a broadcast one too.
     rest = {name: value for name, value in kwargs.items() if name not in ("input", "other")}
     options = settings.options
     if func in _IN_PLACE_ADDS:  # The destination is the target, whichever size is odd.
-        if options.get("like") is None and options.get("size") is None:
+        if options.get("size") is None:
             options = {**options, "tolerance": 1 if options.get("tolerance") != 0 else 0}
         result = func(a, api.align(b, **{**options, "like": a, "size": None})[0], **rest)
     elif rest:
@@ -96,6 +103,10 @@ def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) 
         result = api.add(a, b, **options)
     _warn(settings, "+", shapes, result)
     return result
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested and x.layout == torch.strided
 
 
 def _should_mend(settings: Settings, shapes: Sequence[Sequence[Any]], joined: int | None) -> bool:

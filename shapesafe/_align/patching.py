@@ -53,7 +53,10 @@ def patch(model: Model, **options: Any) -> Model:
         raise TypeError("A TorchScript model runs no Python to patch. Patch it, then trace it.")
     for name in options.keys() - _OPTIONS.keys():
         raise TypeError(f"patch() has no option {name!r}. It takes {', '.join(_OPTIONS)}.")
-    settings = Settings(options, parse_options(**(_OPTIONS | options)).dims, set())
+    parsed = parse_options(**(_OPTIONS | options))
+    if options.get("like") is not None or parsed.size not in (None, "min", "max"):
+        raise ValueError('One size cannot suit every join of a model. Pass size="min" or "max".')
+    settings = Settings(options, parsed.dims, set())
     # Every module enters the mode itself, since checkpointing calls it again during backward.
     classes = [(module, _patched_class(module)) for module in model.modules()]
     for module, patched in classes:
@@ -85,10 +88,13 @@ def _patched_class(module: nn.Module) -> type | None:
         return original
     if isinstance(module, torch.jit.ScriptModule):
         return None
-    if (getattr(original.forward, "__module__", None) or "").startswith("torch."):
-        return _subclass(original, "suspend") if isinstance(module, _FUSED) else None
-    # A forward in the instance, as accelerate's hooks set, would hide the subclass's.
-    return _subclass(original, "__call__" if "forward" in module.__dict__ else "forward")
+    # The subclass's forward would be hidden by one in the instance, as accelerate's hooks set.
+    if "forward" in module.__dict__ and not isinstance(module, _FUSED):
+        return _subclass(original, "__call__")
+    for method in ("forward", "__call__"):
+        if not (getattr(getattr(original, method), "__module__", None) or "").startswith("torch."):
+            return _subclass(original, method)
+    return _subclass(original, "suspend") if isinstance(module, _FUSED) else None
 
 
 def _subclass(original: type, kind: str) -> type:

@@ -1,5 +1,6 @@
 """Crops, pads and resizes with ordinary torch operations, for any tensor and under any tracer."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def source_indices(old: Any, new: Any, rule: Rule, device: torch.device) -> Tens
     zero = torch.zeros((), dtype=torch.int64, device=device)
     if rule.mode == "nearest":
         # In float32, as F.interpolate: exact arithmetic picks other elements for 26 to 22.
-        return torch.minimum((index.float() * (old / new)).long(), zero + (old - 1))
+        return torch.minimum((index.float() * nearest_scale(old, new)).long(), zero + (old - 1))
     if rule.anchor == "center":
         index = index - torch.div(zero + (new - old), 2, rounding_mode="trunc")
     elif rule.anchor == "end":
@@ -48,6 +49,13 @@ def source_indices(old: Any, new: Any, rule: Rule, device: torch.device) -> Tens
         phase = index.abs() % period
         return torch.minimum(phase, period - phase)
     return index if rule.mode == "constant" else _clamp(index, old)
+
+
+def nearest_scale(old: Any, new: Any) -> Any:
+    """`old / new`, with each size rounded to float32 first, which matters only past 2^24."""
+    if known(old + new > 1 << 24):
+        old, new = struct.unpack("2f", struct.pack("2f", old, new))
+    return old / new
 
 
 def _remap_axis(x: Tensor, axis: int, new: Any, rule: Rule) -> Tensor:

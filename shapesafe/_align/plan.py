@@ -108,6 +108,8 @@ class Plan:
         return self.op == "copy" or self.dtype in FLOATS
 
     def fill_bytes(self) -> bytes:
+        if self.rule.mode != "constant":
+            return bytes(self.dtype.itemsize)
         one = torch.full((1,), self.rule.value, dtype=self.dtype, device="cpu")
         return bytes(one.view(torch.uint8).tolist())
 

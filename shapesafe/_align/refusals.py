@@ -36,19 +36,19 @@ def fixed_axis(
     allow = f"dims={wanted[0] if len(wanted) == 1 else tuple(wanted)}"
     if gap > 1 and not request.has_target():
         allow += " and like=<the tensor with the right size>"
-    on_time = request.dim == rank - 1 and axis == rank - 2
+    on_time = {request.dim, axis} == {rank - 2, rank - 1}
     if on_time and rank <= 3 and sorted([a[axis], b[axis]]) == [1, 2]:
         cause = (
             "The channels differ, as when mono and stereo audio are joined on time. Mix the stereo "
             "down with mean(), or repeat the mono with expand()."
         )
-    elif axis == 0 and rank == 3 and request.dim == 1 and _looks_like_images(a, b):
-        cause = f"Axis 0 should be the batch, but these look like channels. {_NO_BATCH_AXIS}"
     elif axis == 0 and rank > 1:
         cause = (
             "The batch sizes differ, which is no matter of rounding. Look for a short last batch, "
             "a hard-coded batch size, or a tensor that was not repeated for each sample."
         )
+        if rank == 3 and request.dim == 1:
+            cause += f" Or these are (C, H, W), and axis 0 holds channels. {_NO_BATCH_AXIS}"
     elif axis == 1 and rank >= 4:
         cause = (
             "The channels differ, which is no matter of rounding. Check the layers' widths, and "
@@ -76,7 +76,7 @@ def past_rounding(request: "Request", a: "Shape", b: "Shape", axis: int) -> Shap
             "too little or too much padding does this, as valid convolutions do.\n"
             "To crop or pad on purpose, pass like=<the tensor with the right size>."
         )
-    return ShapeError(f"{_seen(request, a, b, axis)}\n{why}")
+    return ShapeError(f"{_seen(request, a, b, axis)}\n{_if_tokens(request)}{why}")
 
 
 def past_tolerance(
@@ -96,7 +96,7 @@ def past_tolerance(
     else:
         why = "So large a change is more often a bug than a border."
     cure = f"To crop or pad that far, pass tolerance={abs(size - target)}, or math.inf."
-    return ShapeError(f"{seen}\n{why}\n{cure}")
+    return ShapeError(f"{seen}\n{_if_tokens(request)}{why}\n{cure}")
 
 
 def empty_operand(request: "Request", shape: "Shape") -> ShapeError:
@@ -151,15 +151,19 @@ def _seen(request: "Request", a: "Shape", b: "Shape", axis: int) -> str:
     opening = _opening(request, a[axis], b[axis], axis)
     seen = f"{opening} Got {_show(a)} and {_show(b)}: axis {axis} is {a[axis]} against {b[axis]}."
     if len(request.shapes) > 2 and b is not request.like:
-        numbers = [[shape is x for shape in request.shapes].index(True) for x in (a, b)]
+        places = request.places or range(len(request.shapes))
+        numbers = [places[[shape is x for shape in request.shapes].index(True)] for x in (a, b)]
         seen += f" They are tensors {numbers[0]} and {numbers[1]} of the list."
     return seen
 
 
-def _looks_like_images(a: "Shape", b: "Shape") -> bool:
-    """(C, H, W) twice: about one height and width, and channels in a whole ratio."""
-    fewer, more = min(a[0], b[0]), max(a[0], b[0])
-    return fewer > 1 and more % fewer == 0 and abs(a[1] - b[1]) <= 1 and abs(a[2] - b[2]) <= 1
+def _if_tokens(request: "Request") -> str:
+    if len(request.shapes[0]) != 3 or request.options.dims is not None:
+        return ""
+    return (
+        "If these are (B, T, C), their feature widths differ: project one with a Linear, and do "
+        "not crop. What follows is for (B, C, T).\n"
+    )
 
 
 def _is_wrong_level(a: Any, b: Any) -> bool:

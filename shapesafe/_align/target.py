@@ -26,6 +26,7 @@ class Request(NamedTuple):
     dim: int | None  # The axis of a cat, not negative.
     like: Shape | None
     options: Options
+    places: tuple[int, ...] = ()  # In the caller's list, where a cat has passed over some.
 
     def has_target(self) -> bool:
         options = self.options

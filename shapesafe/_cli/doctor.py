@@ -5,7 +5,7 @@ import torch
 from .._align.kernels import KERNEL as ALIGN
 from .._masks.kernels import KERNEL as SPAN
 from .._runtime import extension
-from .._runtime.backends import BACKENDS, why_unavailable
+from .._runtime.backends import BACKENDS, forced_backend, why_unavailable
 from .._weights.kernels import KERNEL as CONVERT
 from . import machine
 
@@ -28,7 +28,13 @@ def run() -> int:
                 healthy &= passed
                 print(f"  {backend:12} {verdict}")
     if not healthy:
-        print("\nA backend failed. Until that is mended, set SHAPESAFE_BACKEND=torch.")
+        print("\nA backend failed. On a GPU the next one runs in its place. On the CPU, rebuild")
+        print("shapesafe, and until then set SHAPESAFE_BACKEND=torch.")
+    if forced := forced_backend.get():
+        reasons = [why_unavailable(forced, device) for device in [torch.device("cpu"), *gpus]]
+        verdict = f"cannot run: {reasons[-1]}" if all(reasons) else "is forced on every call"
+        print(f"\nSHAPESAFE_BACKEND is {forced!r}, which {verdict}.")
+        healthy &= not all(reasons)
     return 0 if healthy else 1
 
 

@@ -1,6 +1,7 @@
 """Parses the command line, and turns bad input into one line and a non-zero exit."""
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -20,7 +21,10 @@ def _shape(text: str) -> tuple[int, ...]:
     parts = text.lower().replace(",", "x").split("x")
     if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 2x64x61x61")
-    return tuple(map(int, parts))
+    shape = tuple(map(int, parts))
+    if math.prod(shape) > 1 << 40 or (len(shape) == 2 and shape[0] * shape[1] ** 2 > 1 << 50):
+        raise argparse.ArgumentTypeError("that shape is larger than any memory")
+    return shape
 
 
 def _parser() -> argparse.ArgumentParser:

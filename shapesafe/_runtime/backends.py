@@ -1,5 +1,6 @@
 """Which backends a device has, and which one the user has forced."""
 
+import functools
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -47,13 +48,33 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
     if device.type == "cuda" and not torch.cuda.is_available():
         return "torch sees no GPU. Check the driver, and that torch is a CUDA build"
     if backend == "triton":
-        return None if importlib.util.find_spec("triton") else "Triton is missing. Install triton"
+        return _why_no_triton()
     if extension.module is None:
         cure = _REINSTALL.format("a C++ compiler")
         return f"the native extension did not load ({extension.load_error}). {cure}"
     if backend == "cuda" and (torch.version.hip or not extension.module.has_cuda):
         return f"the extension was built without CUDA. {_REINSTALL.format('nvcc')}"
     return None
+
+
+def _why_no_triton() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is missing. Install triton"
+    version = _triton_version()
+    if version and tuple(map(int, version.split(".")[:2])) < (3, 6):
+        return f"it needs Triton 3.6 or later, and this is {version}. Upgrade torch"
+    return None
+
+
+@functools.cache
+def _triton_version() -> str | None:
+    """None if another distribution provides it. The self-check then decides."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
@@ -79,9 +100,12 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}.")
-    reasons = [why_unavailable(name, resolve_device(kind)) for kind in ("cpu", "cuda")]
-    if all(reasons):
-        raise RuntimeError(f"The {name} backend is unavailable: {reasons[name != 'cpu']}.")
+    # The GPU is not named by its index, since asking for that would initialise CUDA.
+    reason = why_unavailable(name, torch.device("cpu"))
+    if reason and name != "cpu":
+        reason = why_unavailable(name, torch.device("cuda"))
+    if reason:
+        raise RuntimeError(f"The {name} backend is unavailable: {reason}.")
     token = forced_backend.set(name)
     try:
         yield

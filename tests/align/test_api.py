@@ -92,6 +92,13 @@ def test_nearest_picks_the_elements_that_interpolate_does(backend, make, old, ne
     assert_identical(result, torch.cat([F.interpolate(low, size=(new, new)), skip], 1))
 
 
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+def test_nearest_rounds_a_huge_size_as_interpolate_does(name):
+    x = torch.arange(2**24 + 3, dtype=torch.int32).view(torch.float32)[None, None]
+    with shapesafe.use_backend(name):
+        assert_identical(fit(x, 100_003, resize="nearest"), F.interpolate(x, size=100_003))
+
+
 def test_fit_to_a_multiple_is_undone_by_fit_to_the_input(make):
     x = make(1, 3, 50, 64)
     for anchor in ("start", "center", "end"):

@@ -107,6 +107,23 @@ def test_real_bugs_still_fail(call, a, b):
         patch(Calls(call))(rand(*a), rand(*b))
 
 
+def test_an_expanded_mask_of_the_wrong_width_still_fails():
+    with pytest.raises(RuntimeError, match="must match"):
+        patch(Calls(torch.add))(rand(2, 8, 9, 9), rand(2, 1, 1, 8).expand(2, 8, 9, 8))
+
+
+def test_a_refusal_names_a_cure_that_a_patched_model_can_take():
+    model, wide = Join(), rand(2, 3, 7, 7)
+    with pytest.raises(ShapeError, match=r'patch\(\), with size="min"'):
+        patch(model)(wide, SKIP)
+    assert patch(model, size="min")(wide, SKIP).shape == (2, 6, 5, 5)
+
+
+def test_fx_can_still_trace_it():
+    traced = torch.fx.symbolic_trace(patch(Join()))
+    assert_identical(traced(SKIP, SKIP), Join()(SKIP, SKIP))
+
+
 def test_a_call_that_torch_accepts_is_left_alone():
     a, b = rand(2, 3, 2, 2), rand(2, 3, 1, 1)
     with warnings.catch_warnings():
@@ -167,7 +184,11 @@ def test_unpatch_restores_the_model_and_the_keys_never_change():
 
 def test_bad_options_leave_the_model_unpatched():
     model = Join()
-    for options, error in [({"fil": 0}, TypeError), ({"tolerance": 2}, ValueError)]:
+    for options, error in [
+        ({"fil": 0}, TypeError),
+        ({"tolerance": 2}, ValueError),
+        ({"size": 9}, ValueError),
+    ]:
         with pytest.raises(error):
             patch(model, **options)
     assert type(model) is Join

@@ -29,6 +29,10 @@ def ones(*shapes):
         ((4, 4, 8, 8), (3, 4, 8, 8), 1, "batch sizes differ"),
         ((2, 4, 8, 8), (2, 3, 8, 8), 0, "channels differ"),
         ((1, 160), (2, 200), 1, "mono and stereo"),
+        ((160, 1), (200, 2), 0, "mono and stereo"),
+        ((32, 64, 100), (16, 64, 100), 1, "batch sizes differ"),
+        ((96, 16, 20), (64, 15, 20), 1, "no batch axis"),
+        ((2, 5, 768), (2, 77, 1024), 1, "feature widths differ"),
         ((4, 2, 160), (4, 1, 160), -1, "mono and stereo"),
         ((128, 16, 16), (64, 15, 15), 1, "no batch axis"),
         ((8, 16, 16), (8, 15, 15), 0, r"no batch axis.*dims=\(1, 2\)"),
@@ -60,8 +64,8 @@ def test_the_default_tolerance_is_a_third_of_the_larger_size():
 
 
 def test_gaps_of_one_do_not_add_up():
-    with pytest.raises(ShapeError, match=r"(?s)14 against 16.*tensors 0 and 2"):
-        cat(ones((1, 1, 14), (1, 1, 15), (1, 1, 16)), 1)
+    with pytest.raises(ShapeError, match=r"(?s)14 against 16.*tensors 1 and 3"):
+        cat(ones((0,), (1, 1, 14), (1, 1, 15), (1, 1, 16)), 1)
 
 
 @pytest.mark.parametrize(

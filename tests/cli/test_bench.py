@@ -35,6 +35,11 @@ def test_the_speedup_is_against_the_fastest_peer():
     assert result.speedup(result.timings[0]) == 2
 
 
+def test_a_gpu_call_is_no_faster_than_its_host_time():
+    ours, peer = Timing.of("cuda", "ours", [1e-6], host=2e-5), Timing.of("p", "peer", [4e-6], 1e-5)
+    assert Result("align", "tiny", "crop", 0, [ours, peer]).speedup(ours) == 0.5
+
+
 def test_a_wrong_result_or_a_backend_that_did_not_run_is_never_timed():
     x = torch.ones(3)
     with pytest.raises(WrongResult, match="cpu gave a wrong result"):
@@ -163,6 +168,7 @@ def test_a_damaged_file_gets_one_clear_line(tmp_path, capsys, damage, words):
         "bench --device cuda:99",
         "bench align --shape 4x4",
         "bench align --shape wide",
+        "bench align --shape 1x1x99999999999999999999",
         "bench --shape 1x1x9",
         "bench --json no/such/folder/run.json",
         "bench --plot plot.gif",

@@ -118,6 +118,20 @@ def test_forcing_is_scoped_and_checked():
         shapesafe.fit(torch.ones(3), 4)
 
 
+def test_forcing_a_backend_does_not_initialise_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", raises(AssertionError("initialised")))
+    with shapesafe.use_backend("cpu"):
+        assert shapesafe.fit(torch.ones(1), 2).tolist() == [1, 0]
+
+
+def test_an_old_triton_is_unavailable(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(backends, "_triton_version", lambda: "3.2.0")
+    assert "Upgrade" in backends.why_unavailable("triton", GPU)
+
+
 def test_the_environment_forces_a_backend():
     code = (
         "import torch, shapesafe; from shapesafe._runtime.kernel import launches; "

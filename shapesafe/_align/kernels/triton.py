@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..plain import most_copies
+from ..plain import most_copies, nearest_scale
 from ..plan import Axis, Plan, Source
 from . import reference, triton_device
 
@@ -87,7 +87,8 @@ def _gather(plan: Plan, sources: Sequence[Source], constants: dict[str, Any]) ->
 
 def _axis_words(axis: Axis, plan: Plan) -> tuple[int, ...]:
     old, new = axis.source_size, axis.size
-    (scale,) = struct.unpack("i", struct.pack("f", new / old if plan.op == "fold" else old / new))
+    ratio = nearest_scale(new, old) if plan.op == "fold" else nearest_scale(old, new)
+    (scale,) = struct.unpack("i", struct.pack("f", ratio))
     return _words(new, *_divisor(new), old, axis.source_stride, axis.shift, scale)
 
 

@@ -34,6 +34,11 @@ class Timing:
     host: float | None = None  # On a GPU, the seconds until the call returns.
     peak_bytes: int | None = None
 
+    @property
+    def pace(self) -> float:
+        """The seconds a call in a loop of them: on a GPU, the slower of the device and the host."""
+        return max(self.median, self.host or 0)
+
     @classmethod
     def of(
         cls,
@@ -75,7 +80,7 @@ class Result:
 
     def speedup(self, ours: Timing) -> float | None:
         peers = self.with_role("peer")
-        return min(peer.median for peer in peers) / ours.median if peers else None
+        return min(peer.pace for peer in peers) / ours.pace if peers else None
 
     def share_of_limit(self, ours: Timing) -> float | None:
         limits = self.with_role("limit")

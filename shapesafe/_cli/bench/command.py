@@ -15,8 +15,10 @@ from rich.progress import Progress
 from ..._runtime.backends import resolve_device
 from .. import machine
 from . import compare, stored, table
-from .case import Case, Result, Settings
+from .case import Case, Result, Settings, WrongResult
 from .memory import free_bytes
+
+FAILED = "failed:"
 
 
 def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
@@ -42,7 +44,7 @@ def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
         from . import plot
 
         plot.draw(finished, Path(arguments.plot))
-    return 0
+    return int(any((result.skipped or "").startswith(FAILED) for result in finished.results))
 
 
 def measure(cases: Iterable[tuple[str, Case]], settings: Settings) -> stored.Run:
@@ -69,6 +71,10 @@ def _measure_case(suite: str, case: Case, device: torch.device) -> Result:
         return Result(*heading, case.measure())
     except (torch.OutOfMemoryError, MemoryError):
         return Result(*heading, skipped="ran out of memory")
+    except WrongResult:
+        raise
+    except (OSError, RuntimeError) as error:  # One peer that cannot run must not cost the run.
+        return Result(*heading, skipped=f"{FAILED} {str(error).strip().partition(chr(10))[0]}")
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:

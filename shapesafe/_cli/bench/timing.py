@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 from ..._runtime.backends import available_backends, use_backend
 from ..._runtime.kernel import launches
+from ..doctor import KERNELS
 from .case import Settings, Timing, WrongResult
 from .memory import peak_bytes
 
@@ -45,6 +46,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
+def working_backends(device: torch.device) -> list[str]:
+    """Best first, without Triton's interpreter, or a GPU backend that fails its self-check."""
+    if device.type == "cpu":
+        return [name for name in available_backends(device) if name != "triton"]
+    for name in available_backends(device):
+        with use_backend(name), suppress(RuntimeError):
+            for kernel in KERNELS:
+                kernel.backend(device)
+    return available_backends(device)
+
+
 def race(
     settings: Settings,
     ours: Call,
@@ -62,7 +74,7 @@ def race(
     `launches_kernel=False`, `ours` runs on the best backend alone, and need not reach it.
     """
     device = settings.device
-    backends = [b for b in available_backends(device) if b != "triton" or device.type != "cpu"]
+    backends = working_backends(device)
     contenders = [
         *(_Contender(b, "ours", ours) for b in (backends if launches_kernel else backends[:1])),
         *(_Contender(name, "peer", call) for name, call in peers.items()),
@@ -145,19 +157,26 @@ class _GpuClock:
     measure the device's time, and the host's is taken apart.
     """
 
-    _MOST_CALLS = 10
+    _MOST_CALLS, _MOST_EVICTIONS = 10, 200
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)  # Four L2s.
+        self._eviction_seconds = math.inf
+        self(self._evictor.sum, 1)
+        self._eviction_seconds = self(self._evictor.sum, 3)[0]
 
     def __call__(self, call: Call, count: int) -> tuple[float, float]:
         events, host = [], 0.0
         with torch.cuda.device(self._device):
+            lead = _cpu_clock(call, 1)[0]
+            evictions = min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
             for _ in range(min(count, self._MOST_CALLS)):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                self._evictor.sum()  # Reading leaves no dirty lines for the call to write back.
+                torch.cuda.synchronize()
+                for _ in range(evictions):
+                    self._evictor.sum()  # Reading leaves no dirty lines to write back.
                 start.record()
                 began = time.perf_counter()
                 call()

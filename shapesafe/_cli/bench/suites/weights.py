@@ -22,12 +22,12 @@ from functools import partial
 import torch
 from safetensors.torch import load_file
 
-from ...._runtime.backends import available_backends
 from ..case import Case, Settings, Timing, WrongResult
 from ..loads import loaders, probe
 from ..loads.loaders import Load, Loader
 from ..loads.models import Model, write_checkpoint
 from ..loads.server import Server
+from ..timing import working_backends
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -95,7 +95,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     if sys.platform != "linux":
         raise RuntimeError("The weights benchmark needs Linux, to see what a load maps and holds.")
     workshop, device = _Workshop(), settings.device
-    backends = [b for b in available_backends(device) if b != "triton" or device.type != "cpu"]
+    backends = working_backends(device)
     best = backends[0]
     ours = _Contender(best, "ours", loaders.deferred, best)
     from_meta = _Contender(f"{best}, meta model", "ours", loaders.meta, best)
