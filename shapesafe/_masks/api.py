@@ -1,5 +1,7 @@
 """The functions that make masks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ from .attention import AttentionMask
 from .bounds import as_keep, spans_of_keep
 from .dense import build_dense
 from .placement import admit
-from .plan import MOST_LISTED, PAD_RIGHT, Column, ListedRows, Pattern, Rows
+from .plan import MOST_LISTED, PAD_RIGHT, ListedRows, Pattern, Rows
 
 
 def length_mask(
@@ -175,22 +177,28 @@ def _resolve_spans(
             elif lengths.is_cuda and not lengths.is_neg():
                 return (lengths, 0, 0, 0), None, count, size, device, True
 
-    batch = None
+    batch = 1
     if lengths is not None:
         lengths = as_integers(lengths, "lengths")
         batch = lengths.shape[0]
     elif like is not None and (batch_axis := axes_of(like, dim)[0]) is not None:
         batch = like.shape[batch_axis]
     width = resolve_width(size, like, dim, batch, q_size)
-    columns: list[Column] = []
-    for value, name in (start, "start"), (q_start, "q_start"), (prefix_length, "prefix_length"):
-        column = 0 if value is None else as_column(value, name, batch)
-        if batch is None and isinstance(column, Tensor):
-            batch = column.shape[0]
-        columns.append(column)
+    given = (start, "start"), (q_start, "q_start"), (prefix_length, "prefix_length")
+    if lengths is None and known(batch == 1):
+        batch = _batch_of_columns(given)
+    columns = [0 if value is None else as_column(value, name, batch) for value, name in given]
     real = width if lengths is None else lengths
     rows, device, plain = admit((real, columns[0], columns[1], columns[2]), width, like)
-    return rows, None, 1 if batch is None else batch, width, device, plain
+    return rows, None, batch, width, device, plain
+
+
+def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
+    """The size of the first column that has a value for each row. A scalar fits any batch."""
+    for value, name in given:
+        if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0):
+            return as_integers(value, name).shape[0]
+    return 1
 
 
 def _check_prefix_is_possible(causal: bool, pattern: Pattern) -> None:

@@ -20,6 +20,9 @@ INTEGER_DTYPES = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
 )
 
+# torch.tensor would wait for a GPU to read the first, and is slow on the others or refuses them.
+_STACKED = (Tensor, numpy.ndarray, numpy.uint64)
+
 _WRONG_RANK = {
     "lengths": "one for each sequence. If this is a tokenizer's 0/1 mask, pass it as "
     "attention_mask(keep=mask), or pass mask.sum(1) as the lengths. Write one length as [n]",
@@ -60,6 +63,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, numpy.ndarray):
         if torch.compiler.is_dynamo_compiling():
             return torch.as_tensor(values)
+        if values.dtype.kind in "OSU":  # As a data frame's column may be.
+            return as_tensor(values.tolist(), name)
         # The copy also mends what torch refuses: negative strides, another byte order, read-only.
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     if not isinstance(values, list | tuple | range):
@@ -67,8 +72,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if len(values) == 0:
         return torch.zeros(0, dtype=torch.int64, device="cpu")
     try:
-        if any(isinstance(value, Tensor) for value in values):  # Reading them would wait for a GPU.
-            return torch.stack([torch.as_tensor(value) for value in values])
+        if any(isinstance(value, _STACKED) for value in values):
+            return torch.stack([_as_element(value, name) for value in values])
         tensor = torch.tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         cure = "Pad short rows with zeros." if name == "doc_lengths" else ""
@@ -76,6 +81,12 @@ def as_tensor(values: Any, name: str) -> Tensor:
             f"{name} is not a regular array of numbers ({error}). {cure}".strip()
         ) from None
     return tensor.long() if known(tensor.numel() == 0) else tensor
+
+
+def _as_element(value: Any, name: str) -> Tensor:
+    if isinstance(value, numpy.ndarray):
+        return as_tensor(value, name)
+    return torch.as_tensor(int(value) if isinstance(value, numpy.uint64) else value)
 
 
 def as_integers(values: Any, name: str, rank: int = 1) -> Tensor:
@@ -96,17 +107,17 @@ def as_integers(values: Any, name: str, rank: int = 1) -> Tensor:
     return values
 
 
-def as_column(value: Any, name: str, batch: int | None) -> Column:
-    """An int, or one for each row. With no `batch`, any number of rows will do."""
+def as_column(value: Any, name: str, batch: int) -> Column:
+    """An int, or one for each row."""
     if isinstance(value, numpy.ndarray) and value.ndim == 0:
         value = as_tensor(value, name)
     if isinstance(value, Tensor) and value.ndim == 0:
-        return as_integers(value[None], name).expand(1 if batch is None else batch)
+        return as_integers(value[None], name).expand(batch)
     if not isinstance(value, Tensor | numpy.ndarray | list | tuple | range):
         value = as_int(value, name, least=None)
         return UNLIMITED if known(value > UNLIMITED) else value
     column = as_integers(value, name)
-    if batch is not None and known(column.shape[0] != batch):
+    if known(column.shape[0] != batch):
         raise ShapeError(
             f"{name} has {column.shape[0]} values for a batch of {batch}. "
             "Pass one for each sequence, or a single int."
@@ -118,6 +129,8 @@ def axes_of(like: Any, dim: Any) -> tuple[int | None, int]:
     """The batch axis, which is the first other one, and the time axis."""
     if not isinstance(like, Tensor):
         raise TypeError(f"like must be a tensor, not {like!r}. Pass a number as size.")
+    if like.is_nested:
+        raise TypeError("like is a nested tensor, which has no one width. Pass the padded tensor.")
     rank = like.ndim
     if type(dim) is not int:
         dim = as_int(dim, "dim", least=None)

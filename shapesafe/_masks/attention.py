@@ -110,9 +110,9 @@ class AttentionMask:
 
     def flex(self) -> "BlockMask":
         """For `flex_attention`'s `block_mask`. The dense mask is never made."""
-        self._assert_rows_fit()
+        rows = self._checked_rows()
         shape = self._batch, self._queries
-        lo, hi = reference.intervals(self._rows, self._pattern, shape[1], self._keys, self._device)
+        lo, hi = reference.intervals(rows, self._pattern, shape[1], self._keys, self._device)
         return block_mask(lo.expand(shape), hi.expand(shape), self._keys)
 
     def varlen(self) -> tuple[Tensor, int]:
@@ -131,8 +131,7 @@ class AttentionMask:
                 "varlen() gives one set of offsets for queries and keys, so it would drop q_size "
                 "and q_start. Call it on one mask for each, or use .flex() or .sdpa()."
             )
-        self._assert_rows_fit()
-        lengths = reference.as_int64(self._rows[0], self._device).expand(self._batch, -1)
+        lengths = reference.as_int64(self._checked_rows()[0], self._device).expand(self._batch, -1)
         offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
         if not known(self._batch * self._keys < 2**31):
             reference.assert_all(offsets[-1] < 2**31, "too many tokens for int32 offsets")
@@ -145,18 +144,18 @@ class AttentionMask:
         """
         offset = as_int(offset, "offset", least=None)
         self._require_positions()
-        self._assert_rows_fit()
-        position = reference.positions(self._rows, self._queries, self._device)
-        first, end = reference.real_spans(self._rows, self._pattern, position, self._keys)
+        rows = self._checked_rows()
+        position = reference.positions(rows, self._queries, self._device)
+        first, end = reference.real_spans(rows, self._pattern, position, self._keys)
         ids = (position - first) * ((position >= first) & (position < end)) + offset
         return ids.expand(self._batch, self._queries).contiguous()
 
     def to(self, device: torch.device | str | int) -> "AttentionMask":
         """The same mask on another device."""
-        if isinstance(device, torch.dtype):
-            raise TypeError("to() takes a device. Pass a dtype to .additive().")
-        self._check_unchanged()
-        rows, device, plain = admit(self._rows, self._keys, torch.empty(0, device=device))
+        if device is None or isinstance(device, torch.dtype | Tensor):
+            raise TypeError("to() takes a device, as x.device. Pass a dtype to .additive().")
+        there = torch.empty(0, device=device)
+        rows, device, plain = admit(self._rows_as_made(), self._keys, there)
         sizes = self._batch, self._q_size, self._keys
         moved = AttentionMask(rows, self._pattern, *sizes, device, None, plain, self._placed, None)
         moved._dtype = self._dtype
@@ -167,13 +166,12 @@ class AttentionMask:
         title = f"AttentionMask({sizes}, {self._options()}, device={self._device})"
         if not self._plain or is_tracing() or 0 in (self._batch, self._queries, self._keys):
             return title
-        self._check_unchanged()
-        return f"{title}\n{draw(self._rows, self._pattern, self._batch, self._queries, self._keys)}"
+        rows = self._rows_as_made()
+        return f"{title}\n{draw(rows, self._pattern, self._batch, self._queries, self._keys)}"
 
     def __getstate__(self) -> dict:
         """A copy has tensors of its own, whose versions start again."""
-        self._check_unchanged()
-        rows = tuple(x.clone() if isinstance(x, Tensor) else x for x in self._rows)
+        rows = tuple(x.clone() if isinstance(x, Tensor) else x for x in self._rows_as_made())
         return {**self.__dict__, "_rows": rows, "_versions": ()}
 
     def _four_axes(self, dtype: torch.dtype, inside: float, outside: float, rescue: bool) -> Tensor:
@@ -193,11 +191,8 @@ class AttentionMask:
 
     def _build(self, request: tuple, aligned: bool) -> Tensor:
         plain = self._plain and not is_tracing()
-        if plain:
-            self._check_unchanged()
-        else:
-            self._assert_rows_fit()
-        return build_dense(request, self._rows, self._device, plain, aligned)
+        rows = self._rows_as_made() if plain else self._checked_rows()
+        return build_dense(request, rows, self._device, plain, aligned)
 
     def _is_uniform(self) -> bool:
         _, left, right, chunk, _, documents = self._pattern
@@ -236,11 +231,12 @@ class AttentionMask:
         same = reference.as_int64(self._queries, self._device) == self._keys
         reference.assert_all(same, "q_size differs from the width, so pass q_start")
 
-    def _assert_rows_fit(self) -> None:
+    def _checked_rows(self) -> Rows:
         """Only plain rows on a GPU are still unchecked, having been left to the kernel."""
-        self._check_unchanged()
+        rows = self._rows_as_made()
         if self._plain and self._device.type != "cpu":
-            reference.assert_rows_fit(self._rows, self._keys, self._device)
+            reference.assert_rows_fit(rows, self._keys, self._device)
+        return rows
 
     def _guard_rows(self, plain: bool) -> None:
         """The caller may go on to change the lengths in place, as a generation loop does.
@@ -256,15 +252,18 @@ class AttentionMask:
                     self._versions += ((i, version_of(x)),)
         self._rows = kept[0], kept[1], kept[2], kept[3]
 
-    def _check_unchanged(self) -> None:
-        """Call before reading `_rows`."""
-        if is_tracing():
-            return
-        if self._listed and cast(Tensor, self._rows[0]).tolist() != self._listed[0]:
-            self._rows = with_tensors(self._listed)
+    def _rows_as_made(self) -> Rows:
+        """The only way to the rows' values, which the caller's tensors may no longer hold."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self._rows  # The listed values would be fixed in the graph.
+        if self._listed and (
+            is_tracing() or cast(Tensor, self._rows[0]).tolist() != self._listed[0]
+        ):
+            return with_tensors(self._listed)
         for column, version in self._versions:
             if version_of(cast(Tensor, self._rows[column])) != version:
                 raise RuntimeError(
                     "The lengths or starts of this mask were changed in place after it was made. "
                     "Make a new mask, or give this one a clone."
                 )
+        return self._rows

@@ -41,29 +41,50 @@ class Packing:
     mask: AttentionMask
 
     def __init__(self, lengths: Integers, size: int, *, side: str = "right") -> None:
-        if torch.compiler.is_dynamo_compiling():
-            torch.compiler.disable(self._bin)(lengths, size, side)
-        else:
+        if not torch.compiler.is_dynamo_compiling():
             self._bin(lengths, size, side)
+        elif _are_constant(lengths, size):
+            # Only the compiler may import this module, whose decorator would import the compiler.
+            from .constant_bins import constant_bins
+
+            tables = constant_bins(tuple(lengths), size)
+            values, first_slots, doc_lengths = (torch.tensor(x, device="cpu") for x in tables)
+            self._set_up(list(lengths), size, side, values, first_slots, doc_lengths)
+        else:
+            torch.compiler.disable(self._bin)(lengths, size, side)
 
     def _bin(self, lengths: Integers, size: int, side: str) -> None:
+        size = as_int(size, "size")
+        listed, device = _read_lengths(lengths)
+        if (longest := max(listed, default=0)) > size:
+            raise ShapeError(
+                f"lengths[{listed.index(longest)}] is {longest}, which no "
+                f"row of width {size} can hold. Pass a larger size, or split that sequence."
+            )
+        values = numpy.array(listed, numpy.int64)
+        doc_lengths, first_slots = map(torch.from_numpy, bin_sequences(values, size))
+        doc_lengths = send(doc_lengths, device)
+        self._set_up(listed, size, side, torch.from_numpy(values), first_slots, doc_lengths)
+
+    def _set_up(
+        self,
+        listed: list[int],
+        size: int,
+        side: str,
+        lengths: Tensor,
+        first_slots: Tensor,
+        doc_lengths: Tensor,
+    ) -> None:
         self._pad_left = padding_pattern(side).pad_left
         self._side = side
-        self._size = as_int(size, "size")
-        self._length_list, device = _read_lengths(lengths)
-        self._longest = max(self._length_list, default=0)
-        if self._longest > self._size:
-            raise ShapeError(
-                f"lengths[{self._length_list.index(self._longest)}] is {self._longest}, which no "
-                f"row of width {self._size} can hold. Pass a larger size, or split that sequence."
-            )
-        values = numpy.array(self._length_list, numpy.int64)
-        bins = bin_sequences(values, self._size)
-        self._rows = len(bins.doc_lengths)
-        self._lengths = torch.from_numpy(values)
-        self._first_slots = torch.from_numpy(bins.first_slots)
+        self._size = size
+        self._length_list = listed
+        self._longest = max([0, *listed])
+        self._rows = doc_lengths.shape[0]
+        self._lengths = lengths
+        self._first_slots = first_slots
         self._width: int | None = None
-        self.mask = document_mask(send(torch.from_numpy(bins.doc_lengths), device), self._size)
+        self.mask = document_mask(doc_lengths, size)
 
     def pack(self, padded_or_list: Tensor | Sequence[Any], fill: float = 0) -> Tensor:
         """`(rows, size, ...)`, from a padded `(batch, width, ...)` or a list of unpadded sequences.
@@ -86,10 +107,12 @@ class Packing:
             slots, padding = self._slots_of_padded(width, tokens.device)
             # Padding goes to a spare slot, so that no shape depends on the lengths' values.
             slots = slots.masked_fill(padding, slot_count)
-        _check_fill(fill, tokens.dtype)
+        dtype = tokens.dtype
+        _check_fill(fill, dtype)
+        tokens, fill = _indexable(tokens, fill)
         packed = tokens.new_full((slot_count + 1, *features), fill).index_put_((slots,), tokens)
         self._width = width
-        return packed[:slot_count].view(self._rows, self._size, *features)
+        return packed[:slot_count].view(self._rows, self._size, *features).to(dtype)
 
     def unpack(self, packed: Tensor, size: int | None = None, fill: float = 0) -> Tensor:
         """`(batch, size, ...)` in the original order, with `fill` as the padding.
@@ -111,11 +134,12 @@ class Packing:
             if size is None or not (isinstance(size, int) or is_tracing()):
                 raise ValueError("unpack needs size, the padded width, since pack has not set one.")
         slots, padding = self._slots_of_padded(as_int(size, "size"), packed.device)
-        tokens = packed.flatten(0, 1)
+        tokens, fill = _indexable(packed.flatten(0, 1), fill)
         if not self._rows:
-            return tokens.new_full((*slots.shape, *shape[2:]), fill)
+            return tokens.new_full((*slots.shape, *shape[2:]), fill).to(packed.dtype)
         padded = tokens[slots.masked_fill(padding, 0)]
-        return padded.masked_fill_(padding.view(*slots.shape, *[1] * (len(shape) - 2)), fill)
+        padded.masked_fill_(padding.view(*slots.shape, *[1] * (len(shape) - 2)), fill)
+        return padded.to(packed.dtype)
 
     def __repr__(self) -> str:
         full = sum(self._length_list) / max(self._rows * self._size, 1)
@@ -156,7 +180,29 @@ class Packing:
                 )
         # An empty list has no dtype or features of its own to match the others'.
         real = [x for x, length in zip(tensors, self._length_list, strict=True) if length]
+        for x in real[1:]:
+            if x.ndim != real[0].ndim or any(
+                known(a != b) for a, b in zip(x.shape[1:], real[0].shape[1:], strict=True)
+            ):
+                raise ShapeError(
+                    f"Sequences have shapes {tuple(real[0].shape)} and {tuple(x.shape)}, but may "
+                    "differ only in their first axis, which is time."
+                )
         return torch.cat(real or tensors[:1] or [torch.zeros(0)])
+
+
+def _are_constant(lengths: Any, size: Any) -> bool:
+    """Whether these are valid, and the same in every run of the graph being compiled.
+
+    Ints that change between calls become symbolic, so new batches do not each get a graph.
+    """
+    if not isinstance(lengths, list | tuple):
+        return False
+    for n in (size, *lengths):
+        # A symbolic int passes for an int here, but its parity is unknown.
+        if type(n) is not int or not (known(n % 2 == 0) or known(n % 2 == 1)):
+            return False
+    return len(lengths) > 0 and min(lengths) >= 0 and 0 < max(lengths) <= size
 
 
 def _read_lengths(lengths: Integers) -> tuple[list[int], torch.device]:
@@ -182,6 +228,15 @@ def _is_recording() -> bool:
     return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
+def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
+    """In a dtype that holds every value, where torch cannot index or fill the tokens' own."""
+    if tokens.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tokens.long(), (int(fill) + 2**63) % 2**64 - 2**63
+    if tokens.dtype.is_floating_point and tokens.dtype.itemsize == 1:
+        return tokens.bfloat16(), fill
+    return tokens, fill
+
+
 def _check_fill(fill: Any, dtype: torch.dtype) -> None:
     """torch would wrap -100 round to 156 in uint8, and cut 0.5 down to 0."""
     if not isinstance(fill, int | float | complex) and not hasattr(fill, "__float__"):
@@ -191,7 +246,8 @@ def _check_fill(fill: Any, dtype: torch.dtype) -> None:
     if isinstance(fill, complex):
         holds = False
     elif dtype.is_floating_point:
-        holds = not torch.finfo(dtype).max < abs(fill) < math.inf
+        has_infinity = dtype.itemsize > 1 or dtype == torch.float8_e5m2
+        holds = not torch.finfo(dtype).max < abs(fill) or (has_infinity and abs(fill) == math.inf)
     elif dtype == torch.bool:
         holds = fill in (0, 1)
     else:

@@ -1,6 +1,8 @@
+import math
 import pickle
 import random
 
+import numpy
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -128,3 +130,36 @@ def test_no_tokens_need_no_rows(lengths):
 def test_refusals(call, error, words):
     with pytest.raises(error, match=words):
         call(Packing([3, 1], 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_unsigned_token_ids_keep_their_whole_range(dtype):
+    most, packing = torch.iinfo(dtype).max, Packing([1, 2], 4)
+    ids = numpy.array([[most - 1, 0], [1, 2]], str(dtype).removeprefix("torch."))
+    packed = packing.pack(ids, fill=most)
+    unpacked = packing.unpack(packed, fill=most)
+    assert packed.dtype == unpacked.dtype == dtype
+    assert packed.tolist() == [[1, 2, most - 1, most]]
+    assert packing.pack([ids[0, :1], ids[1]], fill=most).tolist() == packed.tolist()
+    assert unpacked.tolist() == [[most - 1, most], [1, 2]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_goes_there_and_back(dtype):
+    packing = Packing([1, 2], 4)
+    unpacked = packing.unpack(packing.pack(torch.tensor([[0.5, 7], [448, -2]]).to(dtype)), fill=3)
+    assert unpacked.dtype == dtype
+    assert unpacked.float().tolist() == [[0.5, 3], [448, -2]]
+
+
+def test_an_infinite_fill_needs_a_dtype_that_has_one():
+    packing, x = Packing([1], 2), torch.ones(1, 1)
+    assert packing.pack(x.to(torch.float8_e5m2), -math.inf).float().tolist() == [[1, -math.inf]]
+    with pytest.raises(ValueError, match="cannot hold"):
+        packing.pack(x.to(torch.float8_e4m3fn), -math.inf)
+
+
+@pytest.mark.parametrize("other", [(1, 4), (1,)])
+def test_sequences_must_have_the_same_features(other):
+    with pytest.raises(ShapeError, match="only in their first axis"):
+        Packing([2, 1], 4).pack([torch.ones(2, 3), torch.ones(other)])

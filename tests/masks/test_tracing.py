@@ -234,3 +234,39 @@ def test_a_packing_is_exported_from_a_list_but_never_from_a_tensors_first_values
             trace(PacksInside(), (x, lengths))
     with FlopCounterMode(display=False):  # It watches, but records no graph.
         assert PacksInside()(x, lengths).tolist() == [[3, 4, 5, 0]]
+
+
+def test_a_packing_of_constant_lengths_compiles_whole():
+    def pack(x):
+        packing = Packing([1, 3, 2], 4)
+        return packing.pack(x, fill=-1), packing.mask.position_ids()
+
+    graph = torch.compile(pack, backend="eager", fullgraph=True)
+    for w in 3, 5:
+        packed, positions = graph(torch.arange(3 * w).view(3, w))
+        assert packed.tolist() == [[w, w + 1, w + 2, 0], [2 * w, 2 * w + 1, -1, -1]]
+        assert positions.tolist() == [[0, 1, 2, 0], [0, 1, 0, 0]]
+
+
+def test_a_packing_of_changing_lists_stops_recompiling():
+    def pack(x, lengths):
+        return Packing(lengths, 5).pack(x + 1)
+
+    counter, x = CompileCounterWithBackend("eager"), torch.arange(10).view(2, 5)
+    graph, counts = torch.compile(pack, backend=counter), []
+    for lengths in [2, 3], [3, 2], [2, 2], [1, 3], [3, 1], [1, 4], [4, 1]:
+        assert_identical(graph(x, lengths), pack(x, lengths))
+        counts.append(counter.frame_count)
+    assert counts[3] == counts[-1]
+
+
+def test_a_mask_keeps_its_lengths_under_a_mode_or_a_transform():
+    lengths = torch.tensor([2, 1])
+    mask, expected = attention_mask(lengths, 3), [[1, 1, 0], [1, 0, 0]]
+    lengths += 1
+    with FlopCounterMode(display=False):
+        assert mask.sdpa().view(2, 3).tolist() == expected
+        assert mask.varlen()[0].tolist() == [0, 2, 3]
+        assert mask.position_ids(1).tolist() == [[1, 2, 1], [1, 1, 1]]
+    gradient = torch.func.grad(lambda x: (x * ~mask.key_padding()).sum())(torch.ones(2, 3))
+    assert gradient.tolist() == expected

@@ -1,0 +1,42 @@
+import numpy
+import pytest
+import torch
+
+from shapesafe import attention_mask, length_mask
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        numpy.array([1, 2], object),
+        list(numpy.array([1, 2], numpy.uint64)),
+        [numpy.array(1), numpy.array(2)],
+        [numpy.array(1), 2],
+    ],
+)
+def test_lengths_as_numpy_hands_them_out(lengths):
+    assert length_mask(lengths, 3).tolist() == [[1, 0, 0], [1, 1, 0]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_keep_as_a_list_of_arrays():
+    mask = attention_mask(keep=[numpy.array([0, 1]), numpy.array([1, 1])])
+    assert mask.key_padding().tolist() == [[1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("q_start", [1, torch.tensor(1), numpy.array(1)])
+@pytest.mark.parametrize("width", [{"size": 4}, {"like": torch.ones(1, 4)}])
+def test_with_no_lengths_a_column_gives_the_batch(q_start, width):
+    mask = attention_mask(**width, causal=True, q_size=1, q_start=q_start, prefix_length=[0, 3])
+    assert mask.sdpa().view(2, 4).tolist() == [[1, 1, 0, 0], [1, 1, 1, 0]]
+
+
+def test_what_is_no_length_width_or_device_is_named():
+    with pytest.raises(ValueError, match="lengths is not a regular array of numbers"):
+        length_mask(numpy.array(["3"]), 3)
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="Pass the padded tensor"):
+        length_mask([1, 2], like=nested)
+    for device in None, torch.ones(1):
+        with pytest.raises(TypeError, match="takes a device"):
+            attention_mask([1], 2).to(device)
