@@ -50,7 +50,7 @@ def as_int(value: Any, name: str, least: int | None = 0) -> int:
 
 
 def as_flag(value: Any, name: str) -> bool:
-    if not isinstance(value, bool | numpy.bool_ | int) or value not in (0, 1):
+    if not isinstance(value, (bool, numpy.bool_, int)) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
@@ -67,7 +67,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
             return as_tensor(values.tolist(), name)
         # The copy also mends what torch refuses: negative strides, another byte order, read-only.
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-    if not isinstance(values, list | tuple | range):
+    if not isinstance(values, (list, tuple, range)):
         raise TypeError(f"{name} must be a list, an array or a tensor, not {values!r}.")
     if len(values) == 0:
         return torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -113,7 +113,7 @@ def as_column(value: Any, name: str, batch: int) -> Column:
         value = as_tensor(value, name)
     if isinstance(value, Tensor) and value.ndim == 0:
         return as_integers(value[None], name).expand(batch)
-    if not isinstance(value, Tensor | numpy.ndarray | list | tuple | range):
+    if not isinstance(value, (Tensor, numpy.ndarray, list, tuple, range)):
         value = as_int(value, name, least=None)
         return UNLIMITED if known(value > UNLIMITED) else value
     column = as_integers(value, name)
@@ -191,7 +191,7 @@ def window_reach(causal: Any, window: Any) -> Window:
     """How far a query sees to the left and to the right."""
     left = right = None
     if window is not None:
-        if not isinstance(window, tuple | list) or len(window) != 2:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
             raise TypeError(
                 f"window must be (left, right), the greatest distance seen on each side, not "
                 f"{window!r}. The last n tokens are (n - 1, 0), and None leaves a side open."

@@ -152,7 +152,7 @@ class AttentionMask:
 
     def to(self, device: torch.device | str | int) -> "AttentionMask":
         """The same mask on another device."""
-        if device is None or isinstance(device, torch.dtype | Tensor):
+        if device is None or isinstance(device, (torch.dtype, Tensor)):
             raise TypeError("to() takes a device, as x.device. Pass a dtype to .additive().")
         there = torch.empty(0, device=device)
         rows, device, plain = admit(self._rows_as_made(), self._keys, there)

@@ -121,7 +121,7 @@ def _time_axis(layer: nn.Module, rank: int, dim: int | None) -> int:
 
 
 def _along(setting: Any, axis: int) -> Any:
-    return setting[axis % len(setting)] if isinstance(setting, tuple | list) else setting
+    return setting[axis % len(setting)] if isinstance(setting, (tuple, list)) else setting
 
 
 def _slide(layer: Any, lengths: Tensor, axis: int) -> Tensor:

@@ -92,7 +92,7 @@ class Packing:
         Slots that hold no token get `fill`.
         """
         slot_count = self._rows * self._size
-        if isinstance(padded_or_list, list | tuple):
+        if isinstance(padded_or_list, (list, tuple)):
             tokens = self._join(padded_or_list)
             slots, features = self._slots_of_tokens(tokens), tokens.shape[1:]
             width = self._longest if self._width is None else self._width
@@ -196,7 +196,7 @@ def _are_constant(lengths: Any, size: Any) -> bool:
 
     Ints that change between calls become symbolic, so new batches do not each get a graph.
     """
-    if not isinstance(lengths, list | tuple):
+    if not isinstance(lengths, (list, tuple)):
         return False
     for n in (size, *lengths):
         # A symbolic int passes for an int here, but its parity is unknown.
@@ -239,7 +239,7 @@ def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
 
 def _check_fill(fill: Any, dtype: torch.dtype) -> None:
     """torch would wrap -100 round to 156 in uint8, and cut 0.5 down to 0."""
-    if not isinstance(fill, int | float | complex) and not hasattr(fill, "__float__"):
+    if not isinstance(fill, (int, float, complex)) and not hasattr(fill, "__float__"):
         raise TypeError(f"fill must be a number, not {fill!r}.")
     if dtype.is_complex:
         return
