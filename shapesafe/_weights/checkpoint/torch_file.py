@@ -9,6 +9,7 @@ import re
 import struct
 import sys
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def read_torch_zip(file: DataFile) -> Checkpoint:
     mappable = file.is_at_path() and not file.path.endswith(".safetensors")
     found = _locate(file, records) if records is not None and mappable else None
     if found is None:
-        found = _load(file, map_location="cpu")
+        found = _load_whole(file)
     found.formats = ["torch"]
     return found
 
@@ -39,6 +40,25 @@ def read_torch_legacy(file: DataFile) -> Checkpoint:
     found = _load(file, map_location="cpu")
     found.formats = ["torch (legacy)"]
     return found
+
+
+def _load_whole(file: DataFile) -> Checkpoint:
+    """Torch 2.6 trusts the pickle's sizes, and would read past the end of a shorter record."""
+    with zipfile.ZipFile(file.stream) as archive:
+        sizes = Counter(
+            info.file_size
+            for info in archive.infolist()
+            if info.filename.partition("/")[2].startswith("data/")
+        )
+
+    def check(storage: Any, location: str) -> Any:
+        size = storage.nbytes()
+        sizes[size] -= 1
+        if size and sizes[size] < 0:
+            raise ValueError(f"no record holds a storage's {size} bytes")
+        return storage
+
+    return _load(file, map_location=check)
 
 
 def _storage_records(file: DataFile) -> list[tuple[int, int]] | None:
