@@ -128,6 +128,7 @@ def test_forcing_a_backend_does_not_initialise_cuda(monkeypatch):
 def test_an_old_triton_is_unavailable(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(backends, "_triton_version", lambda: "3.2.0")
     assert "Upgrade" in backends.why_unavailable("triton", GPU)
 
