@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard
 from shapesafe import MaterializeError, deferred_init, materialize
 from shapesafe._weights import commit, stream
 from tests.support.tensors import assert_identical
-from tests.weights.models import built, on_meta, with_accelerate
+from tests.weights.models import built, on_meta
 
 SCENARIOS = []
 LARGE_LAYERS, LARGE_WIDTH = 16, 2048
@@ -175,7 +175,9 @@ def a_random_draw_on_a_shard_is_refused(folder):
 
 @scenario
 def a_lost_tie_is_refused(folder):
-    model = sharded(built(with_accelerate, Net))
+    model = built(on_meta, Net)
+    model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
+    sharded(model)
     assert "before fully_shard" in str(error_of(model, folder / "net.safetensors"))
 
 
