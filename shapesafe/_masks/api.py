@@ -196,7 +196,7 @@ def _resolve_spans(
 def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
     """The size of the first column that has a value for each row. A scalar fits any batch."""
     for value, name in given:
-        if isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0):
+        if isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0:
             return as_integers(value, name).shape[0]
     return 1
 
