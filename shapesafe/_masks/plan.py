@@ -114,8 +114,8 @@ def plan_spans(request: tuple, aligned: bool) -> SpanPlan | None:
         chunk,
         reach if pattern.left_chunks is None else min(pattern.left_chunks * chunk, reach),
         -1 if pattern.documents is None else pattern.documents,
-        pattern.pad_left,
-        rescue,
+        int(pattern.pad_left),  # Triton 3.6's interpreter takes no bool.
+        int(rescue),
     )
     packed = struct.pack("=3q12i", *layout)
     return SpanPlan(request, (*shape[:-1], stride), dtype, stride != keys, layout, packed)
