@@ -188,7 +188,8 @@ def fit(
         raise ValueError(f"size={size!r} means nothing for one tensor. Give sizes, or like=.")
     options = parse_options(like, size, dims, anchor, fill, resize, None)
     if multiple is not None:
-        options = options._replace(multiple=parse_integers("multiple", multiple, least=1))
+        multiple = parse_integers("multiple", multiple, least=1)
+        options = Options(options.rule, None, options.dims, None, multiple)
     _check_tensors("fit", (x,))
     return (eager.each if kernel_can_take(x) else traced.each)("fit", (x,), like, options)[0]
 

@@ -21,7 +21,7 @@ from .torch_private import torch_cat
 _CATS = (torch_cat, torch.concat, torch.concatenate)
 _ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
 _IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__)
-_JOINS = frozenset([*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS])
+_JOINS = (*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS)
 
 _PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)

@@ -205,13 +205,14 @@ def _is_empty(shape: Sequence[Any]) -> bool:
 def _larger(a: Any, b: Any) -> Any:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
-    return torch.sym_max(a, b)
+    # Dynamo shows a symbolic size as an int, and makes the builtin symbolic itself.
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_max(a, b)
 
 
 def _smaller(a: Any, b: Any) -> Any:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
-    return torch.sym_min(a, b)
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_min(a, b)
 
 
 def broadcast_shape(a: Shape, b: Shape) -> Shape:
@@ -230,7 +231,7 @@ def check_broadcast(a: Tensor, b: Tensor, like: Tensor | None, options: Options)
             raise refusals.different_rank(request, shapes[1])
     if request.has_target():
         full = broadcast_shape(first, second)
-        wanted = aligned_shapes(request._replace(shapes=(full,)))[0]
+        wanted = aligned_shapes(Request("add", (full,), None, request.like, options))[0]
         for axis in range(rank):
             if not _within(full[axis], wanted[axis], 0, axis):
                 raise refusals.different_rank(request, shapes[1])

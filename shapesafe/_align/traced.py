@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime.symbolic import known
 from . import refusals
-from .options import Options, fill_for
+from .options import Options, Rule, fill_for
 from .plain import concatenate, remap
 from .target import Request, aligned_shapes
 from .torch_private import torch_cat
@@ -61,7 +61,7 @@ def _mend(
     for x, old, new in zip(tensors, shapes, aligned_shapes(request), strict=True):
         rule = options.rule
         if rule.mode == "constant":
-            rule = rule._replace(value=fill_for(dtype or x.dtype, rule.value))
+            rule = Rule(rule.anchor, rule.mode, fill_for(dtype or x.dtype, rule.value))
         if not all(known(n == m) for n, m in zip(old, new, strict=True)):
             if x.layout != torch.strided or x.is_quantized:
                 raise refusals.not_dense(old)

@@ -7,6 +7,9 @@ from torch.compiler import is_compiling
 
 from .torch_private import assert_async
 
+# Its Dynamo cannot trace `statically_known_true`, so only constants are known there.
+_OLD_DYNAMO = torch.__version__ < "2.8"
+
 
 def known(condition: Any) -> bool:
     """Whether `condition` holds for every input that the graph being traced may get."""
@@ -14,6 +17,8 @@ def known(condition: Any) -> bool:
         return False
     if not is_compiling() and isinstance(condition, bool):
         return condition
+    if _OLD_DYNAMO and torch.compiler.is_dynamo_compiling():
+        return condition is True
     # Importing this takes most of a second, which only a tracer has already paid.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
