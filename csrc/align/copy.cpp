@@ -31,6 +31,7 @@ template <typename T>
 struct Job {
   const Source& source;
   const RowProgram& program;
+  const TileProgram& tile;
   Mode mode;
   T fill;
   const T* input_end;
@@ -107,24 +108,53 @@ SHAPESAFE_AVX2 inline void store16(void* to, __m128i bytes) {
   _mm_storeu_si128(static_cast<__m128i*>(to), bytes);
 }
 
-SHAPESAFE_AVX2 inline void move32(char* to, const char* from) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                      _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
-}
-
-// At least 16 bytes. The last move overlaps the one before it, so there is no scalar tail.
+// At least 16 bytes. The two ends overlap the aligned stores between them, so there is no tail.
 SHAPESAFE_AVX2 inline void copy_run(char* to, const char* from, int64_t bytes) {
   // From here up, a call to memcpy costs nothing that shows.
   constexpr int64_t kLongRun = 4096;
-  if (bytes <= 32) {
-    store16(to, load16(from));
-    store16(to + bytes - 16, load16(from + bytes - 16));
-  } else if (bytes < kLongRun) {
-    for (int64_t at = 0; at < bytes - 32; at += 32) move32(to + at, from + at);
-    move32(to + bytes - 32, from + bytes - 32);
-  } else {
-    memcpy(to, from, bytes);
+  if (bytes >= kLongRun) return void(memcpy(to, from, bytes));
+  store16(to, load16(from));
+  if (bytes > 32) {
+    int64_t at = 16 - reinterpret_cast<uintptr_t>(to) % 16;
+    for (; at + 64 <= bytes; at += 64) {
+      // The hardware loses its stream between channels-last rows: 1.6 times clone, and 1.25 with.
+      __builtin_prefetch(to + at + 2048, 1);
+      __builtin_prefetch(from + at + 1024);
+      for (int i = 0; i < 64; i += 16) store16(to + at + i, load16(from + at + i));
+    }
+    // Clamped, not skipped: how many are left changes with each row's address, and would
+    // mispredict.
+    const int64_t last = bytes - 16 - (reinterpret_cast<uintptr_t>(to) + bytes) % 16;
+    for (int i = 0; i < 48; i += 16) {
+      const int64_t place = smaller(at + i, last);
+      store16(to + place, load16(from + place));
+    }
   }
+  store16(to + bytes - 16, load16(from + bytes - 16));
+}
+
+SHAPESAFE_AVX2 inline __m128i apply(const Shuffle& shuffle, const char* from) {
+  return _mm_or_si128(_mm_shuffle_epi8(load16(from + shuffle.from), load16(shuffle.order)),
+                      load16(shuffle.constant));
+}
+
+// Writes some of the first of `tiles`, and returns the rest. The last is always left: a tile's
+// program writes into the next tile.
+template <typename T>
+SHAPESAFE_AVX2_ENTRY Range run_tiles(const Job<T>& job, T* out, const T* in, Range tiles) {
+  const Axis<int64_t> axis = job.source.axes[job.tile.level];
+  const int64_t size = job.source.out_strides[job.tile.level];
+  const uintptr_t last_load = reinterpret_cast<uintptr_t>(job.input_end) - job.tile.reach;
+  const Shuffle *const first = job.tile.shuffles.data(), *const last =
+                                                             first + job.tile.shuffles.size();
+  const Mode mode = job.mode;
+  for (; tiles.first + 1 < tiles.last; ++tiles.first) {
+    const auto* from = reinterpret_cast<const char*>(step_into(in, axis, mode, tiles.first));
+    if (from == nullptr || reinterpret_cast<uintptr_t>(from) > last_load) break;
+    char* const to = reinterpret_cast<char*>(out + tiles.first * size);
+    for (const Shuffle* s = first; s != last; ++s) store16(to + s->to, apply(*s, from));
+  }
+  return tiles;
 }
 
 template <typename T, Kind kKind>
@@ -137,7 +167,7 @@ class ProgrammedRow {
         run_to_(job.program.run_to),
         run_bytes_(job.program.run_bytes),
         first_(job.program.shuffles.data()),
-        last_(first_ + job.program.shuffles.size()),
+        phases_(job.program.phases.data()),
         last_load_(reinterpret_cast<uintptr_t>(job.input_end) - 16) {}
 
   SHAPESAFE_AVX2 void operator()(T* out, const T* in) const {
@@ -155,20 +185,19 @@ class ProgrammedRow {
     } else {
       if (kKind == Kind::kRun || run_bytes_) copy_run(to + run_to_, from + run_from_, run_bytes_);
       if constexpr (kKind == Kind::kMixed) {
-        for (const Shuffle* s = first_; s != last_; ++s) store16(to + s->to, apply(*s, from));
+        const auto [first, last] = phases_[reinterpret_cast<uintptr_t>(to) % 16];
+        for (const Shuffle* s = first_ + first; s != first_ + last; ++s) {
+          store16(to + s->to, apply(*s, from));
+        }
       }
     }
   }
 
  private:
-  SHAPESAFE_AVX2 static __m128i apply(const Shuffle& shuffle, const char* from) {
-    return _mm_or_si128(_mm_shuffle_epi8(load16(from + shuffle.from), load16(shuffle.order)),
-                        load16(shuffle.constant));
-  }
-
   const Job<T>& job_;
   const int64_t size_, run_from_, run_to_, run_bytes_;
-  const Shuffle *const first_, *const last_;
+  const Shuffle* const first_;
+  const std::pair<int32_t, int32_t>* const phases_;
   const uintptr_t last_load_;
 };
 
@@ -191,6 +220,18 @@ void copy_rows(const Job<T>& job, T* out, const T* in, Range planes, Range rows)
   const Range whole{0, job.source.axes.back().size};
   job.copy_planes(out, in, planes, rows,
                   [&](T* to, const T* from) { job.copy_elements(to, from, whole); });
+}
+
+// Those of the whole blocks under `level` that no tile program has written.
+template <typename T>
+Range after_tiles([[maybe_unused]] const Job<T>& job, [[maybe_unused]] size_t level,
+                  [[maybe_unused]] T* out, [[maybe_unused]] const T* in, Range blocks) {
+#ifdef SHAPESAFE_X86
+  if (level == job.tile.level && !job.tile.shuffles.empty() && has_avx2()) {
+    return run_tiles(job, out, in, blocks);
+  }
+#endif
+  return blocks;
 }
 
 // Cuts a range of elements into blocks of `size`: runs of whole blocks, and parts of one.
@@ -216,12 +257,13 @@ void walk(const Job<T>& job, size_t level, int64_t count, T* out, const T* in, R
       walk(job, level + 1, inner, out + i * strides[level], from, part);
     };
     const auto descend_all = [&](Range whole) {
+      whole = after_tiles(job, level, out, in, whole);
       for (int64_t i = whole.first; i < whole.last; ++i) descend(i, {0, inner});
     };
     return cut(range, inner, descend_all, descend);
   }
   const auto whole_planes = [&](Range planes) {
-    copy_rows(job, out, in, planes, {0, axes[level + 1].size});
+    copy_rows(job, out, in, after_tiles(job, level, out, in, planes), {0, axes[level + 1].size});
   };
   cut(range, inner, whole_planes, [&](int64_t p, Range of_plane) {
     const auto whole_rows = [&](Range rows) { copy_rows(job, out, in, {p, p + 1}, rows); };
@@ -242,7 +284,8 @@ void copy_range(const CpuPlan& plan, size_t index, void* out, const void* input,
   with_width(plan.width, [&](auto zero) {
     using T = decltype(zero);
     const T* in = static_cast<const T*>(input);
-    const Job<T> job{source, plan.rows[index], plan.mode, fill_value<T>(plan), in + source.extent};
+    const Job<T> job{source,    plan.rows[index],    plan.tiles[index],
+                     plan.mode, fill_value<T>(plan), in + source.extent};
     walk(job, 0, count, static_cast<T*>(out) + source.begin, in, {first, last});
   });
 }

@@ -12,7 +12,7 @@ namespace {
 
 // A task copies this much of each source. Channels-last sources share cache lines of the output,
 // so the second must come while the first one's are still in the L2.
-constexpr int64_t kTaskBytes = 64 << 10;
+constexpr int64_t kTaskBytes = 192 << 10;
 
 // Both aligned operands of an add, in this size, fit the L1.
 constexpr int64_t kAddBytes = 8 << 10;

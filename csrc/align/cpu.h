@@ -25,12 +25,24 @@ struct RowProgram {
   Kind kind = Kind::kElements;
   int64_t run_from = 0, run_to = 0, run_bytes = 0;
   std::vector<Shuffle> shuffles;
+  // A row whose address is `a` takes shuffles [phases[a % 16].first, .second), which store aligned.
+  std::array<std::pair<int32_t, int32_t>, 16> phases{};
+};
+
+// How to write all the axes inside `level` at once, where rows are too short to repay a loop.
+// The shuffles run in order: each may write up to 15 wrong bytes, which the next one covers.
+struct TileProgram {
+  size_t level = 0;
+  int64_t reach = 0;  // How many bytes of the source it reads.
+  std::vector<Shuffle> shuffles;
 };
 
 RowProgram compile_row(const Plan& plan, const Axis<int64_t>& row);
+TileProgram compile_tile(const Plan& plan, const Source& source);
 
 struct CpuPlan : Plan {
-  std::vector<RowProgram> rows;  // One for each source.
+  std::vector<RowProgram> rows;  // One of each for each source.
+  std::vector<TileProgram> tiles;
 };
 
 // Writes elements [first, last) of one source, counted in its aligned shape, to their places.

@@ -63,6 +63,7 @@ SHAPESAFE_HD Index fold_start(const Axis<Index>& axis, Mode mode, Index i) {
 
 // The output is dense. In each `period` of its elements, a source owns [begin, begin + length).
 struct Source {
+  int64_t operand;
   int64_t begin;
   int64_t length;
   std::vector<Axis<int64_t>> axes;  // In the output's memory order. The last is the row.

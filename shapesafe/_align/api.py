@@ -11,11 +11,14 @@ from .._runtime.eligibility import kernel_can_take
 from .._runtime.torch_private import dispatch_mode_count, jit_is_tracing
 from . import eager, traced
 from .options import Axes, Number, Options, Size, parse_integers, parse_options
+from .repeats import repeat
 from .target import check_broadcast
 from .torch_private import torch_cat
 
-_CENTER, _REPLICATE, _ZERO = "center", "replicate", 0
+_CENTER, _REPLICATE, _ZERO, _NEAREST = "center", "replicate", 0, "nearest"
+_SEQUENCES = (list, tuple)
 _DEFAULTS = parse_options(None, None, None, _CENTER, _REPLICATE, None, None)
+_RESIZES = parse_options(None, None, None, _CENTER, _REPLICATE, _NEAREST, None)
 _ZEROS = parse_options(None, None, None, _CENTER, _ZERO, None, None)
 
 # Letting torch.cat try first is the cheapest check of shapes that match, but its refusal costs
@@ -61,13 +64,13 @@ def cat(
     if (
         size is None
         and dims is None
-        and resize is None
         and tolerance is None
         and anchor is _CENTER
         and (fill is _REPLICATE or fill is _ZERO)
+        and (resize is None or resize is _NEAREST)
         and (like is None or isinstance(like, Tensor))
     ):
-        options = _DEFAULTS if fill is _REPLICATE else _ZEROS
+        options = _RESIZES if resize else _DEFAULTS if fill is _REPLICATE else _ZEROS
         # A tracer or a dispatch mode would record a call that fails.
         hopeful = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
     else:
@@ -76,6 +79,7 @@ def cat(
         if dim != 0:
             raise TypeError("cat() takes dim or axis, not both.")
         dim = axis
+    key = None
     if hopeful:
         try:
             if (not _wary or len(tensors) > _LONG_LIST) and (
@@ -84,7 +88,12 @@ def cat(
                 return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
         except (RuntimeError, TypeError, LookupError):
             pass
-    result = _mend_cat(tensors, dim, like, options, out)
+        if out is None and type(dim) is int and type(tensors) in _SEQUENCES:
+            key, result = repeat(dim, tensors, like, options)
+            if result is not None:
+                _wary = _WARY_CALLS
+                return result
+    result = _mend_cat(tensors, dim, like, options, out, key)
     if hopeful:
         _wary = max(_wary - 1, 0) if result is None else _WARY_CALLS
     if result is None:
@@ -93,7 +102,12 @@ def cat(
 
 
 def _mend_cat(
-    tensors: Sequence[Tensor], dim: Any, like: Tensor | None, options: Options, out: Tensor | None
+    tensors: Sequence[Tensor],
+    dim: Any,
+    like: Tensor | None,
+    options: Options,
+    out: Tensor | None,
+    key: Any,
 ) -> Tensor | None:
     """None where torch.cat is the answer, be that its result or its own error."""
     if not isinstance(tensors, (list, tuple)) or not tensors:
@@ -103,7 +117,7 @@ def _mend_cat(
             return None
         dim = dim.__index__()
     if kernel_can_take(*tensors) and (out is None or kernel_can_take(out)):
-        return eager.cat(tensors, dim, like, options, out)
+        return eager.cat(tensors, dim, like, options, out, key)
     if all(isinstance(x, Tensor) for x in tensors) and (out is None or isinstance(out, Tensor)):
         return traced.cat(tensors, dim, like, options, out)
     return None
@@ -129,11 +143,19 @@ def add(
     torch.Size([1, 4, 5, 5])
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    key = None
+    live = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
+    if live and type(options.rule.value) is int:
+        key, result = repeat("add", (a, b), like, options)
+        if result is not None:
+            return result
     _check_tensors("add", (a, b))
     if a.dim() != b.dim():
         check_broadcast(a, b, like, options)
         return torch.add(a, b)
-    return (eager.add if kernel_can_take(a, b) else traced.add)(a, b, like, options)
+    if kernel_can_take(a, b):
+        return eager.add(a, b, like, options, key)
+    return traced.add(a, b, like, options)
 
 
 def align(

@@ -11,6 +11,7 @@ from . import refusals
 from .execute import execute, write
 from .options import Options, Rule, fill_for
 from .plan import Operand, Plan, Shape, is_channels_last
+from .repeats import remember
 from .target import Request, aligned_shapes, broadcast_shape
 from .torch_private import torch_cat
 
@@ -22,15 +23,22 @@ Signature = tuple[Shape, Shape, torch.dtype, torch.device, bool]
 
 
 def cat(
-    tensors: Sequence[Tensor], dim: int, like: Tensor | None, options: Options, out: Tensor | None
+    tensors: Sequence[Tensor],
+    dim: int,
+    like: Tensor | None,
+    options: Options,
+    out: Tensor | None,
+    key: Any,
 ) -> Tensor | None:
-    """None if nothing needs mending."""
+    """None if nothing needs mending. With a `key`, the call is remembered for `repeat`."""
     plan, ready = _look_up(_plan_cat, tensors, like, options, dim)
     if plan is None:
         return None
     prepared = tensors if ready else [_resolve(x, plan.dtype) for x in tensors]
     if not ready:
         plan, _ = _look_up(_plan_cat, prepared, like, options, dim)
+    else:
+        remember(key, plan, tensors)
     if out is None:
         return execute(plan, prepared)
     _check_out(out, tensors)
@@ -40,7 +48,7 @@ def cat(
     return write(plan, out, prepared)
 
 
-def add(a: Tensor, b: Tensor, like: Tensor | None, options: Options) -> Tensor:
+def add(a: Tensor, b: Tensor, like: Tensor | None, options: Options, key: Any) -> Tensor:
     plan, expansions = _look_up(_plan_add, (a, b), like, options, None)
     if plan is None:
         return torch.add(a, b)
@@ -49,6 +57,8 @@ def add(a: Tensor, b: Tensor, like: Tensor | None, options: Options) -> Tensor:
             _resolve(x, plan.dtype).expand(to) for x, to in zip((a, b), expansions, strict=True)
         )
         plan, _ = _look_up(_plan_add, (a, b), like, options, None)
+    else:
+        remember(key, plan, (a, b))
     return execute(plan, (a, b))
 
 

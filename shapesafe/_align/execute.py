@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._runtime.backends import forced_backend
 from .._runtime.eligibility import kernel_can_take
+from .._runtime.kernel import new_output
 from . import plain
 from .kernels import KERNEL, reference
 from .options import Rule
@@ -19,8 +20,12 @@ def execute(plan: Plan, tensors: Sequence[Tensor]) -> Tensor:
     """`tensors` have the plan's dtype and strides, and are neither conjugate nor negative views."""
     for x in tensors:
         if x.requires_grad and torch.is_grad_enabled():
-            return _Align.apply(plan, *tensors)
-    return write(plan, tensors[0].new_empty_strided(plan.shape, plan.strides), tensors)
+            return with_gradient(plan, *tensors)
+    return _write_new(plan, tensors)
+
+
+def _write_new(plan: Plan, tensors: Sequence[Tensor]) -> Tensor:
+    return write(plan, new_output(plan.shape, plan.strides, plan.dtype, tensors[0].device), tensors)
 
 
 def write(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> Tensor:
@@ -38,7 +43,7 @@ class _Align(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, *tensors: Tensor) -> Tensor:
         # Backward may run on another thread, or after the caller's `use_backend` has ended.
         ctx.plan, ctx.backend = plan, forced_backend.get()
-        return write(plan, tensors[0].new_empty_strided(plan.shape, plan.strides), tensors)
+        return _write_new(plan, tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -47,6 +52,9 @@ class _Align(torch.autograd.Function):
             return None, *_gradients(ctx.plan, gradient, ctx.needs_input_grad[1:])
         finally:
             forced_backend.reset(token)
+
+
+with_gradient = _Align.apply
 
 
 def _gradients(plan: Plan, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
@@ -74,10 +82,12 @@ def _undo(gradient: Tensor, aligned: Shape, shape: Shape, rule: Rule) -> Tensor:
     gaps = [new - old for new, old in zip(aligned, shape, strict=True)]
     if rule.mode == "nearest" or (rule.mode != "constant" and max(gaps) > 0):
         return _apply("fold", gradient, shape, rule)
-    zeros = Rule(rule.anchor, "constant")
     if min(gaps) >= 0:
-        return plain.remap(gradient, shape, zeros)  # A view.
-    return _apply("copy", gradient, shape, zeros)
+        for axis, gap in enumerate(gaps):  # A view.
+            if gap:
+                gradient = gradient.narrow(axis, plain.front_of(rule.anchor, gap), shape[axis])
+        return gradient
+    return _apply("copy", gradient, shape, Rule(rule.anchor, "constant"))
 
 
 def _apply(op: str, x: Tensor, shape: Shape, rule: Rule) -> Tensor:

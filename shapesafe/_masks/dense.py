@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._runtime.kernel import new_output
 from .kernels import KERNEL, reference
 from .plan import ListedRows, Request, Rows, plan_spans, with_tensors
 
@@ -16,8 +17,7 @@ def build_dense(
 ) -> Tensor:
     """`request` holds a `Request`'s fields. `plain` says that a kernel may take the rows."""
     if plain and (plan := plan_spans(request, aligned)):
-        # Unpacked sizes are parsed a microsecond faster than a tuple.
-        out = torch.empty(*plan.storage_shape, dtype=plan.dtype, device=device)
+        out = new_output(plan.storage_shape, plan.storage_strides, plan.dtype, device)
         KERNEL.run(device, plan, rows, out)
         return out[..., : plan.layout.keys] if plan.padded else out
     request, rows = Request(*request), with_tensors(rows)

@@ -1,6 +1,7 @@
 """What the span kernel is to write: plain data, with no tensor in it."""
 
 import functools
+import math
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -78,6 +79,7 @@ class Request(NamedTuple):
 class SpanPlan:
     request: Request
     storage_shape: tuple[int, ...]  # The shape, with each row's padding.
+    storage_strides: tuple[int, ...]
     dtype: torch.dtype
     padded: bool
     layout: Layout
@@ -118,7 +120,9 @@ def plan_spans(request: tuple, aligned: bool) -> SpanPlan | None:
         int(rescue),
     )
     packed = struct.pack("=3q12i", *layout)
-    return SpanPlan(request, (*shape[:-1], stride), dtype, stride != keys, layout, packed)
+    stored = (*shape[:-1], stride)
+    strides = tuple(math.prod(stored[axis + 1 :]) for axis in range(len(stored)))
+    return SpanPlan(request, stored, strides, dtype, stride != keys, layout, packed)
 
 
 def with_tensors(rows: Rows | ListedRows) -> Rows:

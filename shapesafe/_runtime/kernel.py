@@ -4,7 +4,6 @@ import importlib
 import os
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +12,12 @@ import torch
 from . import backends
 from .backends import forced_backend
 from .errors import FallbackWarning
-from .torch_private import raw_stream
+from .torch_private import empty_on_cpu, raw_stream
 
 Run = Callable[..., Any]
 SelfCheck = Callable[[Run, Run, torch.device], bool]
+
+_CPU = torch.device("cpu")
 
 _ENTRY_POINTS = {
     "cpu": ("native", "run_cpu"),
@@ -26,7 +27,7 @@ _ENTRY_POINTS = {
 }
 
 # How often each backend has run, so that tests and benchmarks can assert which one did.
-launches: Counter[str] = Counter()
+launches = dict.fromkeys(backends.BACKENDS, 0)
 
 _lock = threading.RLock()
 _warned: set[torch.device] = set()
@@ -44,6 +45,15 @@ if hasattr(os, "register_at_fork"):
 def current_stream(device: torch.device) -> int:
     """The handle that a native launch on `device` takes."""
     return 0 if device.index is None else raw_stream(device.index)
+
+
+def new_output(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Uninitialised memory for a kernel to fill. No tracer sees it."""
+    if device == _CPU:
+        return empty_on_cpu(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 class Kernel:

@@ -1,5 +1,7 @@
 """The private torch names that the runtime needs. No public ones answer these questions."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.autograd.forward_ad
 
@@ -9,6 +11,8 @@ function_mode_is_active = torch._C._is_torch_function_mode_enabled
 jit_is_tracing = torch._C._is_tracing
 is_zero_tensor = torch.Tensor._is_zerotensor
 assert_async = torch._assert_async
+# What Inductor allocates with. It passes the dispatcher by, which halves the time.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 
 
 def forward_ad_is_active() -> bool:
@@ -17,6 +21,19 @@ def forward_ad_is_active() -> bool:
 
 def pre_dispatch_is_active() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test, in one native call, for tensors that differ from these only in their data.
+
+    It compares type, dispatch keys (the thread's too), dtype, device, `requires_grad`, sizes and
+    strides. It holds no tensor.
+    """
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(x.shape) for x in tensors],
+        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+    ).check
 
 
 def raw_stream(index: int) -> int:

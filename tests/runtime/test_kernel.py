@@ -139,7 +139,9 @@ def test_the_environment_forces_a_backend():
         "shapesafe.fit(torch.ones(3), 4); print(dict(launches))"
     )
     env = tool_environment(SHAPESAFE_BACKEND="torch")
-    assert "{'torch': 1}" in run([sys.executable, "-c", code], env=env)
+    assert "{'cpu': 0, 'cuda': 0, 'triton': 0, 'torch': 1}" in run(
+        [sys.executable, "-c", code], env=env
+    )
 
 
 def test_with_no_extension_it_says_so_once_and_still_works():

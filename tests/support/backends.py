@@ -101,4 +101,4 @@ def force(variant):
         before = kernel.launches.copy()
         yield Forced(name, variant, device)
         # Plain PyTorch is always allowed: it takes the tensors that no kernel may.
-        assert set(kernel.launches - before) <= {name, "torch"}
+        assert {b for b in before if kernel.launches[b] > before[b]} <= {name, "torch"}

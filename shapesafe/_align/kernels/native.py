@@ -16,18 +16,13 @@ _MODES = ("constant", "replicate", "reflect", "nearest")
 
 
 def run_cpu(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    extension.module.align_cpu(*_arguments(plan, out, tensors), extension.cpu_threads())
+    native = plan.prepared.get(extension.module) or _prepare(plan)
+    extension.module.align_cpu(native, out, tensors, extension.cpu_threads())
 
 
 def run_cuda(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    extension.module.align_cuda(*_arguments(plan, out, tensors), current_stream(out.device))
-
-
-def _arguments(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
-    addresses = [out.data_ptr()]
-    for source in plan.sources:
-        addresses.append(tensors[source.operand].data_ptr())
-    return plan.prepared.get(extension.module) or _prepare(plan), addresses
+    native = plan.prepared.get(extension.module) or _prepare(plan)
+    extension.module.align_cuda(native, out, tensors, current_stream(out.device))
 
 
 def _prepare(plan: Plan) -> Any:

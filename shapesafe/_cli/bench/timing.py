@@ -99,7 +99,7 @@ def _check_results(
     peers = [contender for contender in contenders if contender.role == "peer"]
     expected = peers[0].call() if peers else None
     for contender in contenders:
-        before = launches[contender.name]
+        before = launches.get(contender.name)
         with contender.scope():
             result = contender.call()
         if contender.role == "ours" and launches_kernel and launches[contender.name] == before:

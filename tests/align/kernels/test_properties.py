@@ -155,3 +155,18 @@ def test_add_rounds_every_16_bit_value_as_torch_does(backend, dtype):
     with backend.must_run():
         result = shapesafe.add(a, b, like=a)
     torch.testing.assert_close(result, a + b[:, :, :256], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("size", [(2, 3), (7, 7), (5, 33), (3, 5, 7), (2, 125)], ids=str)
+@pytest.mark.parametrize("layout", ["dense", "cropped"])
+def test_many_small_planes_at_every_alignment(backend, dtype, size, layout):
+    if backend.name != "cpu":
+        pytest.skip("only the CPU has programs for whole planes, and for each alignment")
+    skip = rand(2, 19, *size, dtype=dtype)
+    for gap in (-1, 1, 4):
+        up = laid_out((2, 17, *(n + gap for n in size)), layout, dtype, "cpu", 1)
+        for rule in ({"fill": 9}, {}, {"fill": "reflect"}, {"resize": "nearest"}):
+            expected = torch.cat([skip, fitted(up, (2, 17, *size), **rule)], 1)
+            joined = shapesafe.cat([skip, up], 1, like=skip, tolerance=math.inf, **rule)
+            assert_identical(joined, expected)
