@@ -50,10 +50,11 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
     seconds += time.perf_counter() - start
 
     peak = _status_bytes("VmHWM") - before
-    if launches and backend and set(launches) != {backend}:
-        raise WrongResult(f"the {backend} backend was forced, but {', '.join(launches)} ran")
+    ran = {name for name, count in launches.items() if count}
+    if ran and backend and ran != {backend}:
+        raise WrongResult(f"the {backend} backend was forced, but {', '.join(ran)} ran")
     # Without a cast the torch backend only reads, which launches nothing.
-    if backend not in (None, "torch") and not launches:
+    if backend not in (None, "torch") and not ran:
         raise WrongResult(f"the {backend} backend was forced, but did not run")
     return Sample(seconds, peak, bool(mapped), _digest(state.items()) if with_digest else None)
 

@@ -100,6 +100,6 @@ def _answer(task: bytes, threads: int, answers: IO[bytes]) -> NoReturn:
         function, args = pickle.loads(task)
         pickle.dump((None, function(*args)), answers)
     except BaseException:
-        pickle.dump((traceback.format_exc(), None), answers)
+        pickle.dump(("".join(traceback.format_exception_only(sys.exc_info()[1])), None), answers)
     finally:
         os._exit(0)
