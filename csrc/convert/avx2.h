@@ -78,6 +78,9 @@ SHAPESAFE_AVX2_ENTRY int64_t convert(const From* source, To* out, int64_t count,
   __m256i largest = _mm256_setzero_si256();
 #pragma GCC unroll 2
   for (int64_t i = 0; i < whole; i += kLanes) {
+    // Runs are too short for the hardware to prefetch them well.
+    __builtin_prefetch(reinterpret_cast<const char*>(source + i) + 1024);
+    __builtin_prefetch(reinterpret_cast<char*>(out + i) + 1024, 1);
     const __m256 values = _mm256_mul_ps(load(source + i), _mm256_set1_ps(scale));
     const __m256i magnitude = _mm256_and_si256(_mm256_castps_si256(values), splat(kMagnitude));
     largest = _mm256_max_epi32(largest, magnitude);
