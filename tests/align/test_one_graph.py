@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import shapesafe
-from shapesafe._cli.bench.networks import UNet
+from shapesafe._cli.bench.networks import UNet, plain_join
 from tests.align.oracle import fitted, rand
 from tests.support.tensors import assert_identical
 
@@ -20,15 +20,22 @@ MODELS = pytest.mark.parametrize(
 )
 
 
+class Halve(torch.nn.Module):
+    def forward(self, x):
+        channels = int(x.shape[1])
+        return torch.conv2d(x, torch.ones(channels, 1, 2, 2) / 4, stride=2, groups=channels)
+
+
 def build(kind):
     torch.manual_seed(0)
     joins = {
         "cat": lambda up, skip: shapesafe.cat([up, skip], 1),
         "like": lambda up, skip: shapesafe.cat([up, skip], 1, like=skip),
     }
-    if kind == "patched":
-        return shapesafe.patch(UNet(width=2, levels=4)).eval()
-    return UNet(joins[kind], width=2, levels=4).eval()
+    model = UNet(joins.get(kind, plain_join), width=2, levels=4).eval()
+    if torch.__version__ < "2.14":  # There pooling itself guards on whether a size is odd.
+        model.pool = Halve()
+    return shapesafe.patch(model) if kind == "patched" else model
 
 
 def example(side):

@@ -27,7 +27,7 @@ class UNet(nn.Module):
 
     def __init__(self, join: Join = plain_join, width: int = 16, levels: int = 3) -> None:
         super().__init__()
-        self.join = join
+        self.join, self.pool = join, nn.MaxPool2d(2)
         widths = [width << level for level in range(levels + 1)]
         self.down = nn.ModuleList(map(_block, [3, *widths], widths))
         self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[-2::-1])
@@ -37,7 +37,7 @@ class UNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         skips: list[Tensor] = []
         for block in self.down:
-            x = block(F.max_pool2d(x, 2) if skips else x)
+            x = block(self.pool(x) if skips else x)
             skips.append(x)
         for grow, block, skip in zip(self.grow, self.up, skips[-2::-1], strict=True):
             x = block(self.join(grow(x), skip))
