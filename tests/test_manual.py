@@ -29,7 +29,7 @@ def blocks(page, language):
 def test_docstring_examples(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-    names = {**vars(module), "torch": torch, "shapesafe": shapesafe}
+    names = {**vars(shapesafe), **vars(module), "torch": torch, "shapesafe": shapesafe}
     # Public classes name `shapesafe` as their module, so doctest would pass them over.
     owners = [
         module,

@@ -54,7 +54,13 @@ def test_contenders_are_interleaved():
     def contender(name):
         return lambda: (order.append(name), time.sleep(0.005), 0)[-1]
 
-    timing.race(CPU, contender("a"), {"b": contender("b")}, launches_kernel=False, seconds=0)
+    timing.race(
+        Settings(CPU.device),
+        contender("a"),
+        {"b": contender("b")},
+        launches_kernel=False,
+        seconds=0,
+    )
     text = "".join(order)
     assert text.count("ab") + text.count("ba") >= 7
 

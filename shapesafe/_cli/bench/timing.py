@@ -83,7 +83,8 @@ def race(
     ]
     _check_results(contenders, check, launches_kernel)
     clock = _GpuClock(device) if device.type == "cuda" else _cpu_clock
-    samples = _interleave(contenders, clock, seconds / 4 if settings.quick else seconds)
+    budget = (min(seconds, 4) / 4, 3) if settings.quick else (seconds, _FEWEST_ROUNDS)
+    samples = _interleave(contenders, clock, *budget)
     timings = []
     for contender, taken in zip(contenders, samples, strict=True):
         with contender.scope():
@@ -115,7 +116,7 @@ Clock = Callable[[Call, int], tuple[float, float]]
 
 
 def _interleave(
-    contenders: list[_Contender], clock: Clock, seconds: float
+    contenders: list[_Contender], clock: Clock, seconds: float, fewest_rounds: int
 ) -> list[list[tuple[float, float]]]:
     """Each round times every contender once, in a new order, so that drift hits all alike."""
     batches, round_seconds = [], 0.0
@@ -124,7 +125,7 @@ def _interleave(
             once = min(max(clock(contender.call, 1)) for _ in range(3))
         batches.append(math.ceil(_SAMPLE_SECONDS / max(once, 1e-6)))
         round_seconds += once * (batches[-1] + 1)
-    rounds = min(max(int(seconds / round_seconds), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    rounds = min(max(int(seconds / round_seconds), fewest_rounds), _MOST_ROUNDS)
     samples: list[list[tuple[float, float]]] = [[] for _ in contenders]
     shuffler = random.Random(0)
     collecting = gc.isenabled()

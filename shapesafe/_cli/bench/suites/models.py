@@ -21,7 +21,8 @@ _close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
 def cases(settings: Settings) -> Iterator[Case]:
     yield Case("training step, 2x3x125x189", "U-Net", 0, lambda: _training_step(settings))
     yield Case("patched pass, 1x3x256x256", "cost of patch", 0, lambda: _patched_pass(settings))
-    yield Case("32 sentences, padded", "NER inference", 0, lambda: _tagging(settings, False))
+    if not settings.quick:
+        yield Case("32 sentences, padded", "NER inference", 0, lambda: _tagging(settings, False))
     yield Case("32 sentences, packed", "NER inference", 0, lambda: _tagging(settings, True))
 
 
@@ -44,10 +45,10 @@ def _training_step(settings: Settings) -> list[Timing]:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
 
         def run() -> Tensor:
-            optimizer.zero_grad()
             loss = (model(image) - image).square().mean()
             loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
             return loss.detach()
 
         return run
