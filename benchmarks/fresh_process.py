@@ -21,7 +21,7 @@ from shapesafe._cli.bench import command, stored, table
 from shapesafe._cli.bench.case import Case, Settings, Timing
 from shapesafe._cli.bench.suites.align import DTYPES, FIXES, JOINS, by_hand
 
-LARGE = [join for join in JOINS if join.output_bytes() > 64e6 and not join.channels_last]
+LARGE = [join for join in JOINS if join.output_bytes() > 64e6 and not join.channels_last][:2]
 CONTENDERS = [
     ("cpu", "ours", {}),
     ("cpu, no advice", "ours", {"SHAPESAFE_HUGE_PAGES": "0"}),

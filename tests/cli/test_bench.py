@@ -48,6 +48,13 @@ def test_a_wrong_result_or_a_backend_that_did_not_run_is_never_timed():
         timing.race(CPU, x.clone, {"eager": x.clone})
 
 
+def test_a_peer_that_cannot_run_is_left_out_with_a_word(capsys):
+    peers = {"eager": lambda: 1, "compiled": lambda: 1 / 0}
+    timings = timing.race(CPU, lambda: 1, peers, launches_kernel=False, seconds=0)
+    assert [t.name for t in timings] == ["cpu", "eager"]
+    assert "Left out the compiled peer" in capsys.readouterr().err
+
+
 def test_contenders_are_interleaved():
     order = []
 

@@ -73,7 +73,7 @@ def _measure_case(suite: str, case: Case, device: torch.device) -> Result:
         return Result(*heading, skipped="ran out of memory")
     except WrongResult:
         raise
-    except (OSError, RuntimeError) as error:  # One peer that cannot run must not cost the run.
+    except Exception as error:  # One case that cannot run must not cost the others.
         return Result(*heading, skipped=f"{FAILED} {str(error).strip().partition(chr(10))[0]}")
 
 

@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -75,6 +76,9 @@ def race(
     """
     device = settings.device
     backends = working_backends(device)
+    peers = {
+        name: call for i, (name, call) in enumerate(peers.items()) if not i or _runs(name, call)
+    }
     contenders = [
         *(_Contender(b, "ours", ours) for b in (backends if launches_kernel else backends[:1])),
         *(_Contender(name, "peer", call) for name, call in peers.items()),
@@ -92,6 +96,18 @@ def race(
         host = statistics.median(host for _, host in taken) if device.type == "cuda" else None
         timings.append(Timing.of(contender.name, contender.role, [t for t, _ in taken], host, peak))
     return timings
+
+
+def _runs(name: str, peer: Call) -> bool:
+    """torch.compile needs a compiler, and fails on some cases. The other peers still count."""
+    try:
+        peer()
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        print(f"Left out the {name} peer of one case: {error!r:.120}", file=sys.stderr)
+        return False
+    return True
 
 
 def _check_results(
