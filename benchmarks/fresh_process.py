@@ -25,7 +25,7 @@ LARGE = [join for join in JOINS if join.output_bytes() > 64e6 and not join.chann
 CONTENDERS = [
     ("cpu", "ours", {}),
     ("cpu, no advice", "ours", {"SHAPESAFE_HUGE_PAGES": "0"}),
-    ("eager", "aside", {}),
+    ("eager", "peer", {}),
     ("eager, THP_MEM_ALLOC_ENABLE=1", "peer", {"THP_MEM_ALLOC_ENABLE": "1"}),
 ]
 ROUNDS = 5
