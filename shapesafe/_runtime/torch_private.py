@@ -1,6 +1,7 @@
 """The private torch names that the runtime needs. No public ones answer these questions."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.autograd.forward_ad
@@ -11,8 +12,9 @@ function_mode_is_active = torch._C._is_torch_function_mode_enabled
 jit_is_tracing = torch._C._is_tracing
 is_zero_tensor = torch.Tensor._is_zerotensor
 assert_async = torch._assert_async
+_guards: Any = torch._C._dynamo.guards  # Its stubs are incomplete.
 # What Inductor allocates with. It passes the dispatcher by, which halves the time.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_cpu = _guards._empty_strided_cpu
 
 
 def forward_ad_is_active() -> bool:
@@ -29,7 +31,7 @@ def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     It compares type, dispatch keys (the thread's too), dtype, device, `requires_grad`, sizes and
     strides. It holds no tensor.
     """
-    return torch._C._dynamo.guards.TensorGuards(
+    return _guards.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(x.shape) for x in tensors],
         dynamic_dims_strides=[list(x.stride()) for x in tensors],
