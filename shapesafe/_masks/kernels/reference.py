@@ -32,7 +32,10 @@ def dense(request: Request, rows: Rows, device: torch.device) -> Tensor:
     if dtype != torch.bool:
         # Adding 0 turns a bool into an int, which is all that jit.trace can record.
         yes, no = (torch.full((), v + 0, dtype=dtype, device=device) for v in (inside, outside))
-        mask = torch.where(mask, yes, no)
+        if yes.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Older `where`s lack these.
+            mask = torch.where(mask, yes.long(), no.long()).to(yes.dtype)
+        else:
+            mask = torch.where(mask, yes, no)
     elif outside:
         mask = ~mask
     return mask.expand(batch, heads, queries, keys).contiguous().view(shape)
