@@ -64,10 +64,16 @@ def _remap_axis(x: Tensor, axis: int, new: Any, rule: Rule) -> Tensor:
         return _pad(x, axis, new - old, rule)
     index = source_indices(old, new, rule, x.device)
     if rule.mode != "constant":
-        return x.index_select(axis, index)
+        return _select(x, axis, index)
     nearest = _clamp(index, old)
     inside = (index == nearest).reshape([-1] + [1] * (x.dim() - 1 - axis))
-    return torch.where(inside, x.index_select(axis, nearest), _constant(x, [], rule))
+    return torch.where(inside, _select(x, axis, nearest), _constant(x, [], rule))
+
+
+def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    if x.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Older torch cannot index these.
+        return x.long().index_select(axis, index).to(x.dtype)
+    return x.index_select(axis, index)
 
 
 def _pad(x: Tensor, axis: int, gap: Any, rule: Rule) -> Tensor:

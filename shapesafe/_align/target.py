@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.symbolic import assert_in_graph, known
+from .._runtime.symbolic import known, larger, smaller
+from .._runtime.torch_private import assert_in_graph
 from . import refusals
 from .options import Options
 
@@ -133,7 +134,7 @@ def _target_size(request: Request, operands: list[int], axis: int, place: int) -
         target = (target + multiple - 1) // multiple * multiple
     elif isinstance(options.size, str):
         for shape in shapes[1:]:
-            target = (_larger if options.size == "max" else _smaller)(target, shape[axis])
+            target = (larger if options.size == "max" else smaller)(target, shape[axis])
     else:
         target = _entry(options.size, place)
     unlimited = request.function == "fit" or options.rule.mode == "nearest"
@@ -142,7 +143,7 @@ def _target_size(request: Request, operands: list[int], axis: int, place: int) -
     for shape in shapes:
         limit = options.tolerance
         if limit is None:
-            limit = _larger(_larger(shape[axis], target) // 3, 1)
+            limit = larger(larger(shape[axis], target) // 3, 1)
         if not _within(shape[axis], target, limit, axis):
             raise refusals.past_tolerance(request, shape, axis, target, limit)
     return target
@@ -200,19 +201,6 @@ def is_one(size: Any) -> bool:
 
 def _is_empty(shape: Sequence[Any]) -> bool:
     return any(known(size == 0) for size in shape)
-
-
-def _larger(a: Any, b: Any) -> Any:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
-    # Dynamo shows a symbolic size as an int, and makes the builtin symbolic itself.
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_max(a, b)
-
-
-def _smaller(a: Any, b: Any) -> Any:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_min(a, b)
 
 
 def broadcast_shape(a: Shape, b: Shape) -> Shape:

@@ -113,7 +113,7 @@ def attention_mask(
     )
     placed = q_size is None or q_start is not None or known(q_size == width)
     mask = AttentionMask(rows, pattern, batch, q_size, width, device, like, plain, placed, listed)
-    if not placed and pattern[1:] != PAD_RIGHT[1:]:
+    if not placed and not mask._is_uniform():
         mask._require_positions()
     return mask
 

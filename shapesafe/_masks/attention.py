@@ -147,7 +147,7 @@ class AttentionMask:
         rows = self._checked_rows()
         position = reference.positions(rows, self._queries, self._device)
         first, end = reference.real_spans(rows, self._pattern, position, self._keys)
-        ids = (position - first) * ((position >= first) & (position < end)) + offset
+        ids = (position - first).masked_fill((position < first) | (position >= end), 0) + offset
         return ids.expand(self._batch, self._queries).contiguous()
 
     def to(self, device: torch.device | str | int) -> "AttentionMask":

@@ -37,8 +37,10 @@ def block_mask(lo: Tensor, hi: Tensor, keys: int) -> "BlockMask":
     def per_sequence(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= lo[b, query]) & (key < hi[b, query])
 
+    only_lo, only_hi = lo.flatten(), hi.flatten()  # Torch 2.6 cannot vmap `lo[0, query]`.
+
     def for_any_batch(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= lo[0, query]) & (key < hi[0, query])
+        return (key >= only_lo[query]) & (key < only_hi[query])
 
     return BlockMask(
         (queries, keys),

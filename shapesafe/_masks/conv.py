@@ -55,7 +55,7 @@ def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> T
         assert_all(lengths.long() >= 0, "a length is negative")
     lengths = lengths.to(torch.int64, copy=True)
     for layer in _flatten(layers):
-        lengths = _length_after(layer, lengths, dim).clamp(min=0) * (lengths > 0)
+        lengths = _length_after(layer, lengths, dim).clamp(min=0).masked_fill(lengths <= 0, 0)
     return lengths
 
 
@@ -137,4 +137,4 @@ def _slide(layer: Any, lengths: Tensor, axis: int) -> Tensor:
         return (lengths + (2 * padding - span)) // stride + 1
     # Rounding up adds a window only if it begins before the padding at the end.
     last = (lengths + (2 * padding - span + stride - 1)) // stride
-    return last + (last * stride < lengths + padding)
+    return last + (last * stride < lengths + padding).long()

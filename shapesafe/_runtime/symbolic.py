@@ -5,10 +5,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from .torch_private import assert_async
-
-# Its Dynamo cannot trace `statically_known_true`, so only constants are known there.
-_OLD_DYNAMO = torch.__version__ < "2.8"
+_OLD_TRACER = torch.__version__ < "2.8"
 
 
 def known(condition: Any) -> bool:
@@ -17,14 +14,32 @@ def known(condition: Any) -> bool:
         return False
     if not is_compiling() and isinstance(condition, bool):
         return condition
-    if _OLD_DYNAMO and torch.compiler.is_dynamo_compiling():
-        return condition is True
+    if _OLD_TRACER and torch.compiler.is_dynamo_compiling():
+        from . import old_dynamo
+
+        return old_dynamo.known(condition)
     # Importing this takes most of a second, which only a tracer has already paid.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
 
 
-def assert_in_graph(condition: torch.Tensor, message: str) -> None:
-    """Check a one-element tensor whenever the graph runs. ONNX and jit.trace drop the check."""
-    assert_async(condition, message)
+def larger(a: Any, b: Any) -> Any:
+    if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+        return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
+    if known(a >= b) or known(b >= a):
+        return a if known(a >= b) else b
+    return a + _excess(b, a) if _OLD_TRACER else torch.sym_max(a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+        return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
+    if known(a <= b) or known(b <= a):
+        return a if known(a <= b) else b
+    return a - _excess(a, b) if _OLD_TRACER else torch.sym_min(a, b)
+
+
+def _excess(a: Any, b: Any) -> Any:
+    """`max(a - b, 0)` of two sizes. An old `sym_max` keeps whichever won on the example input."""
+    return (a - b) * ((2 * a + 1) // (a + b + 1))

@@ -11,7 +11,8 @@ functorch_is_active = torch._C._are_functorch_transforms_active
 function_mode_is_active = torch._C._is_torch_function_mode_enabled
 jit_is_tracing = torch._C._is_tracing
 is_zero_tensor = torch.Tensor._is_zerotensor
-assert_async = torch._assert_async
+# Checks a one-element tensor whenever the graph runs. ONNX, jit.trace and old Inductors drop it.
+assert_in_graph = torch._assert_async
 _guards: Any = torch._C._dynamo.guards  # Its stubs are incomplete.
 # What Inductor allocates with. It passes the dispatcher by, which halves the time.
 empty_on_cpu = _guards._empty_strided_cpu

@@ -41,6 +41,7 @@ def fitted(x, shape, anchor="center", fill="replicate", resize=None):
             places = padded.take(axis_map(old, new, anchor, fill, resize), axis)
     constant = torch.full((1,), 0 if isinstance(fill, str) else fill, dtype=x.dtype)
     flat = torch.cat([x.reshape(-1), constant.to(x.device)])
-    return flat.index_select(0, torch.from_numpy(places % len(flat)).flatten().to(x.device)).view(
-        shape
-    )
+    index = torch.from_numpy(places % len(flat)).flatten().to(x.device)
+    if x.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Older torch cannot index these.
+        return flat.long().index_select(0, index).view(shape).to(x.dtype)
+    return flat.index_select(0, index).view(shape)

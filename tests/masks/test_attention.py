@@ -38,9 +38,9 @@ def test_flex_has_the_tables_that_torch_derives_from_the_dense_mask():
     for seed in range(40):
         spec = random_spec(seed, sizes=(100, 128, 129, 384, 700))
         mask = spec.build()
-        dense = mask.sdpa().expand(-1, -1, spec.q_size, -1)
+        dense = mask.sdpa().expand(-1, -1, spec.q_size, -1)[:, 0]
         expected = create_block_mask(
-            lambda b, h, q, k, dense=dense: dense[b, 0, q, k],
+            lambda b, h, q, k, dense=dense: dense[b, q, k],
             *(spec.batch, 1, spec.q_size, spec.size, "cpu"),
         )
         ours = mask.flex()

@@ -22,6 +22,7 @@ from tests.support.tensors import assert_identical
 from tests.weights.models import built, on_meta
 
 SCENARIOS = []
+RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
 LARGE_LAYERS, LARGE_WIDTH = 16, 2048
 
 

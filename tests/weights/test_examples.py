@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.weights.sharded_ranks import RUNS_ON_CPU
+
 
 def test_load_checkpoint_shows_the_crash_and_the_cure(pytestconfig, capsys):
     runpy.run_path(str(pytestconfig.rootpath / "examples/load_checkpoint.py"), run_name="__main__")
@@ -17,6 +19,7 @@ def test_load_checkpoint_shows_the_crash_and_the_cure(pytestconfig, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the example reads /proc")
+@pytest.mark.skipif(not RUNS_ON_CPU, reason="this torch cannot run a sharded model on the CPU")
 def test_fsdp_load_runs_under_torchrun(pytestconfig):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

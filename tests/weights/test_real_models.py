@@ -1,11 +1,13 @@
 """Published checkpoints, against their own libraries' loaders."""
 
+import inspect
+
 import pytest
 import torch
 
 from shapesafe import materialize
 from tests.support.tensors import assert_identical
-from tests.weights.models import EMPTY, built, on_meta, refusal
+from tests.weights.models import EMPTY, built, on_meta, refusal, with_accelerate
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("poisoned_memory")]
 
@@ -17,6 +19,11 @@ def weights_of(name):
     from huggingface_hub import hf_hub_download
 
     return hf_hub_download(name, "model.safetensors")
+
+
+def hook_sets(kind, name):
+    """In older transformers, only the constructor gives some tensors their values."""
+    return name.rpartition(".")[2] in inspect.getsource(kind._init_weights)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +58,9 @@ def test_transformers_models_give_from_pretraineds_outputs(name, architecture, i
         # Its constructor uses `torch.Tensor(n)`, which a default device does not reach.
         if absent and build is not on_meta:
             assert refusal(model, path).report.missing == absent
+        if absent and build is with_accelerate and not hook_sets(kind, absent[0]):
+            assert refusal(model, path, init=absent).report.missing == absent
+            continue
         materialize(model, path, init=absent)
         assert_identical(model(**inputs).logits, expected)
         assert len(list(model.parameters())) == len(list(reference.parameters()))

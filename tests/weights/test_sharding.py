@@ -15,7 +15,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="measures each r
 
 # With a fixed threshold, malloc gives large blocks back at once, so the peak is what was in use.
 SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "1048576"}
-RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
 LAYER_BYTES = 4 * sharded_ranks.LARGE_WIDTH**2
 SHARD_BYTES = sharded_ranks.LARGE_LAYERS * LAYER_BYTES // 2
 
@@ -50,7 +49,7 @@ def ranks(tmp_path_factory, pytestconfig):
 @pytest.mark.parametrize("name", [function.__name__ for function in sharded_ranks.SCENARIOS])
 def test_on_both_ranks(ranks, name):
     for results in ranks:
-        if not RUNS_ON_CPU and "no attribute 'record_event'" in results[name].get("error", ""):
+        if not sharded_ranks.RUNS_ON_CPU and "no attribute 'record_event'" in results[name].get("error", ""):
             pytest.skip("this torch cannot run a sharded model's forward pass on the CPU")
         assert "error" not in results[name], results[name]["error"]
 

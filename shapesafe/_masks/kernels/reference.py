@@ -1,12 +1,13 @@
 """The span kernel in plain PyTorch: the reference, the fallback, and what a tracer records.
 
-No branch here reads a size, so one graph serves every width.
+No branch here reads a size, so one graph serves every width. No operation mixes dtypes, since the
+ONNX exporter of torch 2.6 gives the cast that it adds the example's sizes.
 """
 
 import torch
 from torch import Tensor
 
-from ..._runtime.symbolic import assert_in_graph
+from ..._runtime.torch_private import assert_in_graph
 from ..plan import UNLIMITED, Column, ListedRows, Pattern, Request, Rows, SpanPlan, with_tensors
 from ..torch_private import without_transforms
 
@@ -25,19 +26,15 @@ def dense(request: Request, rows: Rows, device: torch.device) -> Tensor:
     lo, hi = intervals(rows, pattern, queries, keys, device)
     if rescue:
         position = positions(rows, queries, device)
-        own, empty = position * (position < keys), hi <= lo
+        own, empty = position.masked_fill(position >= keys, 0), hi <= lo
         lo, hi = torch.where(empty, own, lo), torch.where(empty, own + 1, hi)
     key = torch.arange(keys, device=device)
     mask = (key >= lo[:, None, :, None]) & (key < hi[:, None, :, None])
-    if dtype != torch.bool:
-        # Adding 0 turns a bool into an int, which is all that jit.trace can record.
-        yes, no = (torch.full((), v + 0, dtype=dtype, device=device) for v in (inside, outside))
-        if yes.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Older `where`s lack these.
-            mask = torch.where(mask, yes.long(), no.long()).to(yes.dtype)
-        else:
-            mask = torch.where(mask, yes, no)
-    elif outside:
-        mask = ~mask
+    if outside in (0, 1):
+        mask = (~mask if outside else mask).to(dtype)
+    else:
+        yes, no = (torch.full((), v, dtype=dtype, device=device) for v in (inside, outside))
+        mask = torch.where(mask, yes, no)
     return mask.expand(batch, heads, queries, keys).contiguous().view(shape)
 
 
