@@ -77,33 +77,48 @@ struct Avx2 {
     for (; i < count; ++i) out[i] = round<Out>(load(in[i]));
   }
 
+  // The sum of two registers of `T`, which may be double too.
+  template <typename T>
+  SHAPESAFE_AVX2 static __m128i add_bits(__m128i a, __m128i b) {
+    if constexpr (std::is_same_v<T, double>) {
+      return _mm_castpd_si128(_mm_add_pd(_mm_castsi128_pd(a), _mm_castsi128_pd(b)));
+    } else if constexpr (std::is_same_v<T, float>) {
+      return _mm_castps_si128(_mm_add_ps(_mm_castsi128_ps(a), _mm_castsi128_ps(b)));
+    } else {
+      return narrow8<T>(_mm256_add_ps(widen8<T>(a), widen8<T>(b)));
+    }
+  }
+
  private:
   template <typename T>
-  SHAPESAFE_AVX2 static __m256 load8(const T* from) {
-    if constexpr (std::is_same_v<T, float>) return _mm256_loadu_ps(from);
-    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  SHAPESAFE_AVX2 static __m256 widen8(__m128i bits) {
     if constexpr (std::is_same_v<T, Half>) return _mm256_cvtph_ps(bits);
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
   }
 
   template <typename T>
+  SHAPESAFE_AVX2 static __m128i narrow8(__m256 values) {
+    if constexpr (std::is_same_v<T, Half>)
+      return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+    const __m256i bits = _mm256_castps_si256(values);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
+    const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+    const __m256i rounded = _mm256_blendv_epi8(_mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16),
+                                               _mm256_set1_epi32(0x7fc0), nan);
+    return _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
+  }
+
+  template <typename T>
+  SHAPESAFE_AVX2 static __m256 load8(const T* from) {
+    if constexpr (std::is_same_v<T, float>) return _mm256_loadu_ps(from);
+    return widen8<T>(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+
+  template <typename T>
   SHAPESAFE_AVX2 static void store8(T* to, __m256 values) {
-    if constexpr (std::is_same_v<T, float>) {
-      _mm256_storeu_ps(to, values);
-    } else if constexpr (std::is_same_v<T, Half>) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                       _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-    } else {
-      const __m256i bits = _mm256_castps_si256(values);
-      const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-      const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
-      const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-      const __m256i rounded = _mm256_blendv_epi8(
-          _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16), _mm256_set1_epi32(0x7fc0), nan);
-      _mm_storeu_si128(
-          reinterpret_cast<__m128i*>(to),
-          _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
-    }
+    if constexpr (std::is_same_v<T, float>) return _mm256_storeu_ps(to, values);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), narrow8<T>(values));
   }
 };
 

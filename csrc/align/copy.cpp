@@ -1,8 +1,8 @@
-// Copies a range of one source into the output, through its index maps.
+// Takes a range of one source to the output, through its index maps.
 #include <algorithm>
 
 #include "align/cpu.h"
-#include "runtime/simd.h"
+#include "align/stores.h"
 
 namespace shapesafe::align {
 namespace {
@@ -27,8 +27,11 @@ SHAPESAFE_HD const T* step_into(const T* in, const Axis<int64_t>& axis, Mode mod
   return in == nullptr || j < 0 ? nullptr : in + j * axis.source_stride;
 }
 
-template <typename T>
+template <typename Store>
 struct Job {
+  using T = typename Store::Element;
+
+  Store store;
   const Source& source;
   const RowProgram& program;
   const TileProgram& tile;
@@ -38,6 +41,11 @@ struct Job {
 
   // Any part of any row.
   SHAPESAFE_NOINLINE void copy_elements(T* out, const T* in, Range range) const {
+    gather(out, in, range);
+    store.finish(out + range.first, range.last - range.first);
+  }
+
+  void gather(T* out, const T* in, Range range) const {
     if (in == nullptr) return void(std::fill(out + range.first, out + range.last, fill));
     const Axis<int64_t> row = source.axes.back();
     const int64_t stride = row.source_stride;
@@ -88,7 +96,7 @@ struct Job {
         if (from == nullptr) {
           copy_elements(to, nullptr, {0, row.size});
         } else if (one_run && count > 1) {
-          memcpy(to, from, count * row.size * sizeof(T));
+          store.run(to, from, count * row.size);
         } else {
           for (int64_t k = 0; k < count; ++k, to += row_stride, from += height.source_stride) {
             copy_row(to, from);
@@ -104,33 +112,32 @@ SHAPESAFE_AVX2 inline __m128i load16(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));
 }
 
-SHAPESAFE_AVX2 inline void store16(void* to, __m128i bytes) {
-  _mm_storeu_si128(static_cast<__m128i*>(to), bytes);
-}
-
 // At least 16 bytes. The two ends overlap the aligned stores between them, so there is no tail.
-SHAPESAFE_AVX2 inline void copy_run(char* to, const char* from, int64_t bytes) {
+template <typename Store, typename T = typename Store::Element>
+SHAPESAFE_AVX2 inline void copy_run(const Store store, char* to, const char* from, int64_t bytes) {
   // From here up, a call to memcpy costs nothing that shows.
   constexpr int64_t kLongRun = 4096;
-  if (bytes >= kLongRun) return void(memcpy(to, from, bytes));
-  store16(to, load16(from));
+  if (bytes >= kLongRun) {
+    return store.run(reinterpret_cast<T*>(to), reinterpret_cast<const T*>(from), bytes / sizeof(T));
+  }
+  store.store(to, load16(from));
   if (bytes > 32) {
     int64_t at = 16 - reinterpret_cast<uintptr_t>(to) % 16;
     for (; at + 64 <= bytes; at += 64) {
       // The hardware loses its stream between channels-last rows: 1.6 times clone, and 1.25 with.
       __builtin_prefetch(to + at + 2048, 1);
       __builtin_prefetch(from + at + 1024);
-      for (int i = 0; i < 64; i += 16) store16(to + at + i, load16(from + at + i));
+      for (int i = 0; i < 64; i += 16) store.store(to + at + i, load16(from + at + i));
     }
     // Clamped, not skipped: how many are left changes with each row's address, and would
     // mispredict.
     const int64_t last = bytes - 16 - (reinterpret_cast<uintptr_t>(to) + bytes) % 16;
     for (int i = 0; i < 48; i += 16) {
       const int64_t place = smaller(at + i, last);
-      store16(to + place, load16(from + place));
+      store.store(to + place, load16(from + place));
     }
   }
-  store16(to + bytes - 16, load16(from + bytes - 16));
+  store.store(to + bytes - 16, load16(from + bytes - 16));
 }
 
 SHAPESAFE_AVX2 inline __m128i apply(const Shuffle& shuffle, const char* from) {
@@ -140,28 +147,32 @@ SHAPESAFE_AVX2 inline __m128i apply(const Shuffle& shuffle, const char* from) {
 
 // Writes some of the first of `tiles`, and returns the rest. The last is always left: a tile's
 // program writes into the next tile.
-template <typename T>
-SHAPESAFE_AVX2_ENTRY Range run_tiles(const Job<T>& job, T* out, const T* in, Range tiles) {
+template <typename Store, typename T>
+SHAPESAFE_AVX2_ENTRY Range run_tiles(const Job<Store>& job, T* out, const T* in, Range tiles) {
   const Axis<int64_t> axis = job.source.axes[job.tile.level];
   const int64_t size = job.source.out_strides[job.tile.level];
   const uintptr_t last_load = reinterpret_cast<uintptr_t>(job.input_end) - job.tile.reach;
   const Shuffle *const first = job.tile.shuffles.data(), *const last =
                                                              first + job.tile.shuffles.size();
   const Mode mode = job.mode;
+  const Store store = job.store;
   for (; tiles.first + 1 < tiles.last; ++tiles.first) {
     const auto* from = reinterpret_cast<const char*>(step_into(in, axis, mode, tiles.first));
     if (from == nullptr || reinterpret_cast<uintptr_t>(from) > last_load) break;
     char* const to = reinterpret_cast<char*>(out + tiles.first * size);
-    for (const Shuffle* s = first; s != last; ++s) store16(to + s->to, apply(*s, from));
+    for (const Shuffle* s = first; s != last; ++s) store.store(to + s->to, apply(*s, from));
   }
   return tiles;
 }
 
-template <typename T, Kind kKind>
+template <typename Store, Kind kKind>
 class ProgrammedRow {
+  using T = typename Store::Element;
+
  public:
-  SHAPESAFE_AVX2 explicit ProgrammedRow(const Job<T>& job)
+  SHAPESAFE_AVX2 explicit ProgrammedRow(const Job<Store>& job)
       : job_(job),
+        store_(job.store),
         size_(job.source.axes.back().size),
         run_from_(job.program.run_from),
         run_to_(job.program.run_to),
@@ -180,36 +191,38 @@ class ProgrammedRow {
     if constexpr (kKind == Kind::kNarrow4 || kKind == Kind::kNarrow8) {
       constexpr int kHalf = kKind == Kind::kNarrow4 ? 4 : 8;
       const __m128i bytes = apply(*first_, from), second = _mm_srli_si128(bytes, kHalf);
-      memcpy(to, &bytes, kHalf);
-      memcpy(to + size_ * sizeof(T) - kHalf, &second, kHalf);
+      store_.template store<kHalf>(to, bytes);
+      store_.template store<kHalf>(to + size_ * sizeof(T) - kHalf, second);
     } else {
-      if (kKind == Kind::kRun || run_bytes_) copy_run(to + run_to_, from + run_from_, run_bytes_);
+      if (kKind == Kind::kRun || run_bytes_)
+        copy_run(store_, to + run_to_, from + run_from_, run_bytes_);
       if constexpr (kKind == Kind::kMixed) {
         const auto [first, last] = phases_[reinterpret_cast<uintptr_t>(to) % 16];
         for (const Shuffle* s = first_ + first; s != first_ + last; ++s) {
-          store16(to + s->to, apply(*s, from));
+          store_.store(to + s->to, apply(*s, from));
         }
       }
     }
   }
 
  private:
-  const Job<T>& job_;
+  const Job<Store>& job_;
+  const Store store_;
   const int64_t size_, run_from_, run_to_, run_bytes_;
   const Shuffle* const first_;
   const std::pair<int32_t, int32_t>* const phases_;
   const uintptr_t last_load_;
 };
 
-template <Kind kKind, typename T>
-SHAPESAFE_AVX2_ENTRY void run_program(const Job<T>& job, T* out, const T* in, Range planes,
+template <Kind kKind, typename Store, typename T>
+SHAPESAFE_AVX2_ENTRY void run_program(const Job<Store>& job, T* out, const T* in, Range planes,
                                       Range rows) {
-  job.copy_planes(out, in, planes, rows, ProgrammedRow<T, kKind>(job));
+  job.copy_planes(out, in, planes, rows, ProgrammedRow<Store, kKind>(job));
 }
 #endif
 
-template <typename T>
-void copy_rows(const Job<T>& job, T* out, const T* in, Range planes, Range rows) {
+template <typename Store, typename T>
+void copy_rows(const Job<Store>& job, T* out, const T* in, Range planes, Range rows) {
 #ifdef SHAPESAFE_X86
   const Kind kind = has_avx2() ? job.program.kind : Kind::kElements;
   if (kind == Kind::kNarrow4) return run_program<Kind::kNarrow4>(job, out, in, planes, rows);
@@ -223,8 +236,8 @@ void copy_rows(const Job<T>& job, T* out, const T* in, Range planes, Range rows)
 }
 
 // Those of the whole blocks under `level` that no tile program has written.
-template <typename T>
-Range after_tiles([[maybe_unused]] const Job<T>& job, [[maybe_unused]] size_t level,
+template <typename Store, typename T>
+Range after_tiles([[maybe_unused]] const Job<Store>& job, [[maybe_unused]] size_t level,
                   [[maybe_unused]] T* out, [[maybe_unused]] const T* in, Range blocks) {
 #ifdef SHAPESAFE_X86
   if (level == job.tile.level && !job.tile.shuffles.empty() && has_avx2()) {
@@ -246,8 +259,8 @@ void cut(Range range, int64_t size, const Whole& whole, const Part& part) {
 }
 
 // Copies `range` of the `count` elements that lie under axis `level`.
-template <typename T>
-void walk(const Job<T>& job, size_t level, int64_t count, T* out, const T* in, Range range) {
+template <typename Store, typename T>
+void walk(const Job<Store>& job, size_t level, int64_t count, T* out, const T* in, Range range) {
   const auto& axes = job.source.axes;
   const auto& strides = job.source.out_strides;
   const int64_t inner = count / axes[level].size;
@@ -275,18 +288,37 @@ void walk(const Job<T>& job, size_t level, int64_t count, T* out, const T* in, R
   });
 }
 
+template <typename Store>
+void take_range(const CpuPlan& plan, size_t index, Store store, void* out, const void* input,
+                Range range) {
+  using T = typename Store::Element;
+  const Source& source = plan.sources[index];
+  const T* in = static_cast<const T*>(input);
+  const Job<Store> job{store,
+                       source,
+                       plan.rows[index],
+                       plan.tiles[index],
+                       plan.mode,
+                       fill_value<T>(plan),
+                       in + source.extent};
+  const int64_t count = plan.total / plan.period * source.length;
+  walk(job, 0, count, static_cast<T*>(out) + source.begin, in, range);
+}
+
 }  // namespace
 
 void copy_range(const CpuPlan& plan, size_t index, void* out, const void* input, int64_t first,
                 int64_t last) {
-  const Source& source = plan.sources[index];
-  const int64_t count = plan.total / plan.period * source.length;
   with_width(plan.width, [&](auto zero) {
-    using T = decltype(zero);
-    const T* in = static_cast<const T*>(input);
-    const Job<T> job{source,    plan.rows[index],    plan.tiles[index],
-                     plan.mode, fill_value<T>(plan), in + source.extent};
-    walk(job, 0, count, static_cast<T*>(out) + source.begin, in, {first, last});
+    take_range(plan, index, Overwrite<decltype(zero)>{}, out, input, {first, last});
+  });
+}
+
+void add_range(const CpuPlan& plan, size_t index, void* out, const void* input, const void* other,
+               int64_t first, int64_t last) {
+  const uintptr_t distance = reinterpret_cast<uintptr_t>(other) - reinterpret_cast<uintptr_t>(out);
+  with_number(plan.number, [&](auto zero) {
+    take_range(plan, index, AddOther<decltype(zero)>{distance}, out, input, {first, last});
   });
 }
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "align/arithmetic.h"
 #include "runtime/pages.h"
 #include "runtime/parallel.h"
 
@@ -14,8 +13,9 @@ namespace {
 // so the second must come while the first one's are still in the L2.
 constexpr int64_t kTaskBytes = 192 << 10;
 
-// Both aligned operands of an add, in this size, fit the L1.
-constexpr int64_t kAddBytes = 8 << 10;
+// Where neither operand of an add lies as the output does, one is aligned in pieces that fit the
+// L1.
+constexpr int64_t kPieceBytes = 16 << 10;
 
 void copy(const CpuPlan& plan, void* out, const void* const* inputs, int threads) {
   const int64_t bytes = plan.total * plan.width, sources = plan.sources.size();
@@ -44,26 +44,25 @@ bool is_flat(const Plan& plan, const Source& source) {
          source.extent == plan.total;
 }
 
-template <typename T>
-void add(const CpuPlan& plan, T* out, const void* const* inputs, int threads) {
-  constexpr int64_t kMost = kAddBytes / sizeof(T);
+void add(const CpuPlan& plan, void* out, const void* const* inputs, int threads) {
+  const size_t other = is_flat(plan, plan.sources[0]) ? 0 : 1, mapped = 1 - other;
+  const int64_t most = kPieceBytes / plan.width;
   const int64_t row = std::min(plan.sources[0].axes.back().size, plan.sources[1].axes.back().size);
-  const int64_t piece = row <= kMost ? kMost / row * row : kMost;
+  const int64_t piece = row <= most ? most / row * row : most;
   const int64_t pieces = ceil_div(plan.total, piece);
-  parallel_for(pieces, plan.total * plan.width, threads, [&](int64_t first, int64_t last) {
-    alignas(64) T aligned[2][kMost];
-    for (int64_t at = first * piece; at < std::min(last * piece, plan.total); at += piece) {
-      const int64_t count = std::min(piece, plan.total - at);
-      const T* operands[2] = {aligned[0], aligned[1]};
-      for (size_t s = 0; s < 2; ++s) {
-        if (is_flat(plan, plan.sources[s])) {
-          operands[s] = static_cast<const T*>(inputs[s]) + at;
-        } else {
-          const uintptr_t origin = reinterpret_cast<uintptr_t>(aligned[s]) - at * sizeof(T);
-          copy_range(plan, s, reinterpret_cast<void*>(origin), inputs[s], at, at + count);
-        }
-      }
-      with_arithmetic<T>([&](auto math) { math.add(out + at, operands[0], operands[1], count); });
+  // A thread reads two operands, so it is worth waking at a smaller output than for a copy.
+  parallel_for(pieces, 2 * plan.total * plan.width, threads, [&](int64_t first, int64_t last) {
+    first *= piece;
+    last = std::min(last * piece, plan.total);
+    if (is_flat(plan, plan.sources[other])) {
+      return add_range(plan, mapped, out, inputs[mapped], inputs[other], first, last);
+    }
+    alignas(64) char aligned[kPieceBytes];
+    for (int64_t at = first; at < last; at += piece) {
+      void* origin =
+          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(aligned) - at * plan.width);
+      copy_range(plan, other, origin, inputs[other], at, std::min(at + piece, last));
+      add_range(plan, mapped, out, inputs[mapped], origin, at, std::min(at + piece, last));
     }
   });
 }
@@ -74,8 +73,7 @@ void run_cpu(const CpuPlan& plan, void* out, const void* const* inputs, int thre
   advise_output(out, plan.total * plan.width);
   if (plan.op == Op::kCopy) return copy(plan, out, inputs, threads);
   if (plan.op == Op::kFold) return fold(plan, out, inputs[0], threads);
-  with_number(plan.number,
-              [&](auto zero) { add(plan, static_cast<decltype(zero)*>(out), inputs, threads); });
+  add(plan, out, inputs, threads);
 }
 
 }  // namespace shapesafe::align

@@ -49,6 +49,10 @@ struct CpuPlan : Plan {
 void copy_range(const CpuPlan& plan, size_t source, void* out, const void* input, int64_t first,
                 int64_t last);
 
+// The same, but each is added to the element of `other`, which is laid out as the output is.
+void add_range(const CpuPlan& plan, size_t source, void* out, const void* input, const void* other,
+               int64_t first, int64_t last);
+
 void fold(const Plan& plan, void* out, const void* input, int threads);
 
 void run_cpu(const CpuPlan& plan, void* out, const void* const* inputs, int threads);
