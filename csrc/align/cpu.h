@@ -5,32 +5,34 @@
 
 namespace shapesafe::align {
 
-// Writes 16 bytes of an output row: one load, one byte shuffle, and the constant where it goes.
-struct Shuffle {
-  uint8_t order[16];
-  uint8_t constant[16];
-  int32_t from;
-  int32_t to;
+// Makes two halves of 16 bytes, each from 16 neighbouring bytes of the source and the constant.
+struct alignas(32) Shuffle {
+  uint8_t order[32];
+  uint8_t constant[32];
+  int32_t from[2];
+  int32_t to[2];
 };
 
 // How to write one whole row: a straight run of bytes, and shuffles for the rest.
 struct RowProgram {
   enum class Kind {
     kElements,  // No program: a row goes element by element.
-    kNarrow4,   // Under 8 bytes: one shuffle, stored as two overlapping 4-byte halves.
-    kNarrow8,   // Under 16 bytes: the same, with 8-byte halves.
-    kRun,       // The run alone.
-    kMixed,
+    // Under 32 bytes: one shuffle, of which this much of each half is stored. The two may overlap.
+    kHalves4,
+    kHalves8,
+    kHalves16,
+    kRun,      // The run, and at most one element more.
+    kDoubled,  // The same, but the run has each of the source's elements twice.
+    kMixed,    // Any run, and shuffles.
   };
   Kind kind = Kind::kElements;
   int64_t run_from = 0, run_to = 0, run_bytes = 0;
+  int64_t spare_from = -1, spare_to = -1;  // That one element. These count elements; -1 is none.
   std::vector<Shuffle> shuffles;
-  // A row whose address is `a` takes shuffles [phases[a % 16].first, .second), which store aligned.
-  std::array<std::pair<int32_t, int32_t>, 16> phases{};
 };
 
 // How to write all the axes inside `level` at once, where rows are too short to repay a loop.
-// The shuffles run in order: each may write up to 15 wrong bytes, which the next one covers.
+// The halves are stored in order: each may write up to 15 wrong bytes, which the next one covers.
 struct TileProgram {
   size_t level = 0;
   int64_t reach = 0;  // How many bytes of the source it reads.

@@ -1,6 +1,7 @@
 // Turns index maps into byte shuffles. Crops, every pad and upsampling read at most 16
 // neighbouring bytes for each 16 that they write, so one mechanism serves them all.
 #include <algorithm>
+#include <optional>
 
 #include "align/cpu.h"
 
@@ -10,7 +11,10 @@ namespace {
 using Kind = RowProgram::Kind;
 
 // More would outgrow the L1 cache, and the plan cache would hold them.
-constexpr int64_t kMostShuffles = 640;
+constexpr int64_t kMostShuffles = 256;
+
+// Checking a longer row would take as long as writing it.
+constexpr int64_t kLongestDoubled = 1 << 16;
 
 // From here up, a row's own loop is as fast as a tile program.
 constexpr int64_t kShortRowBytes = 64;
@@ -20,48 +24,72 @@ struct Lane {
   int64_t place, origin;
 };
 
-Shuffle make_shuffle(const Plan& plan, const Lane* lanes, int count, int64_t from) {
-  Shuffle shuffle{{}, {}, static_cast<int32_t>(from), static_cast<int32_t>(lanes[0].place)};
+// Makes one half of a shuffle give these lanes, from the source's 16 bytes at `from`.
+void set_half(const Plan& plan, Shuffle& shuffle, int half, const Lane* lanes, int count,
+              int64_t from) {
+  shuffle.from[half] = static_cast<int32_t>(from);
+  shuffle.to[half] = static_cast<int32_t>(lanes[0].place);
   const auto* fill = reinterpret_cast<const uint8_t*>(plan.fill.data());
   for (int i = 0; i < count; ++i) {
     const bool constant = lanes[i].origin < 0;
-    shuffle.order[i] = constant ? 0x80 : static_cast<uint8_t>(lanes[i].origin - from);
-    shuffle.constant[i] = constant ? fill[lanes[i].place & (plan.width - 1)] : 0;
+    shuffle.order[16 * half + i] = constant ? 0x80 : static_cast<uint8_t>(lanes[i].origin - from);
+    shuffle.constant[16 * half + i] = constant ? fill[lanes[i].place & (plan.width - 1)] : 0;
   }
-  return shuffle;
 }
 
-// Adds a shuffle whose lanes make the row's bytes `place(0)` to `place(15)`, if one can.
-template <typename Place>
-bool add_shuffle(const Plan& plan, const Axis<int64_t>& row, const Place& place,
-                 RowProgram& program) {
-  Lane lanes[16];
-  // Starting no later than this keeps the load inside a row that has 16 bytes.
-  int64_t from = std::max<int64_t>(row.source_size * plan.width - 16, 0), furthest = 0;
-  for (int i = 0; i < 16; ++i) {
-    const int64_t within = place(i) & (plan.width - 1);
-    if (within > 0 && i > 0 && place(i) == place(i - 1) + 1) {
-      lanes[i] = {place(i), lanes[i - 1].origin < 0 ? -1 : lanes[i - 1].origin + 1};
-    } else {
-      const int64_t j = source_index(row, plan.mode, place(i) / plan.width);
-      lanes[i] = {place(i), j < 0 ? -1 : j * plan.width + within};
+// Adds a shuffle whose halves make `count` of the row's bytes from each of `starts`, if one can.
+bool add_shuffle(const Plan& plan, const Axis<int64_t>& row, std::array<int64_t, 2> starts,
+                 int count, RowProgram& program) {
+  Shuffle& shuffle = program.shuffles.emplace_back();
+  for (int half = 0; half < 2; ++half) {
+    Lane lanes[16];
+    // Starting no later than this keeps the load inside a row that has 16 bytes.
+    int64_t from = std::max<int64_t>(row.source_size * plan.width - 16, 0), furthest = 0;
+    for (int i = 0; i < count; ++i) {
+      const int64_t place = starts[half] + i, within = place & (plan.width - 1);
+      if (within > 0 && i > 0) {
+        lanes[i] = {place, lanes[i - 1].origin < 0 ? -1 : lanes[i - 1].origin + 1};
+      } else {
+        const int64_t j = source_index(row, plan.mode, place / plan.width);
+        lanes[i] = {place, j < 0 ? -1 : j * plan.width + within};
+      }
+      if (lanes[i].origin >= 0) from = std::min(from, lanes[i].origin);
+      furthest = std::max(furthest, lanes[i].origin);
     }
-    if (lanes[i].origin >= 0) from = std::min(from, lanes[i].origin);
-    furthest = std::max(furthest, lanes[i].origin);
+    if (furthest >= from + 16 || std::max(from, starts[half]) > INT32_MAX) return false;
+    set_half(plan, shuffle, half, lanes, count, from);
   }
-  if (furthest >= from + 16 || std::max(from, lanes[0].place) > INT32_MAX) return false;
-  program.shuffles.push_back(make_shuffle(plan, lanes, 16, from));
   return true;
 }
 
-// Covers bytes [first, last) of the row. After the first, shuffles start at `phase` modulo 16.
-bool cover(const Plan& plan, const Axis<int64_t>& row, int64_t first, int64_t last, int64_t phase,
+// Covers bytes [first, last) of a row that has at least 32.
+bool cover(const Plan& plan, const Axis<int64_t>& row, int64_t first, int64_t last,
            RowProgram& program) {
-  for (int64_t at = first; at < last; at += 16 - (at + 16 - phase) % 16) {
-    const int64_t start = std::min(at, row.size * plan.width - 16);
-    if (!add_shuffle(plan, row, [&](int i) { return start + i; }, program)) return false;
+  for (int64_t at = first; at < last; at += 32) {
+    const int64_t start = std::min(at, row.size * plan.width - 32);
+    if (!add_shuffle(plan, row, {start, start + 16}, 16, program)) return false;
   }
   return true;
+}
+
+// For a run that leaves out at most one element of the row.
+RowProgram with_spare(const Plan& plan, const Axis<int64_t>& row, RowProgram program) {
+  if (program.run_bytes < row.size * plan.width) {
+    program.spare_to = program.run_to ? 0 : row.size - 1;
+    program.spare_from = source_index(row, plan.mode, program.spare_to);
+  }
+  return program;
+}
+
+// Where the pairs begin, if the row is the source's elements twice each, and maybe one more.
+std::optional<int64_t> first_pair(const Plan& plan, const Axis<int64_t>& row) {
+  const int64_t pairs = row.size / 2, first = row.size % 2 && row.source_size == pairs;
+  if (plan.mode != Mode::kNearest || pairs * plan.width < 16 || row.size > kLongestDoubled)
+    return {};
+  for (int64_t i = 0; i < 2 * pairs; ++i) {
+    if (source_index(row, plan.mode, first + i) != i / 2) return {};
+  }
+  return first;
 }
 
 // Appends the bytes under one axis, whose first lies at `origin` in the source.
@@ -87,34 +115,30 @@ RowProgram compile_row(const Plan& plan, const Axis<int64_t>& row) {
   const int64_t bytes = row.size * plan.width;
   if (plan.op == Op::kFold || row.source_stride != 1 || bytes < 4) return {};
   RowProgram program;
-  if (bytes < 16) {
-    const int half = bytes < 8 ? 4 : 8;
-    const auto place = [&](int i) { return i % half + (i / half == 1 ? bytes - half : 0); };
-    program.kind = half == 4 ? Kind::kNarrow4 : Kind::kNarrow8;
-    return add_shuffle(plan, row, place, program) ? program : RowProgram{};
+  if (bytes < 32) {
+    const int half = bytes < 8 ? 4 : bytes < 16 ? 8 : 16;
+    program.kind = half == 4 ? Kind::kHalves4 : half == 8 ? Kind::kHalves8 : Kind::kHalves16;
+    return add_shuffle(plan, row, {0, bytes - half}, half, program) ? program : RowProgram{};
+  }
+  if (const std::optional<int64_t> first = first_pair(plan, row)) {
+    program.kind = Kind::kDoubled;
+    program.run_to = *first * plan.width;
+    program.run_bytes = row.size / 2 * 2 * plan.width;
+    return with_spare(plan, row, program);
   }
   const int64_t kept = std::min(row.size, row.source_size) * plan.width;
-  if (row.unchanged() || (plan.mode != Mode::kNearest && (kept == bytes || kept > 32))) {
+  if (row.unchanged() || (plan.mode != Mode::kNearest && kept >= 32)) {
+    program.kind = Kind::kRun;
     program.run_to = std::max<int64_t>(row.shift, 0) * plan.width;
     program.run_from = std::max<int64_t>(-row.shift, 0) * plan.width;
     program.run_bytes = kept;
+    if (kept + plan.width >= bytes) return with_spare(plan, row, program);
   }
-  const int64_t needed = ceil_div<int64_t>(bytes - program.run_bytes, 16) + 2;
-  if (needed > kMostShuffles) return {};
-  // On a Zen 1 a store across a 16-byte boundary takes five cycles, not one.
-  const bool phased = program.run_bytes == 0 && bytes >= kShortRowBytes &&
-                      needed * (16 / plan.width) <= kMostShuffles;
-  const int64_t step = phased ? plan.width : 16, run_end = program.run_to + program.run_bytes;
-  for (int64_t address = 0; address < 16; address += step) {
-    const auto first = static_cast<int32_t>(program.shuffles.size());
-    const int64_t phase = (16 - address + run_end) % 16;
-    if (!cover(plan, row, 0, program.run_to, 0, program)) return {};
-    if (!cover(plan, row, run_end, bytes, phase, program)) return {};
-    const std::pair span{first, static_cast<int32_t>(program.shuffles.size())};
-    std::fill_n(program.phases.begin() + address, step, span);
-  }
-  program.kind = program.shuffles.empty() ? Kind::kRun : Kind::kMixed;
-  return program;
+  program.kind = Kind::kMixed;
+  const bool covered = ceil_div<int64_t>(bytes - program.run_bytes, 32) < kMostShuffles &&
+                       cover(plan, row, 0, program.run_to, program) &&
+                       cover(plan, row, program.run_to + program.run_bytes, bytes, program);
+  return covered ? program : RowProgram{};
 }
 
 TileProgram compile_tile(const Plan& plan, const Source& source) {
@@ -128,7 +152,7 @@ TileProgram compile_tile(const Plan& plan, const Source& source) {
   int64_t count = row.size;
   while (inside > 1 && source.out_strides[inside - 1] == count) {
     const int64_t more = count * source.axes[inside - 1].size;
-    if (more * plan.width > 4 * kMostShuffles || source.out_strides[inside - 2] != more) break;
+    if (more * plan.width > 10 * kMostShuffles || source.out_strides[inside - 2] != more) break;
     // The last tile of each run goes row by row, so a few tiles gain nothing.
     if (source.axes[inside - 2].size < 4 && source.axes[inside - 2].unchanged()) break;
     count = more;
@@ -138,7 +162,7 @@ TileProgram compile_tile(const Plan& plan, const Source& source) {
   std::vector<Lane> lanes;
   list_lanes(plan, source, inside, 0, lanes);
   TileProgram program{inside - 1, 0, {}};
-  for (size_t at = 0; at < lanes.size();) {
+  for (size_t at = 0, half = 0; at < lanes.size(); half ^= 1) {
     int64_t low = INT32_MAX, high = 0;
     int taken = 0;
     for (; taken < 16 && at + taken < lanes.size(); ++taken) {
@@ -149,7 +173,10 @@ TileProgram compile_tile(const Plan& plan, const Source& source) {
       high = std::max(high, origin);
     }
     low = std::min(low, high);
-    program.shuffles.push_back(make_shuffle(plan, &lanes[at], taken, low));
+    if (half == 0) program.shuffles.emplace_back();
+    // With no second half to come, the first is stored twice.
+    for (int h = half; h < 2; ++h)
+      set_half(plan, program.shuffles.back(), h, &lanes[at], taken, low);
     program.reach = std::max(program.reach, low + 16);
     at += taken;
   }

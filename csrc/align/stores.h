@@ -16,10 +16,16 @@ struct Overwrite {
   void finish(T*, int64_t) const {}
 
 #ifdef SHAPESAFE_X86
+  void element(T* to, T value) const { *to = value; }
+
   // The first `kBytes` of `values` are bound for `to`.
-  template <int kBytes = 16>
+  template <int kBytes>
   SHAPESAFE_AVX2 void store(char* to, __m128i values) const {
     memcpy(to, &values, kBytes);
+  }
+
+  SHAPESAFE_AVX2 void store(char* to, __m256i values) const {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), values);
   }
 #endif
 };
@@ -41,12 +47,27 @@ struct AddOther {
   void finish(T* to, int64_t count) const { run(to, to, count); }
 
 #ifdef SHAPESAFE_X86
-  template <int kBytes = 16>
+  SHAPESAFE_AVX2 void element(T* to, T value) const {
+    using Math = std::conditional_t<std::is_same_v<T, double>, Portable, Avx2>;
+    *to = Math::template round<T>(Math::load(value) + Math::load(*other(to)));
+  }
+
+  template <int kBytes>
   SHAPESAFE_AVX2 void store(char* to, __m128i values) const {
     __m128i others = _mm_setzero_si128();
     memcpy(&others, other(to), kBytes);
     const __m128i sums = Avx2::add_bits<T>(values, others);
     memcpy(to, &sums, kBytes);
+  }
+
+  SHAPESAFE_AVX2 void store(char* to, __m256i values) const {
+    if constexpr (std::is_same_v<T, float>) {
+      const __m256 sums = _mm256_add_ps(_mm256_castsi256_ps(values), _mm256_loadu_ps(other(to)));
+      _mm256_storeu_ps(reinterpret_cast<float*>(to), sums);
+    } else {
+      store<16>(to, _mm256_castsi256_si128(values));
+      store<16>(to + 16, _mm256_extracti128_si256(values, 1));
+    }
   }
 #endif
 };
