@@ -19,13 +19,17 @@ struct Divisor {
   static Divisor of(Index divisor) {
     int32_t shift = 0;
     while ((Unsigned{1} << shift) < static_cast<Unsigned>(divisor)) ++shift;
-    // Long division of (2^shift - divisor) * 2^kBits, which no integer type holds.
+    // The quotient of (2^shift - divisor) * 2^kBits. Each launch makes several, so time counts.
     Unsigned remainder = (Unsigned{1} << shift) - divisor, quotient = 0;
-    for (int bit = 0; bit < kBits; ++bit) {
-      remainder <<= 1;
-      const bool fits = remainder >= static_cast<Unsigned>(divisor);
-      quotient = quotient << 1 | fits;
-      if (fits) remainder -= divisor;
+    if constexpr (kBits == 32) {
+      quotient = (uint64_t{remainder} << 32) / divisor;
+    } else {
+      for (int bit = 0; bit < kBits; ++bit) {  // No standard type holds the dividend.
+        remainder <<= 1;
+        const bool fits = remainder >= static_cast<Unsigned>(divisor);
+        quotient = quotient << 1 | fits;
+        remainder -= fits ? divisor : 0;
+      }
     }
     return {static_cast<Unsigned>(quotient + 1), shift};
   }

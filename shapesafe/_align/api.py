@@ -11,7 +11,7 @@ from .._runtime.eligibility import kernel_can_take
 from .._runtime.torch_private import dispatch_mode_count, jit_is_tracing
 from . import eager, traced
 from .options import Axes, Number, Options, Size, parse_integers, parse_options
-from .repeats import repeat
+from .repeats import MOST_OPERANDS, repeat
 from .target import check_broadcast
 from .torch_private import torch_cat
 
@@ -26,7 +26,6 @@ _ZEROS = parse_options(None, None, None, _CENTER, _ZERO, None, None)
 # ways give the same result, so threads may race on the count.
 _WARY_CALLS = 64
 _wary = 0
-_LONG_LIST = 16  # Looking at more shapes than this costs more than torch's refusal.
 
 
 def cat(
@@ -71,30 +70,31 @@ def cat(
         and (like is None or isinstance(like, Tensor))
     ):
         options = _RESIZES if resize else _DEFAULTS if fill is _REPLICATE else _ZEROS
-        # A tracer or a dispatch mode would record a call that fails.
-        hopeful = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
+        common = True
     else:
-        options, hopeful = parse_options(like, size, dims, anchor, fill, resize, tolerance), False
+        options, common = parse_options(like, size, dims, anchor, fill, resize, tolerance), False
     if axis is not None:
         if dim != 0:
             raise TypeError("cat() takes dim or axis, not both.")
         dim = axis
-    key = None
-    if hopeful:
+    if common and not is_compiling():
         try:
-            if (not _wary or len(tensors) > _LONG_LIST) and (
-                like is None or like is tensors[0] or like is tensors[-1]
+            if (
+                (not _wary or len(tensors) > MOST_OPERANDS)
+                and (like is None or like is tensors[0] or like is tensors[-1])
+                and not (jit_is_tracing() or dispatch_mode_count())  # They would record a failure.
             ):
                 return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
         except (RuntimeError, TypeError, LookupError):
             pass
-        if out is None and type(dim) is int and type(tensors) in _SEQUENCES:
-            key, result = repeat(dim, tensors, like, options)
-            if result is not None:
-                _wary = _WARY_CALLS
-                return result
+    key = result = None
+    if out is None and type(dim) is int and type(tensors) in _SEQUENCES:
+        key, result = repeat(dim, tensors, like, options)
+    if result is not None:
+        _wary = _WARY_CALLS
+        return result
     result = _mend_cat(tensors, dim, like, options, out, key)
-    if hopeful:
+    if not is_compiling():
         _wary = max(_wary - 1, 0) if result is None else _WARY_CALLS
     if result is None:
         return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
@@ -143,12 +143,9 @@ def add(
     torch.Size([1, 4, 5, 5])
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
-    key = None
-    live = not (is_compiling() or jit_is_tracing() or dispatch_mode_count())
-    if live and type(options.rule.value) is int:
-        key, result = repeat("add", (a, b), like, options)
-        if result is not None:
-            return result
+    key, result = repeat("add", (a, b), like, options)
+    if result is not None:
+        return result
     _check_tensors("add", (a, b))
     if a.dim() != b.dim():
         check_broadcast(a, b, like, options)
@@ -176,12 +173,7 @@ def align(
     [torch.Size([1, 8, 15, 17]), torch.Size([1, 1, 15, 17])]
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
-    _check_tensors("align", tensors)
-    if not tensors:
-        return ()
-    return (eager.each if kernel_can_take(*tensors) else traced.each)(
-        "align", tensors, like, options
-    )
+    return _each("align", tensors, like, options) if tensors else ()
 
 
 def fit(
@@ -212,8 +204,19 @@ def fit(
     if multiple is not None:
         multiple = parse_integers("multiple", multiple, least=1)
         options = Options(options.rule, None, options.dims, None, multiple)
-    _check_tensors("fit", (x,))
-    return (eager.each if kernel_can_take(x) else traced.each)("fit", (x,), like, options)[0]
+    return _each("fit", (x,), like, options)[0]
+
+
+def _each(
+    function: str, tensors: Sequence[Tensor], like: Tensor | None, options: Options
+) -> tuple[Tensor, ...]:
+    key, results = repeat(function, tensors, like, options)
+    if results is not None:
+        return results
+    _check_tensors(function, tensors)
+    if kernel_can_take(*tensors):
+        return eager.each(function, tensors, like, options, key)
+    return traced.each(function, tensors, like, options)
 
 
 def _check_tensors(function: str, tensors: Sequence[Any]) -> None:

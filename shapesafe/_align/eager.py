@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from . import refusals
-from .execute import execute, write
+from .execute import execute, execute_each, write
 from .options import Options, Rule, fill_for
 from .plan import Operand, Plan, Shape, is_channels_last
-from .repeats import remember
+from .repeats import MOST_OPERANDS, remember
 from .target import Request, aligned_shapes, broadcast_shape
 from .torch_private import torch_cat
-
-# A plan for more operands than this is not worth its room in the cache.
-_MOST_CACHED_OPERANDS = 16
 
 # An operand's shape, strides, dtype and device, and whether it is a conjugate or negative view.
 Signature = tuple[Shape, Shape, torch.dtype, torch.device, bool]
@@ -63,14 +60,16 @@ def add(a: Tensor, b: Tensor, like: Tensor | None, options: Options, key: Any) -
 
 
 def each(
-    function: str, tensors: Sequence[Tensor], like: Tensor | None, options: Options
+    function: str, tensors: Sequence[Tensor], like: Tensor | None, options: Options, key: Any
 ) -> tuple[Tensor, ...]:
     """For `align` and `fit`: each tensor on its own, and as it is if its size is right."""
     plans, ready = _look_up(_plan_each, tensors, like, options, function)
     if not ready:
         tensors = [_resolve(x, x.dtype) if p else x for x, p in zip(tensors, plans, strict=True)]
         plans, _ = _look_up(_plan_each, tensors, like, options, function)
-    return tuple([execute(p, (x,)) if p else x for x, p in zip(tensors, plans, strict=True)])
+    else:
+        remember(key, plans, tensors)
+    return execute_each(plans, tensors)
 
 
 def _look_up(
@@ -81,7 +80,7 @@ def _look_up(
         dtype = x.dtype
         lazy = x.is_neg() or (dtype.is_complex and x.is_conj())
         signatures.append((x.shape, x.stride(), dtype, x.device, lazy))
-    if len(signatures) > _MOST_CACHED_OPERANDS:
+    if len(signatures) > MOST_OPERANDS:
         planner = planner.__wrapped__
     value = options.rule.value
     # 0.0 and -0.0 are one key to a cache, but not one fill.

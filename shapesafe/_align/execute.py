@@ -24,6 +24,15 @@ def execute(plan: Plan, tensors: Sequence[Tensor]) -> Tensor:
     return _write_new(plan, tensors)
 
 
+def execute_each(plans: Sequence[Plan | None], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """A tensor with no plan stays as it is."""
+    results = list(tensors)
+    for i, plan in enumerate(plans):
+        if plan is not None:
+            results[i] = execute(plan, (results[i],))
+    return tuple(results)
+
+
 def _write_new(plan: Plan, tensors: Sequence[Tensor]) -> Tensor:
     return write(plan, new_output(plan.shape, plan.strides, plan.dtype, tensors[0].device), tensors)
 

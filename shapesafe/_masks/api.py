@@ -27,6 +27,9 @@ from .dense import build_dense
 from .placement import admit
 from .plan import MOST_LISTED, PAD_RIGHT, ListedRows, Pattern, Rows
 
+_CAUSAL = Pattern(right=0), Pattern(pad_left=True, right=0)
+_QUANTIZED = (torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4)
+
 
 def length_mask(
     lengths: Integers,
@@ -53,8 +56,8 @@ def length_mask(
     pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
     if lengths is None:
         raise TypeError("lengths must be a list, an array or a tensor, not None.")
-    if type(dtype) is not torch.dtype:
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
+    if dtype is not torch.bool and (type(dtype) is not torch.dtype or dtype in _QUANTIZED):
+        raise TypeError(f"dtype must be a torch.dtype that is not quantized, not {dtype!r}.")
     if invert is not False:
         invert = as_flag(invert, "invert")
     rows, listed, batch, width, device, plain = _resolve_spans(lengths, size, like, dim, start)
@@ -93,7 +96,9 @@ def attention_mask(
               [1, 1, 0]]]], dtype=torch.int32)
     """
     pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
-    if not (causal is False and window is chunk is left_chunks is prefix_length is None):
+    if window is chunk is left_chunks is prefix_length is None and type(causal) is bool:
+        pattern = _CAUSAL[pattern.pad_left] if causal else pattern
+    else:
         left, right = window_reach(causal, window)
         pattern = Pattern(pattern.pad_left, left, right, *chunk_reach(chunk, left_chunks))
         if prefix_length is not None:

@@ -7,20 +7,21 @@ from torch import Tensor
 
 from .._runtime.eligibility import is_tracing
 from .._runtime.symbolic import known
+from .._runtime.torch_private import version_of
 from .arguments import as_int
 from .blocks import block_mask
 from .dense import build_dense
 from .kernels import reference
 from .picture import draw
 from .placement import admit
-from .plan import PAD_RIGHT, ListedRows, Pattern, Rows, with_tensors
-from .torch_private import version_of
+from .plan import PAD_RIGHT, UNLIMITED, ListedRows, Pattern, Rows, with_tensors
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_LOWEST = {dtype: torch.finfo(dtype).min for dtype in _BIAS_DTYPES}
 
 
 class AttentionMask:
@@ -88,7 +89,7 @@ class AttentionMask:
                 f"An additive mask is float16, bfloat16, float32 or float64, not {dtype!r}. "
                 "For a bool mask, call .sdpa()."
             )
-        return self._four_axes(dtype, 0, torch.finfo(dtype).min, True)
+        return self._four_axes(dtype, 0, _LOWEST[dtype], True)
 
     def mha(self, num_heads: int) -> Tensor:
         """For `nn.MultiheadAttention`'s `attn_mask`: bool, True ignores.
@@ -143,6 +144,8 @@ class AttentionMask:
         Padding gets `offset`.
         """
         offset = as_int(offset, "offset", least=None)
+        if known(offset > UNLIMITED) or known(offset < -UNLIMITED):
+            raise ValueError(f"offset is {offset}, which no position comes near.")
         self._require_positions()
         rows = self._checked_rows()
         position = reference.positions(rows, self._queries, self._device)

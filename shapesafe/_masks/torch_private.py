@@ -4,11 +4,6 @@ import torch
 from torch import Tensor
 
 
-def version_of(x: Tensor) -> int:
-    """A count that every in-place operation on `x` raises."""
-    return x._version
-
-
 def without_transforms(x: Tensor) -> Tensor:
     """The tensor that torch.func's wrappers hide. It has an axis more for each vmap."""
     while torch._C._functorch.is_functorch_wrapped_tensor(x):

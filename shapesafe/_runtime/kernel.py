@@ -12,7 +12,7 @@ import torch
 from . import backends
 from .backends import forced_backend
 from .errors import FallbackWarning
-from .torch_private import empty_on_cpu, raw_stream
+from .torch_private import current_gpu, empty_on_cpu, empty_on_current_gpu, raw_stream
 
 Run = Callable[..., Any]
 SelfCheck = Callable[[Run, Run, torch.device], bool]
@@ -42,9 +42,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def current_stream(device: torch.device) -> int:
-    """The handle that a native launch on `device` takes."""
-    return 0 if device.index is None else raw_stream(device.index)
+def current_stream(x: torch.Tensor) -> int:
+    """The handle that a native launch on `x`'s device takes."""
+    gpu = x.get_device()
+    return raw_stream(gpu) if gpu >= 0 else 0
 
 
 def new_output(
@@ -53,6 +54,8 @@ def new_output(
     """Uninitialised memory for a kernel to fill. No tracer sees it."""
     if device == _CPU:
         return empty_on_cpu(shape, strides, dtype)
+    if device.type == "cuda" and device.index == current_gpu():
+        return empty_on_current_gpu(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
@@ -74,7 +77,7 @@ class Kernel:
         key = device, forced_backend.get()
         backend, run, gpu = self._chosen.get(key) or self._choose(*key)
         launches[backend] += 1
-        if gpu is None or gpu == torch.cuda.current_device():
+        if gpu is None or gpu == current_gpu():
             return run(*args)
         with torch.cuda.device(gpu):
             return run(*args)

@@ -16,6 +16,7 @@ assert_in_graph = torch._assert_async
 _guards: Any = torch._C._dynamo.guards  # Its stubs are incomplete.
 # What Inductor allocates with. It passes the dispatcher by, which halves the time.
 empty_on_cpu = _guards._empty_strided_cpu
+empty_on_current_gpu = _guards._empty_strided_cuda
 
 
 def forward_ad_is_active() -> bool:
@@ -37,6 +38,15 @@ def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
         dynamic_dims_sizes=[list(x.shape) for x in tensors],
         dynamic_dims_strides=[list(x.stride()) for x in tensors],
     ).check
+
+
+def version_of(x: torch.Tensor) -> int:
+    """A count that every in-place operation on `x` raises."""
+    return x._version
+
+
+# Without the steps that `torch.cuda.current_device` takes first. CPU builds of torch have none.
+current_gpu: Callable[[], int] = torch._C._cuda_getDevice if torch.backends.cuda.is_built() else int
 
 
 def raw_stream(index: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._runtime.torch_private import version_of
 from . import torch_private
 from .deferred import Ref, has_record, ref_of, steps_of
 from .deferred.shard import DeferredShard, drawn_in_parts
@@ -71,7 +72,7 @@ def recorded_shard(slot: Slot) -> Ref | None:
     if not has_record(local):
         return None
     ref = ref_of(local)
-    unrecorded = torch_private.version_of(slot.tensor) and not isinstance(local, DeferredShard)
+    unrecorded = version_of(slot.tensor) and not isinstance(local, DeferredShard)
     if unrecorded or any(step.func is drawn_in_parts for step in steps_of(ref)):
         raise MaterializeError(
             f"'{slot.name}' was initialised after it was sharded, where a rank sees only its own "

@@ -11,6 +11,8 @@ import torch.utils._device
 import torch.utils._python_dispatch
 from torch import Tensor, nn
 
+from .._runtime.torch_private import dispatch_mode_count
+
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
@@ -38,7 +40,7 @@ def pop_dispatch_mode() -> Any:
 
 
 def is_only_dispatch_mode(mode: Any) -> bool:
-    return torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is mode
+    return dispatch_mode_count() == 1 and torch._C._get_dispatch_stack_at(0) is mode
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def modes_lifted(kinds: tuple[type, ...]) -> Iterator[None]:
     """Take this thread's modes of these kinds, and any default device, off torch's stacks."""
     kinds = (*kinds, torch.utils._device.DeviceContext)
     functions = range(torch._C._len_torch_function_stack())
-    dispatches = range(torch._C._len_torch_dispatch_stack())
+    dispatches = range(dispatch_mode_count())
     stacks: list[tuple[list[Any], Callable[[], Any], Callable[[Any], None]]] = [
         (
             [torch._C._get_function_stack_at(index) for index in functions],
@@ -96,10 +98,6 @@ def is_composite(operator: Any) -> bool:
 def identity_of(value: Any) -> int:
     """The address of the C++ object behind a tensor or a storage."""
     return value._cdata
-
-
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
 
 
 def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:

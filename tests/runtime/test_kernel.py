@@ -38,7 +38,7 @@ def pretend(monkeypatch):
     monkeypatch.setattr(backends, "failures", {})
     monkeypatch.setattr(backends, "why_unavailable", lambda *key: backends.failures.get(key))
     monkeypatch.setattr(torch.cuda, "device", enter)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: state.current)
+    monkeypatch.setattr(kernel, "current_gpu", lambda: state.current)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     state.kernel = kernel.Kernel("pretend", "", self_check)
     return state

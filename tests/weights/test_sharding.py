@@ -49,7 +49,9 @@ def ranks(tmp_path_factory, pytestconfig):
 @pytest.mark.parametrize("name", [function.__name__ for function in sharded_ranks.SCENARIOS])
 def test_on_both_ranks(ranks, name):
     for results in ranks:
-        if not sharded_ranks.RUNS_ON_CPU and "no attribute 'record_event'" in results[name].get("error", ""):
+        if not sharded_ranks.RUNS_ON_CPU and "no attribute 'record_event'" in results[name].get(
+            "error", ""
+        ):
             pytest.skip("this torch cannot run a sharded model's forward pass on the CPU")
         assert "error" not in results[name], results[name]["error"]
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from shapesafe._runtime.torch_private import version_of
 from shapesafe._weights import torch_private
 
 
@@ -40,7 +41,7 @@ def test_a_tensors_flag_identity_and_version():
     identity = torch_private.identity_of(b)
     torch_private.swap_impl(a, b)
     assert (torch_private.identity_of(a), a.shape) == (identity, (2,))
-    assert torch_private.version_of(a.add_(1)) == 1
+    assert version_of(a.add_(1)) == 1
 
 
 def test_an_operators_schema():

@@ -22,7 +22,7 @@ def run_cpu(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
 
 def run_cuda(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
     native = plan.prepared.get(extension.module) or _prepare(plan)
-    extension.module.align_cuda(native, out, tensors, current_stream(out.device))
+    extension.module.align_cuda(native, out, tensors, current_stream(out))
 
 
 def _prepare(plan: Plan) -> Any:

@@ -36,5 +36,5 @@ def run_cpu(plan: SpanPlan, rows: Rows | ListedRows, out: Tensor) -> None:
 
 
 def run_cuda(plan: SpanPlan, rows: Rows | ListedRows, out: Tensor) -> None:
-    stream = current_stream(out.device)
+    stream = current_stream(out)
     extension.module.span_cuda(plan.packed, out.data_ptr(), _columns(rows), stream)

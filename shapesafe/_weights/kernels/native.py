@@ -35,7 +35,7 @@ def run_cpu(jobs: Sequence[Job], flags: Tensor) -> None:
 
 def run_cuda(jobs: Sequence[Job], flags: Tensor) -> None:
     table, _, rare = _table(jobs)
-    extension.module.convert_cuda(table, flags.data_ptr(), current_stream(flags.device))
+    extension.module.convert_cuda(table, flags.data_ptr(), current_stream(flags))
     reference.run(rare, flags)
 
 
