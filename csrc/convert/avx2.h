@@ -1,4 +1,4 @@
-// Converts eight values at a time. Anything not finite and in range is left to `convert_one`.
+// Converts sixteen values at a time. Anything not finite and in range is left to `convert_one`.
 #pragma once
 
 #include "convert/formats.h"
@@ -71,20 +71,34 @@ SHAPESAFE_AVX2 inline void store(T* out, __m256 values) {
   }
 }
 
-// Converts whole vectors. Returns how many values are done: none, if one needs more care.
+template <typename T>
+SHAPESAFE_AVX2 inline void store_pair(T* out, __m256 first, __m256 second) {
+  if constexpr (std::is_same_v<T, BFloat16>) {  // The commonest cast packs both at once.
+    const __m256i packed = _mm256_packus_epi32(round_off(_mm256_castps_si256(first), 0x7fff, 16),
+                                               round_off(_mm256_castps_si256(second), 0x7fff, 16));
+    _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(out), _mm256_permute4x64_epi64(packed, 0xd8));
+  } else {
+    store(out, first);
+    store(out + kLanes, second);
+  }
+}
+
+// Converts whole pairs of vectors. Returns how many values are done: none, if one needs more care.
 template <typename From, typename To>
 SHAPESAFE_AVX2_ENTRY int64_t convert(const From* source, To* out, int64_t count, float scale) {
-  const int64_t whole = count / kLanes * kLanes;
+  const int64_t whole = count / (2 * kLanes) * (2 * kLanes);
   __m256i largest = _mm256_setzero_si256();
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < whole; i += kLanes) {
+  const auto scaled = [&](int64_t i) SHAPESAFE_AVX2 {
+    const __m256 values = _mm256_mul_ps(load(source + i), _mm256_set1_ps(scale));
+    largest =
+        _mm256_max_epi32(largest, _mm256_and_si256(_mm256_castps_si256(values), splat(kMagnitude)));
+    return values;
+  };
+  for (int64_t i = 0; i < whole; i += 2 * kLanes) {
     // Runs are too short for the hardware to prefetch them well.
     __builtin_prefetch(reinterpret_cast<const char*>(source + i) + 1024);
     __builtin_prefetch(reinterpret_cast<char*>(out + i) + 1024, 1);
-    const __m256 values = _mm256_mul_ps(load(source + i), _mm256_set1_ps(scale));
-    const __m256i magnitude = _mm256_and_si256(_mm256_castps_si256(values), splat(kMagnitude));
-    largest = _mm256_max_epi32(largest, magnitude);
-    store(out + i, values);
+    store_pair(out + i, scaled(i), scaled(i + kLanes));
   }
   return _mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, splat(Traits<To>::kLargest))) ? 0 : whole;
 }

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._runtime.eligibility import kernel_can_take
+from .._runtime.fills import Number
 from .._runtime.torch_private import dispatch_mode_count, jit_is_tracing
 from . import eager, traced
-from .options import Axes, Number, Options, Size, parse_integers, parse_options
+from .options import Axes, Options, Size, parse_integers, parse_options
 from .repeats import MOST_OPERANDS, repeat
 from .target import check_broadcast
 from .torch_private import torch_cat

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.fills import fill_for
 from . import refusals
 from .execute import execute, execute_each, write
-from .options import Options, Rule, fill_for
+from .options import Options, Rule
 from .plan import Operand, Plan, Shape, is_channels_last
 from .repeats import MOST_OPERANDS, remember
 from .target import Request, aligned_shapes, broadcast_shape

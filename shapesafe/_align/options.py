@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-Number = bool | int | float | complex
+from .._runtime.fills import Number
+
 Size = int | Sequence[int] | str
 Axes = int | Sequence[int]
 
@@ -119,30 +120,6 @@ def _parse_tolerance(tolerance: Any, has_target: bool) -> float:
     if tolerance % 1:
         raise ValueError(f"tolerance counts elements, so it must be whole, not {tolerance}.")
     return int(tolerance)
-
-
-def fill_for(dtype: torch.dtype, value: Number) -> Number:
-    """The fill as the kind of number that `dtype` holds. Rounding is fine; losing it is not."""
-    if dtype.is_complex:
-        if _float_holds(dtype, value.real) and _float_holds(dtype, value.imag):
-            return value if isinstance(value, complex) else float(value)
-    elif not isinstance(value, complex) or value.imag == 0:
-        real = value.real if isinstance(value, complex) else value
-        if dtype.is_floating_point:
-            if _float_holds(dtype, real):
-                return float(real)
-        elif dtype == torch.bool:
-            if real in (0, 1):
-                return bool(real)
-        elif torch.iinfo(dtype).min <= real <= torch.iinfo(dtype).max and real % 1 == 0:
-            return int(real)
-    raise ValueError(f"{dtype} cannot hold fill={value!r}. Pass another fill, or cast the tensor.")
-
-
-def _float_holds(dtype: torch.dtype, value: float) -> bool:
-    if value in (math.inf, -math.inf):
-        return "fn" not in str(dtype)  # As in float8_e4m3fn: finite values and NaN only.
-    return value != value or torch.finfo(dtype).min <= value <= torch.finfo(dtype).max
 
 
 def _kind(value: Any) -> str:

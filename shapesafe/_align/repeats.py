@@ -58,6 +58,7 @@ def repeat(
     fill = options.rule.value
     if type(fill) is not int and (isinstance(fill, complex) or repr(float(fill)) == "-0.0"):
         return None, None  # A zero with a sign would be the same key as one without.
+    key: tuple[Any, ...]
     try:
         target = None if like is None else like.shape
         if len(tensors) == 2:

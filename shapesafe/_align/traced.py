@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._runtime.fills import fill_for
 from .._runtime.symbolic import known
 from . import refusals
-from .options import Options, Rule, fill_for
+from .options import Options, Rule
 from .plain import concatenate, remap
 from .target import Request, aligned_shapes
 from .torch_private import torch_cat

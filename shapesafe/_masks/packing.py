@@ -1,6 +1,5 @@
 """Packs many short sequences into few full rows, and takes them out again."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from .._runtime.eligibility import is_tracing
 from .._runtime.errors import ShapeError
+from .._runtime.fills import fill_for
 from .._runtime.symbolic import known
 from .api import document_mask, length_mask
 from .arguments import Integers, as_int, as_integers, as_tensor, padding_pattern
@@ -238,19 +238,7 @@ def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
 
 
 def _check_fill(fill: Any, dtype: torch.dtype) -> None:
-    """torch would wrap -100 round to 156 in uint8, and cut 0.5 down to 0."""
     if not isinstance(fill, (int, float, complex)) and not hasattr(fill, "__float__"):
         raise TypeError(f"fill must be a number, not {fill!r}.")
-    if dtype.is_complex:
-        return
-    if isinstance(fill, complex):
-        holds = False
-    elif dtype.is_floating_point:
-        has_infinity = dtype.itemsize > 1 or dtype == torch.float8_e5m2
-        holds = not torch.finfo(dtype).max < abs(fill) or (has_infinity and abs(fill) == math.inf)
-    elif dtype == torch.bool:
-        holds = fill in (0, 1)
-    else:
-        holds = torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max and fill == int(fill)
-    if not holds:
-        raise ValueError(f"{dtype} cannot hold fill={fill}. Cast the tensor, or pass another fill.")
+    if not dtype.is_complex:
+        fill_for(dtype, fill)

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from . import torch_private
 from .deferred import original_class
-from .inventory import ATTRIBUTE, ITEM, VIEW, Place, Slot, is_wrapper
+from .inventory import ATTRIBUTE, ITEM, VIEW, Modules, Place, Slot
 from .shadow import is_fsdp_hook, table_for
 from .staging import view_of
+from .torch_private import is_wrapper
 
 _ABSENT = object()
 
@@ -117,7 +118,7 @@ class Commit:
 
     def __init__(
         self,
-        modules: list[tuple[str, nn.Module]],
+        modules: Modules,
         slots: list[Slot],
         values: dict[Slot, Tensor],
         attributes: list[tuple[nn.Module, str, Any]],

@@ -20,7 +20,7 @@ from .deferred.history import now
 from .deferred.recorder import draw_seed
 from .errors import MaterializeError
 from .finishing import finish
-from .inventory import Slot, named_modules, take_inventory
+from .inventory import Modules, Slot, named_modules, take_inventory
 from .options import Options
 from .peers import Peers
 from .plan import Plan
@@ -28,8 +28,6 @@ from .report import Report
 from .sharding import reshard, seeds_of
 from .staging import stage
 from .ties import join_tied
-
-Modules = list[tuple[str, nn.Module]]
 
 
 def fill(model: nn.Module, source: Any, check: Callable[[], Options], *, dry_run: bool) -> Report:

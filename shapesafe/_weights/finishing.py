@@ -14,12 +14,10 @@ from . import stream, torch_private
 from .checkpoint.text import some
 from .deferred import replay
 from .errors import MaterializeError
-from .inventory import ATTRIBUTE, DERIVED, KEPT, Place, Slot
+from .inventory import ATTRIBUTE, DERIVED, KEPT, Modules, Place, Slot
 from .matching import Keys, Source
 from .report import Report
 from .shadow import Shadow, blamed_on, is_fsdp_hook
-
-Modules = list[tuple[str, nn.Module]]
 
 
 def recomputed_by(place: Place) -> Callable[[nn.Module], Tensor] | None:

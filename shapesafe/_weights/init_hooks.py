@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from . import torch_private
 from .deferred import Ref, blank, is_defined, recording, ref_of
 from .deferred.operators import constant
-from .inventory import Slot
+from .inventory import Modules, Slot
 from .shadow import Shadow, blamed_on, stand_in_with_value
 
-Modules = dict[str, nn.Module]
+ByPrefix = dict[str, nn.Module]
 # The prefix of the module that a method belongs to, its name, and the module that it is given.
 Call = tuple[str, str, "nn.Module | None"]
-Finder = Callable[[Modules, str], Iterator[Call]]
+Finder = Callable[[ByPrefix, str], Iterator[Call]]
 
 
-def library_hooks(modules: Modules, prefix: str) -> Iterator[Call]:
+def library_hooks(modules: ByPrefix, prefix: str) -> Iterator[Call]:
     """transformers' `_init_weights`, from the nearest model that has one, and timm's hook."""
     for outer in _outwards(prefix):
         if _initialises_modules(type(modules[outer])):
@@ -35,7 +35,7 @@ def library_hooks(modules: Modules, prefix: str) -> Iterator[Call]:
         yield prefix, "init_non_persistent_buffers", None
 
 
-def reset_methods(modules: Modules, prefix: str) -> Iterator[Call]:
+def reset_methods(modules: ByPrefix, prefix: str) -> Iterator[Call]:
     for name in ("reset_parameters", "_reset_parameters"):
         if hasattr(type(modules[prefix]), name):
             yield prefix, name, None
@@ -62,7 +62,7 @@ def _outwards(prefix: str) -> Iterator[str]:
 
 
 def values_from(
-    find: Finder, named: list[tuple[str, nn.Module]], slots: list[Slot], seeds: torch.Generator
+    find: Finder, named: Modules, slots: list[Slot], seeds: torch.Generator
 ) -> dict[Slot, Ref]:
     """The values that the methods which `find` names give these slots."""
     if not slots:

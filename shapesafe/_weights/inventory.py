@@ -13,9 +13,13 @@ from . import torch_private
 from .deferred.history import is_dense
 from .errors import MaterializeError
 from .holdings import SCALARS, Holdings
+from .torch_private import is_wrapper
 
 if TYPE_CHECKING:
     from .matching import Source
+
+# Each module under one of its names, or under the prefix of its keys.
+Modules = list[tuple[str, nn.Module]]
 
 # How a module holds a tensor. An item is inside a container, object or closure.
 PARAMETER, BUFFER, UNSAVED_BUFFER, ATTRIBUTE, ITEM = range(5)
@@ -81,13 +85,9 @@ def sharded_class() -> Any:
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module) -> Modules:
     """Each module under each of its names, parents first, with the prefix of its keys."""
-    found: list[tuple[str, nn.Module]] = []
+    found: Modules = []
     ancestors: set[int] = set()
 
     def visit(prefix: str, module: nn.Module) -> None:
@@ -104,12 +104,12 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return found
 
 
-def take_inventory(modules: list[tuple[str, nn.Module]]) -> tuple[list[Slot], list[str]]:
+def take_inventory(modules: Modules) -> tuple[list[Slot], list[str]]:
     """The slots of these modules, in the order of the state dict.
 
     Also names the modules that they hold without registering them, and that will stay on meta.
     """
-    held: list[tuple[str, nn.Module]] = []
+    held: Modules = []
     slots: list[Slot] = []
     by_tensor: dict[int, Slot] = {}
     by_storage: dict[int, Slot] = {}
@@ -150,9 +150,7 @@ def take_inventory(modules: list[tuple[str, nn.Module]]) -> tuple[list[Slot], li
     return slots, _left_on_meta(held, modules, by_tensor)
 
 
-def _left_on_meta(
-    held: list[tuple[str, nn.Module]], modules: list[tuple[str, nn.Module]], filled: dict[int, Slot]
-) -> list[str]:
+def _left_on_meta(held: Modules, modules: Modules, filled: dict[int, Slot]) -> list[str]:
     seen = {id(module) for _, module in modules} if held else set()
     names = []
     for name, module in held:
@@ -190,9 +188,7 @@ def _link_views(slots: list[Slot]) -> None:
                 slot.base = base
 
 
-def _places(
-    modules: list[tuple[str, nn.Module]], held: list[tuple[str, nn.Module]]
-) -> Iterator[Place]:
+def _places(modules: Modules, held: Modules) -> Iterator[Place]:
     # Items come last, so that a list of a module's own parameters gives them no new names.
     items: list[Place] = []
     holdings = Holdings()

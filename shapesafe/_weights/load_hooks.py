@@ -17,6 +17,7 @@ from .checkpoint import Entry
 from .deferred import Ref, is_defined, produced_by, recording, ref_of, steps_of
 from .deferred.history import record_of
 from .errors import MaterializeError
+from .inventory import Modules
 from .matching import Keys, Source
 from .shadow import Shadow, blamed_on, is_fsdp_hook, stand_in_with_value
 
@@ -35,7 +36,7 @@ class _Read:
 
 
 def run_load_hooks(
-    modules: list[tuple[str, nn.Module]], keys: Keys, seeds: torch.Generator
+    modules: Modules, keys: Keys, seeds: torch.Generator
 ) -> list[tuple[nn.Module, str, Any]]:
     """Let the hooks rewrite `keys.state`. Gives the attributes that they set on their modules."""
     overriding = {k for k in {type(m) for _, m in modules} if torch_private.overrides_loading(k)}

@@ -9,17 +9,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from . import torch_private
 from .errors import MaterializeError
-from .inventory import sharded_class
+from .inventory import Modules, sharded_class
 
 
 class Peers:
     """The ranks of the model's device meshes. With no sharded tensor there are none."""
 
-    def __init__(self, modules: list[tuple[str, nn.Module]]) -> None:
+    def __init__(self, modules: Modules) -> None:
         self.groups: list[Any] = []
         # The ranks meet after planning, after staging and after the commit, unless one fails.
         self.meetings_left = 3

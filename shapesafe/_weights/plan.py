@@ -17,13 +17,14 @@ from .deferred import Ref, has_record, is_defined, ref_of
 from .errors import MaterializeError
 from .finishing import extra_state_of, recomputed_by
 from .init_hooks import library_hooks, reset_methods, values_from
-from .inventory import DERIVED, INITIALIZED, KEPT, LOADED, PARAMETER, VIEW, Slot, is_wrapper
+from .inventory import DERIVED, INITIALIZED, KEPT, LOADED, PARAMETER, VIEW, Modules, Slot
 from .load_hooks import run_load_hooks
 from .matching import Keys, Source
 from .options import Options
 from .report import Report, components
 from .sharding import recorded_shard
 from .spellings import unwrapped
+from .torch_private import is_wrapper
 
 
 class Plan:
@@ -31,7 +32,7 @@ class Plan:
 
     def __init__(
         self,
-        modules: list[tuple[str, nn.Module]],
+        modules: Modules,
         slots: list[Slot],
         checkpoint: Checkpoint | None,
         options: Options,

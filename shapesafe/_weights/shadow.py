@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from . import torch_private
 from .deferred import blank, copy_of, has_record, original_class, produced_by
 from .errors import MaterializeError
-from .inventory import BUFFER, ITEM, PARAMETER, UNSAVED_BUFFER, Place, is_wrapper
+from .inventory import BUFFER, ITEM, PARAMETER, UNSAVED_BUFFER, Place
+from .torch_private import is_wrapper
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 # transformers' initialisers skip a tensor that has this attribute.

@@ -6,19 +6,19 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._runtime.torch_private import version_of
 from . import torch_private
 from .deferred import Ref, has_record, ref_of, steps_of
 from .deferred.shard import DeferredShard, drawn_in_parts
 from .errors import MaterializeError
-from .inventory import Slot
+from .inventory import Modules, Slot
 
 Region = tuple[tuple[int, int], ...]
 
 
-def reshard(modules: list[tuple[str, nn.Module]]) -> None:
+def reshard(modules: Modules) -> None:
     """After a forward pass, FSDP may leave gathered copies in place of the parameters."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if kind is not None:

@@ -10,13 +10,14 @@ from torch import Tensor
 from . import stream, torch_private
 from .checkpoint import Entry
 from .checkpoint.text import printable
-from .deferred import Ref, replay
+from .deferred import Ref, have_same_bits, replay
 from .deferred.history import is_dense
 from .errors import MaterializeError
-from .inventory import INITIALIZED, KEPT, LOADED, VIEW, Slot, is_wrapper
+from .inventory import INITIALIZED, KEPT, LOADED, VIEW, Slot
 from .matching import Source
 from .options import Options
 from .sharding import cut, region_of
+from .torch_private import is_wrapper
 
 
 def stage(slots: list[Slot], options: Options, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
@@ -51,7 +52,7 @@ def stage(slots: list[Slot], options: Options, seeds: Mapping[int, int]) -> dict
         for slot in slots:
             if slot.base is not None and slot.base in values:
                 view = view_of(values[slot.base], slot)
-                if slot.origin == VIEW or (slot in values and _are_equal(view, values[slot])):
+                if slot.origin == VIEW or (slot in values and have_same_bits(view, values[slot])):
                     values[slot] = view
     return values
 
@@ -83,7 +84,7 @@ def _agreed_value(slot: Slot, options: Options) -> Tensor:
     first, *others = slot.sources
     value = value_of(first)
     for other in others:
-        if not _are_equal(value, value_of(other)):
+        if not have_same_bits(value, value_of(other)):
             key = other.keys[0] if other.keys else other.name
             raise MaterializeError(
                 f"'{first.name}' and '{other.name}' are one tensor in the model, but the "
@@ -92,16 +93,6 @@ def _agreed_value(slot: Slot, options: Options) -> Tensor:
                 f"rename= function that returns None for '{printable(key)}'."
             )
     return value
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
-    a, b = (x.reshape(-1).contiguous() for x in (a, b))
-    return a.dtype == b.dtype and (not a.numel() or torch.equal(_as_bytes(a), _as_bytes(b)))
-
-
-def _as_bytes(flat: Tensor) -> Tensor:
-    return flat.resolve_conj().as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def _computed(slot: Slot, ref: Ref | None, options: Options, seeds: Mapping[int, int]) -> Tensor:

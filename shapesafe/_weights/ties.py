@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import torch_private
 from .errors import MaterializeError
-from .inventory import Slot, layout_of
+from .inventory import Modules, Slot, layout_of
 from .shadow import Shadow, blamed_on
 
 
-def join_tied(modules: list[tuple[str, nn.Module]], slots: list[Slot]) -> list[Slot]:
+def join_tied(modules: Modules, slots: list[Slot]) -> list[Slot]:
     """`slots`, with those merged that `tie_weights()` would tie.
 
     Ties get lost in two ways: accelerate remakes each parameter as it is registered, and

@@ -95,6 +95,11 @@ def is_composite(operator: Any) -> bool:
     return has_kernel(operator.name(), "CompositeImplicitAutograd")
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class handles operators itself, as DTensor and quantised tensors do."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def identity_of(value: Any) -> int:
     """The address of the C++ object behind a tensor or a storage."""
     return value._cdata

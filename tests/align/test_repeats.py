@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from shapesafe import ShapeError, add, cat
+from shapesafe import ShapeError, add, align, cat, fit
 from shapesafe._align import eager, repeats
 from tests.align.oracle import fitted, rand
 from tests.support.tensors import assert_identical
@@ -14,12 +14,14 @@ UP, SKIP = rand(2, 3, 4, 4), rand(2, 3, 5, 5)
 
 
 def ours(up, skip=SKIP):
-    return cat([up, skip], 1) + add(up, skip).repeat(1, 2, 1, 1)
+    parts = [cat([up, skip], 1), add(up, skip), *align(up, skip), fit(up, like=skip, fill=0.5)]
+    return torch.cat([*parts, cat([skip, up, skip + 1], 1, anchor="end")], 1)
 
 
 def oracle(up, skip=SKIP):
+    end, half = fitted(up, skip.shape, "end"), fitted(up, skip.shape, fill=0.5)
     up = fitted(up, skip.shape)
-    return torch.cat([up, skip], 1) + (up + skip).repeat(1, 2, 1, 1)
+    return torch.cat([up, skip, up + skip, up, skip, half, skip, end, skip + 1], 1)
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +72,7 @@ def test_other_options_are_other_calls():
     assert not cat([UP, SKIP], 1, fill=0)[:, :3, -1].any()
     zeros = torch.full_like(SKIP, -0.0)
     assert [add(UP, zeros, fill=f)[0, 0, -1, -1].signbit() for f in (0, -0.0)] == [False, True]
+    assert [fit(UP, 5, fill=f)[0, 0, -1, -1].signbit() for f in (0.0, -0.0)] == [False, True]
     with pytest.raises(ShapeError):
         cat([UP, SKIP], 0)
 

@@ -40,3 +40,10 @@ def test_what_is_no_length_width_or_device_is_named():
     for device in None, torch.ones(1):
         with pytest.raises(TypeError, match="takes a device"):
             attention_mask([1], 2).to(device)
+
+
+def test_a_dtype_or_an_offset_that_torch_would_mishandle():
+    with pytest.raises(TypeError, match="not quantized"):
+        length_mask([1], 2, dtype=torch.qint8)
+    with pytest.raises(ValueError, match="offset is"):
+        attention_mask([2], 2).position_ids(2**63 - 1)

@@ -153,17 +153,19 @@ def test_varlen_offsets_in_jagged_attention():
     assert_close(jagged, sdpa(*[x.transpose(1, 2)] * 3, mask.sdpa()).transpose(1, 2)[real])
 
 
+TINY = {
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.2,
+}
+
+
 def tiny_llama(attention, dtype=torch.float32):
     transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        initializer_range=0.2,
-        attn_implementation=attention,
-    )
+    config = transformers.LlamaConfig(**TINY, attn_implementation=attention)
     return transformers.LlamaForCausalLM(config).to(dtype).eval()
 
 
@@ -184,19 +186,9 @@ def test_a_left_padded_causal_transformers_model(attention, dtype):
 @implementations
 def test_a_transformers_encoder_padded_and_packed(attention):
     transformers = pytest.importorskip("transformers")
-    config = transformers.BertConfig(
-        vocab_size=50,
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        initializer_range=0.2,
-        attn_implementation=attention,
-    )
-    model, ids = (
-        transformers.BertForTokenClassification(config).eval(),
-        torch.randint(50, (4, WIDTH)),
-    )
+    config = transformers.BertConfig(**TINY, attn_implementation=attention)
+    model = transformers.BertForTokenClassification(config).eval()
+    ids = torch.randint(50, (4, WIDTH))
     padded = model(ids, attention_mask=attention_mask(LENGTHS, like=ids).additive()).logits
     packing = Packing(LENGTHS, 7)
     inputs = {

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import prune
 
 from shapesafe._runtime.torch_private import version_of
@@ -49,3 +50,9 @@ def test_an_operators_schema():
     assert torch_private.schema_of(aten.mul_.Tensor).arguments[0].alias_info.is_write
     assert torch_private.is_composite(aten.reshape.default)
     assert not torch_private.is_composite(aten.view.default)
+
+
+def test_what_is_overridden_or_read_only_where_it_exists():
+    assert torch_private.DispatchMode._should_skip_dynamo()
+    assert nn.BatchNorm1d(1).state_dict()._metadata[""] == {"version": 2}
+    assert FakeTensorMode()._mode_key is not None

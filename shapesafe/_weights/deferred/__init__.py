@@ -6,7 +6,7 @@ that wrote it. Views, `.data` and `Parameter` subclasses share a storage, so the
 
 from .history import Ref, has_record, ref_of
 from .operators import blank, copy_of, produced_by
-from .replay import is_defined, replay, steps_of
+from .replay import have_same_bits, is_defined, replay, steps_of
 from .session import own_modes_lifted, recording
 from .tensor import original_class
 
@@ -15,6 +15,7 @@ __all__ = [
     "blank",
     "copy_of",
     "has_record",
+    "have_same_bits",
     "is_defined",
     "original_class",
     "own_modes_lifted",

@@ -64,13 +64,17 @@ def is_defined(ref: Ref) -> bool:
     if not trace.blank:
         return True
     # Written piece by piece. Two sentinels tell a gap from a value that equals one of them.
-    first, second = (_bytes_of(replay([ref], sentinel=byte)[0]) for byte in (SENTINEL, 0))
-    return torch.equal(first, second)
+    return have_same_bits(*(replay([ref], sentinel=byte)[0] for byte in (SENTINEL, 0)))
+
+
+def have_same_bits(a: Tensor, b: Tensor) -> bool:
+    """Unlike `torch.equal`, this finds a NaN equal to itself."""
+    return a.dtype == b.dtype and (not a.numel() or torch.equal(_bytes_of(a), _bytes_of(b)))
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
-    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element has any stride.
 
 
 def replay(

@@ -112,7 +112,7 @@ def watch(tensor: Tensor) -> None:
     kind = type(tensor)
     if (
         issubclass(kind, DeferredTensor)
-        or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or torch_private.is_wrapper(tensor)
         or not has_record(tensor)
     ):
         return

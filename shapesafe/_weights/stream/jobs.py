@@ -11,6 +11,7 @@ from ..._runtime.torch_private import is_zero_tensor
 from ..checkpoint import printable, scale_layout
 from ..errors import MaterializeError
 from ..kernels import Job, Scale
+from ..torch_private import is_wrapper
 from .regions import runs
 from .request import Request
 
@@ -32,7 +33,7 @@ def check_convertible(request: Request) -> None:
         problem = "is a meta tensor in the source, so it has no values. Save a model that has some"
     elif tensor.is_quantized:
         problem = "is a quantised tensor. Call dequantize() on it first"
-    elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    elif is_wrapper(tensor):
         problem = (
             f"is a {type(tensor).__name__}, which holds no plain values. Make it a plain tensor "
             "first, as full_tensor() or dequantize() does"

@@ -162,7 +162,7 @@ def test_add_rounds_every_16_bit_value_as_torch_does(backend, dtype):
 @pytest.mark.parametrize("layout", ["dense", "cropped"])
 def test_many_small_planes_at_every_alignment(backend, dtype, size, layout):
     if backend.name != "cpu":
-        pytest.skip("only the CPU has programs for whole planes, and for each alignment")
+        pytest.skip("only the CPU has programs for whole planes")
     skip = rand(2, 19, *size, dtype=dtype)
     for gap in (-1, 1, 4):
         up = laid_out((2, 17, *(n + gap for n in size)), layout, dtype, "cpu", 1)
@@ -170,3 +170,23 @@ def test_many_small_planes_at_every_alignment(backend, dtype, size, layout):
             expected = torch.cat([skip, fitted(up, (2, 17, *size), **rule)], 1)
             joined = shapesafe.cat([skip, up], 1, like=skip, tolerance=math.inf, **rule)
             assert_identical(joined, expected)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, *FLOATS, torch.complex128], ids=lambda dtype: str(dtype)[6:]
+)
+def test_rows_of_every_width_through_each_kind_of_program(backend, dtype):
+    if backend.name != "cpu":
+        pytest.skip("only the CPU has row programs")
+    nearest = {"resize": "nearest"}
+    for width in range(2, 140 // dtype.itemsize + 3):
+        skip = rand(1, 6, 5, width, dtype=dtype)
+        changes = [(width + gap, rule) for gap in (1, -1) for rule in ({"fill": 9}, {})]
+        changes += [(width - 1, {"anchor": "end", "fill": fill}) for fill in (9, "reflect")]
+        changes += [(old, nearest) for old in {width // 2, -(-width // 2), width // 3 + 1}]
+        for old, rule in [*changes, (width // 2, {}), (width, {"fill": 9})]:
+            up = rand(1, 6, 3, old, dtype=dtype, seed=1)
+            expected, options = fitted(up, skip.shape, **rule), dict(tolerance=math.inf, **rule)
+            joined = shapesafe.cat([skip, up], 1, like=skip, **options)
+            assert_identical(joined, torch.cat([skip, expected], 1))
+            assert_identical(shapesafe.add(up, skip, like=skip, **options), expected + skip)

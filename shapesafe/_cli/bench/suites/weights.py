@@ -31,6 +31,9 @@ from ..timing import working_backends
 
 F32, BF16 = torch.float32, torch.bfloat16
 
+# With 5, one slow spell of the machine could set a median.
+_ROUNDS = 9
+
 _QUICK = Model("decoder", layers=2, width=768, vocabulary=8000)
 _DECODER = Model("decoder", layers=4, width=2048, vocabulary=16000)
 _BERT = Model("bert", layers=12, width=768, vocabulary=30522)
@@ -126,7 +129,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         elif stored == dtype:
             contenders.append(_Contender("mmap=True", "aside", loaders.meta_mapped))
             contenders.append(_Contender("bare read", "limit", loaders.bare_read))
-        return case("no cast" if stored == dtype else "cast", model, stored, dtype, contenders, 5)
+        group = "no cast" if stored == dtype else "cast"
+        return case(group, model, stored, dtype, contenders, _ROUNDS)
 
     decoder = _QUICK if settings.quick else _DECODER
     eager = _Contender("eager build, load_state_dict", "peer", loaders.eager)
@@ -136,7 +140,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     else:
         yield race(decoder, F32, F32)
     yield race(decoder, F32, BF16)
-    yield case("eager", decoder, F32, F32, [ours, eager], 1 if settings.quick else 3)
+    yield case("eager", decoder, F32, F32, [ours, eager], 1 if settings.quick else _ROUNDS)
     if settings.quick:
         return
     if _has("transformers"):
