@@ -4,12 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-STRICT := SHAPESAFE_STRICT_BUILD=1
 WORKERS ?= 2
 # pip compiles nothing above, so Python must keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-install lint bench test-gpu bench-gpu build build-gpu
+
+# The install too, or its objects would be compiled again with other flags.
+test test-install lint bench build: export SHAPESAFE_STRICT_BUILD := 1
 
 demo: $(VENV)/with-demo
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -38,11 +40,11 @@ bench-gpu: build-gpu
 	$(GPU_PYTHON) -m shapesafe bench --device cuda --json benchmarks/results/ $(BENCH)
 
 build: $(VENV)/with-test
-	$(STRICT) $(BIN)/python setup.py --quiet build_ext --inplace
+	$(BIN)/python setup.py --quiet build_ext --inplace
 
 build-gpu:
 	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
-	$(STRICT) $(GPU_PYTHON) setup.py --quiet build_ext --inplace
+	SHAPESAFE_STRICT_BUILD=1 $(GPU_PYTHON) setup.py --quiet build_ext --inplace
 
 # Without isolation, this build and the in-place ones above share their object files.
 $(VENV)/with-%: pyproject.toml

@@ -1,6 +1,6 @@
 """How much of a large join's speed-up is huge pages: first calls, each in a new process.
 
-    python benchmarks/fresh_process.py [--json FILE]
+    python benchmarks/fresh_process.py [--quick] [--json FILE]
 
 The time of a large output is mostly page faults. shapesafe asks for huge pages itself, and torch
 does with THP_MEM_ALLOC_ENABLE=1. Both are read once a process, so each setting needs its own.
@@ -28,7 +28,7 @@ CONTENDERS = [
     ("eager", "peer", {}),
     ("eager, THP_MEM_ALLOC_ENABLE=1", "peer", {"THP_MEM_ALLOC_ENABLE": "1"}),
 ]
-ROUNDS = 5
+ROUNDS = 9
 
 
 def time_first_call(index: int, role: str) -> float:
@@ -45,9 +45,9 @@ def time_first_call(index: int, role: str) -> float:
     return seconds
 
 
-def measure(index: int) -> list[Timing]:
+def measure(index: int, rounds: int) -> list[Timing]:
     samples: dict[str, list[float]] = {name: [] for name, _, _ in CONTENDERS}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, role, variables in CONTENDERS:
             child = [sys.executable, __file__, "--child", str(index), role]
             samples[name].append(float(subprocess.check_output(child, env=os.environ | variables)))
@@ -56,16 +56,18 @@ def measure(index: int) -> list[Timing]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="one round of one case")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
         return print(time_first_call(int(arguments.child[0]), arguments.child[1]))
+    joins, rounds = (LARGE[:1], 1) if arguments.quick else (LARGE, ROUNDS)
     cases = [
-        ("align", Case(join.name(), "first call", 0, functools.partial(measure, index)))
-        for index, join in enumerate(LARGE)
+        ("align", Case(join.name(), "first call", 0, functools.partial(measure, index, rounds)))
+        for index, join in enumerate(joins)
     ]
-    run = command.measure(cases, Settings(torch.device("cpu")))
+    run = command.measure(cases, Settings(torch.device("cpu"), arguments.quick))
     table.show(run)
     if arguments.json:
         stored.save(run, arguments.json)

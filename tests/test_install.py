@@ -1,6 +1,8 @@
 """Each way to install runs the main job outside the checkout. They build from the last commit."""
 
 import os
+import re
+import shlex
 import sys
 
 import pytest
@@ -17,6 +19,11 @@ assert here.parent == pathlib.Path(sys.argv[1]) and (here / "py.typed").exists()
 image = torch.rand(1, 3, 61, 75)
 result = UNet(lambda up, skip: shapesafe.cat([up, skip], 1, like=skip))(image)
 result.sum().backward()
+assert shapesafe.attention_mask([2], 3, causal=True).sdpa().sum() == 5
+with shapesafe.deferred_init():
+    layer = torch.nn.Linear(2, 2, bias=False)
+shapesafe.materialize(layer, {"weight": torch.eye(2)}, dtype=torch.bfloat16)
+assert layer.weight.tolist() == [[1, 0], [0, 1]]
 print(tuple(result.shape), shapesafe.available_backends("cpu"))
 """
 
@@ -57,3 +64,25 @@ def test_with_no_compiler_it_installs_unless_the_build_is_strict(clone, tmp_path
     printed = python("-c", MAIN_JOB, site)
     assert "(1, 3, 61, 75) ['torch']" in printed
     assert printed.count("runs on its torch backend") == 1
+
+
+def test_a_cpu_only_torch_with_no_triton(clone, tmp_path):
+    torch = os.environ.get("SHAPESAFE_TEST_CPU_TORCH")
+    if not torch:
+        pytest.skip(
+            "set SHAPESAFE_TEST_CPU_TORCH to what pip needs to install a CPU build of torch"
+        )
+    env = tool_environment(PYTHONPATH="", TRITON_INTERPRET="0", SHAPESAFE_CUDA="0")
+    run([sys.executable, "-m", "venv", tmp_path / "env"])
+
+    def python(*arguments):
+        return run([tmp_path / "env/bin/python", *arguments], env=env, cwd=tmp_path)
+
+    python("-m", "pip", "install", *shlex.split(torch))
+    python("-m", "pip", "install", clone)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
+    printed = python("-m", "shapesafe", "doctor")
+    assert re.search(r"triton +not installed\n.*\n +cuda +none", printed)
+    assert "working: align, span, convert" in printed
+    assert "geometric mean" in python("-m", "shapesafe", "bench", "--quick")

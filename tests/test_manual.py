@@ -1,28 +1,22 @@
-"""Every example in the docstrings and in the manual runs."""
+"""Every example in the docstrings and in the manual runs, and what it shows is printed."""
 
 import doctest
 import importlib
 import re
-import shlex
-import sys
 
 import pytest
 import torch
 
 import shapesafe
-from shapesafe._cli.main import _parser
-from tests.support.host_build import ROOT, run
+from shapesafe._cli.main import main
+from tests.support.host_build import ROOT
+from tests.support.manual import PAGES, blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:shapesafe mended")
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_EXAMPLES = [
     path for path in sorted(ROOT.glob("shapesafe/**/*.py")) if ">>>" in path.read_text()
 ]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
@@ -52,37 +46,36 @@ def test_python_blocks(page, tmp_path, monkeypatch):
         exec(compile(block, str(page), "exec"), namespace)
 
 
-def test_shell_blocks_name_real_commands():
-    """Other tests run what these run. Here, each must parse, or name something that exists."""
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    assert lines
-    for words in filter(None, (shlex.split(line, comments=True) for line in lines)):
-        words = [word for word in words if not re.match(r"[A-Z_]+=", word)]
-        if words[0] == "shapesafe":
-            _parser().parse_args(words[1:])
-        elif words[0] == "make":
-            run(["make", "--dry-run", *words[1:]])
-        else:
-            scripts = [word for word in words if word.endswith(".py")]
-            assert words[0] == "pip" or (scripts and all((ROOT / s).exists() for s in scripts)), (
-                words
-            )
+def test_the_mask_shown_is_the_one_printed(capsys):
+    page = ROOT / "docs/masks.md"
+    exec(blocks(page, "python")[0], {})
+    assert [capsys.readouterr().out] == blocks(page, "text")
+
+
+def test_the_error_shown_is_the_one_raised():
+    (shown,) = blocks(ROOT / "docs/align.md", "text")
+    with pytest.raises(shapesafe.ShapeError) as caught:
+        shapesafe.cat([torch.ones(2, 256, 32, 32), torch.ones(2, 128, 64, 64)], 1)
+    assert shown == f"ShapeError: {caught.value}\n"
+
+
+def test_the_inspection_shown_is_that_of_the_file_made_above_it(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs/checkpoints.md"
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {})
+    (shown,) = blocks(page, "text")
+    line, _, output = shown.partition("\n")
+    assert main(line.split()[2:]) == 0
+    assert capsys.readouterr().out == output
+
+
+def test_the_layout_shown_exists():
+    (shown,) = blocks(ROOT / "docs/architecture.md", "text")
+    inner = {name.rstrip("/") for name in re.findall(r"^  (\S+)", shown, re.M)}
+    assert inner == {p.parent.name for p in ROOT.glob("shapesafe/*/__init__.py")} | {"__init__.py"}
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_the_tables_are_those_of_the_result_files():
-    run([sys.executable, "benchmarks/tables.py", "--check"])
-
-
-def test_the_demo_shows_the_crash_and_the_cure(tmp_path):
-    pytest.importorskip("skimage")
-    options = ["--seconds", 1, "--no-bench", "--picture", tmp_path / "photos.png"]
-    printed = run([sys.executable, "examples/denoise.py", *options])
-    assert "Sizes of tensors must match" in printed and "chelsea, 300x451" in printed
-    assert re.search("on its (cpu|cuda) backend", printed)
-    assert (tmp_path / "photos.png").read_bytes().startswith(b"\x89PNG")

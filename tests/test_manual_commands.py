@@ -1,0 +1,126 @@
+"""Every shell line in the manual runs, cut short where it would take minutes."""
+
+import dataclasses
+import itertools
+import re
+import shlex
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from shapesafe._cli.bench import command, stored
+from shapesafe._cli.main import main
+from tests.support.host_build import ROOT, run, tool_environment
+from tests.support.manual import PAGES, blocks
+from tests.weights.sharded_ranks import RUNS_ON_CPU
+
+LINES = {
+    shlex.join(words): None
+    for page in PAGES
+    for block in blocks(page, "sh")
+    for line in block.splitlines()
+    if (words := shlex.split(line, comments=True))
+}
+
+# What shortens each script, and what it must then print.
+SCRIPTS = {
+    "examples/denoise.py": (
+        "--seconds 1 --no-bench",
+        r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved",
+    ),
+    "benchmarks/fresh_process.py": ("--quick", "no advice"),
+    "benchmarks/ner_throughput.py": ("--sentences 2", "packed, arrival order"),
+    "benchmarks/tables.py": ("--check", ""),
+}
+
+
+def marked(line):
+    marks = {"pip ": pytest.mark.install, "ner_throughput": pytest.mark.hub}
+    return pytest.param(line, marks=[mark for word, mark in marks.items() if word in line])
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("benchmarks/results", "docs"):
+        Path(folder).mkdir(parents=True)
+    for name in ("old.json", "new.json"):
+        shutil.copy(ROOT / "tests/cli/format_1.json", name)
+
+
+@pytest.fixture(autouse=True)
+def one_quick_case_a_suite(monkeypatch):
+    settings, measure = command._settings, command.measure
+
+    def quick(arguments):
+        return dataclasses.replace(settings(arguments), quick=True)
+
+    monkeypatch.setattr(command, "_settings", quick)
+    monkeypatch.setattr(command, "measure", lambda cases, s: measure(dict(cases[::-1]).items(), s))
+
+
+@pytest.mark.parametrize("line", map(marked, LINES))
+def test_it_runs(line):
+    program, *arguments = shlex.split(line)
+    RUNNERS[program](arguments)
+    for option, value in itertools.pairwise(arguments):
+        if option == "--plot":
+            assert Path(value).read_bytes().startswith(b"\x89PNG")
+        if option == "--json":
+            results = stored.load(Path(value)).results
+            assert results and all(result.timings for result in results)
+
+
+def shapesafe(arguments):
+    assert main(arguments) == 0
+
+
+def python(arguments):
+    if arguments[:2] == ["-m", "shapesafe"]:
+        return shapesafe(arguments[2:])
+    shorter, expected = SCRIPTS[arguments[0]]
+    script = [sys.executable, ROOT / arguments[0], *arguments[1:], *shorter.split()]
+    assert re.search(expected, run(script, cwd=Path.cwd()))
+
+
+def make(arguments):
+    """Runs the target's own steps. Its set-up is done, or these tests would not be running."""
+    if arguments == ["bench-gpu"] and not torch.cuda.is_available():
+        with pytest.raises(AssertionError, match="This needs a GPU"):
+            run(["make", *arguments, f"GPU_PYTHON={sys.executable}"])
+        return
+    recipe = run(["make", "--dry-run", *arguments], env=tool_environment(MAKEFLAGS=""))
+    steps = re.findall(r"python3? ((?:-m shapesafe|-m pytest|examples/|benchmarks/).*)", recipe)
+    assert steps
+    for step in map(shlex.split, steps):
+        if step[:2] == ["-m", "pytest"]:
+            one_test = "tests/test_public_api.py"
+            assert " passed" in run([sys.executable, *step, "-n0", one_test])
+        else:
+            python(step)
+
+
+def pip(arguments):
+    run(["git", "clone", "--quiet", ROOT, "clone"])
+    site = Path("site").resolve()
+    run([sys.executable, "-m", "pip", *arguments, "--no-deps", "--target", site], cwd="clone")
+    assert list(site.glob("shapesafe/_C.*"))
+
+
+def torchrun(arguments):
+    if sys.platform != "linux" or not RUNS_ON_CPU:
+        pytest.skip("the example reads /proc, and runs a sharded model on the CPU")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--master-port={port}"]
+    printed = run([*launch, *arguments], env=tool_environment(GLOO_SOCKET_IFNAME="lo"))
+    ranks = re.findall(r"rank \d: read 32 of 64 MiB.* loss (\S+) -> (\S+)", printed)
+    assert len(ranks) == 2, printed
+    assert all(float(after) < float(before) for before, after in ranks)
+
+
+RUNNERS = {runner.__name__: runner for runner in (shapesafe, python, make, pip, torchrun)}
