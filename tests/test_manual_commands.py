@@ -63,7 +63,7 @@ def one_quick_case_a_suite(monkeypatch):
     monkeypatch.setattr(command, "measure", lambda cases, s: measure(dict(cases[::-1]).items(), s))
 
 
-@pytest.mark.parametrize("line", map(marked, LINES))
+@pytest.mark.parametrize("line", [marked(line) for line in LINES])
 def test_it_runs(line):
     program, *arguments = shlex.split(line)
     RUNNERS[program](arguments)
