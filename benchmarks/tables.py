@@ -45,20 +45,21 @@ def cases(run: stored.Run, subject: str) -> str:
     rows = []
     for result in (result for _, results in chosen(run, subject) for result in results):
         ours = result.with_role("ours")[0]
-        peer = min(result.with_role("peer"), key=lambda timing: timing.median, default=None)
+        peer = min(result.with_role("peer"), key=lambda timing: timing.pace, default=None)
         share, asides = result.share_of_limit(ours), result.with_role("aside")
         rows.append(
             [
                 result.name,
                 f"{table.seconds(ours.median)} ±{table.spread(ours):.0%}",
-                f"{table.seconds(peer.median)} ({peer.name})" if peer else "",
+                table.seconds(ours.host) if ours.host else "",
+                f"{table.seconds(peer.pace)} ({peer.name})" if peer else "",
                 f"{result.speedup(ours):.2f}×" if peer else "",
-                f"{1 / share:.2f}×" if share else "",
+                f"{share:.0%}" if share else "",
                 table.size(ours.peak_bytes) if ours.peak_bytes else "",
                 "; ".join(f"{aside.name}: {table.seconds(aside.median)}" for aside in asides),
             ]
         )
-    columns = ["Case", "shapesafe", "Fastest peer", "Speed-up", "Time over limit", "Peak", "Apart"]
+    columns = ["Case", "shapesafe", "Host", "Fastest peer", "Speed-up", "Of limit", "Peak", "Apart"]
     return markdown(columns, rows)
 
 

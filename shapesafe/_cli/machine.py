@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -37,4 +39,8 @@ def versions() -> dict[str, str]:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             found[package] = "not installed"
+    project = Path(__file__).parents[2] / "pyproject.toml"  # A checkout may run uninstalled.
+    text = project.read_text("utf-8") if project.is_file() else ""
+    if declared := re.search(r'^name = "shapesafe"\nversion = "(.*)"', text, re.M):
+        found["shapesafe"] = declared[1]
     return found | {"cuda": torch.version.cuda or "none"}

@@ -84,7 +84,28 @@ def test_a_case_that_does_not_fit_is_skipped_with_a_word():
     assert "GB of memory" in huge.skipped and late.skipped == "ran out of memory"
 
 
-@pytest.mark.parametrize(("suite", "shape"), [("align", "1x4x9x9"), ("masks", "2x33")])
+def test_a_wrong_result_fails_the_command_and_spares_the_other_cases(monkeypatch, capsys):
+    def wrong():
+        raise WrongResult("cpu gave a wrong result")
+
+    cases = [Case("bad", "g", 0, wrong), Case("good", "g", 0, lambda: a_run().results[0].timings)]
+    monkeypatch.setattr("shapesafe._cli.bench.suites.align.cases", lambda settings: cases)
+    assert main(["bench", "align", "--device", "cpu"]) == 1
+    printed = capsys.readouterr().out
+    assert "bad failed: cpu gave a wrong result" in printed and "2.00x" in printed
+
+
+def test_off_linux_the_weights_are_skipped_with_a_word(monkeypatch):
+    from shapesafe._cli.bench.suites import weights
+
+    with monkeypatch.context() as patched:
+        patched.setattr("sys.platform", "darwin")
+        cases = [("weights", case) for case in weights.cases(CPU)]
+    (result,) = command.measure(cases, CPU).results
+    assert "needs Linux" in result.skipped and not result.failed
+
+
+@pytest.mark.parametrize(("suite", "shape"), [("align", "1x4x9x9"), ("masks", "8x3")])
 def test_times_stores_and_plots_a_users_own_shape(suite, shape, tmp_path, capsys):
     outputs = ["--json", str(tmp_path), "--plot", str(tmp_path / "plot.png")]
     options = ["--quick", "--device", "cpu", "--shape", shape, "--dtype", "bf16"]
@@ -133,6 +154,20 @@ def test_compare_shows_only_what_is_beyond_noise(tmp_path, capsys, ours, words):
     assert words in capsys.readouterr().out
 
 
+def test_compare_shows_the_hosts_time_the_peak_and_a_case_that_now_fails(tmp_path, capsys):
+    def on_gpu(host, peak, last):
+        timings = [Timing.of("cuda", "ours", [1e-5], host, peak)]
+        return stored.Run.now(CPU, [Result("align", "forward", "crop", 0, timings), last])
+
+    pad = a_run(name="pad").results[0]
+    old = on_gpu(1e-5, 10**7, pad)
+    new = on_gpu(3e-5, 10**8, dataclasses.replace(pad, timings=[], skipped="failed: boom"))
+    main(["bench", "--compare", saved(old, tmp_path / "a"), saved(new, tmp_path / "b")])
+    printed = capsys.readouterr().out
+    for words in ("host 3.00x slower", "peak 10.00x larger", "1 of 1", "pad: failed: boom"):
+        assert words in printed
+
+
 def test_compare_names_other_machines_and_prints_names_as_plain_text(tmp_path, capsys):
     name = "[red]\x1b[2J"
     other = a_run(5e-3, name)
@@ -160,7 +195,7 @@ def test_compare_names_other_machines_and_prints_names_as_plain_text(tmp_path, c
         (lambda text: text.replace('"median": 0.001', '"median": NaN'), "median"),
         (lambda text: text.replace('"median": 0.001', '"median": "fast"'), "median"),
         (lambda text: text.replace('"median": 0.001', '"median": 0'), "positive"),
-        (lambda text: text.replace('"timings"', '"times"'), "'timings' is missing"),
+        (lambda text: text.replace('"timings"', '"times"'), "result 1, 'timings' is missing"),
     ],
 )
 def test_a_damaged_file_gets_one_clear_line(tmp_path, capsys, damage, words):
@@ -185,6 +220,7 @@ def test_a_damaged_file_gets_one_clear_line(tmp_path, capsys, damage, words):
         "bench --shape 1x1x9",
         "bench --json no/such/folder/run.json",
         "bench --plot plot.gif",
+        "bench --json same.png --plot same.png",
         "bench --compare missing.json missing.json",
         "bench --quick --compare a b",
         "inspect missing.safetensors",

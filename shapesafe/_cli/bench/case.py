@@ -10,6 +10,9 @@ import torch
 # The "limit" moves the same bytes and does nothing else. An "aside" is shown, but not compared.
 ROLES = ("ours", "peer", "limit", "aside")
 
+# How `Result.skipped` opens for a case that should have run.
+FAILED = "failed:"
+
 DTYPES = {"bool": torch.bool, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -64,6 +67,7 @@ class Case:
     moved_bytes: int  # Read and written by one call; 0 where a rate means nothing.
     measure: Callable[[], list[Timing]]
     needed_bytes: int = 0  # The case is skipped where less memory than this is free.
+    skipped: str | None = None  # Why it cannot run on this machine.
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,10 @@ class Result:
     moved_bytes: int
     timings: list[Timing] = field(default_factory=list)
     skipped: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return (self.skipped or "").startswith(FAILED)
 
     def with_role(self, role: str) -> list[Timing]:
         return [timing for timing in self.timings if timing.role == role]

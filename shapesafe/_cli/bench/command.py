@@ -15,10 +15,8 @@ from rich.progress import Progress
 from ..._runtime.backends import resolve_device
 from .. import machine
 from . import compare, stored, table
-from .case import Case, Result, Settings, WrongResult
+from .case import FAILED, Case, Result, Settings
 from .memory import free_bytes
-
-FAILED = "failed:"
 
 
 def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
@@ -33,6 +31,8 @@ def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
     json_path = arguments.json and _result_path(arguments.json, settings.device)
     if arguments.plot:
         _check_plot(Path(arguments.plot))
+        if json_path and json_path.resolve() == Path(arguments.plot).resolve():
+            raise ValueError("--json and --plot name the same file. Give each its own.")
     modules = {name: importlib.import_module(f"{__package__}.suites.{name}") for name in suites}
     cases = [(name, case) for name, module in modules.items() for case in module.cases(settings)]
     finished = measure(cases, settings)
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
         from . import plot
 
         plot.draw(finished, Path(arguments.plot))
-    return int(any((result.skipped or "").startswith(FAILED) for result in finished.results))
+    return int(any(result.failed for result in finished.results))
 
 
 def measure(cases: Iterable[tuple[str, Case]], settings: Settings) -> stored.Run:
@@ -62,7 +62,12 @@ def measure(cases: Iterable[tuple[str, Case]], settings: Settings) -> stored.Run
 
 
 def _measure_case(suite: str, case: Case, device: torch.device) -> Result:
-    heading = suite, case.group, case.name, case.moved_bytes
+    moved = case.moved_bytes
+    if device.type == "cuda" and moved < 4 * torch.cuda.get_device_properties(device).L2_cache_size:
+        moved = 0  # Much of the output would still be in the L2, so a rate would flatter.
+    heading = suite, case.group, case.name, moved
+    if case.skipped:
+        return Result(*heading, skipped=case.skipped)
     free = free_bytes(device)
     if free is not None and case.needed_bytes > free:
         needs = f"needs {case.needed_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
@@ -71,9 +76,7 @@ def _measure_case(suite: str, case: Case, device: torch.device) -> Result:
         return Result(*heading, case.measure())
     except (torch.OutOfMemoryError, MemoryError):
         return Result(*heading, skipped="ran out of memory")
-    except WrongResult:
-        raise
-    except Exception as error:  # One case that cannot run must not cost the others.
+    except Exception as error:  # One case that is wrong, or cannot run, must not cost the others.
         return Result(*heading, skipped=f"{FAILED} {str(error).strip().partition(chr(10))[0]}")
 
 

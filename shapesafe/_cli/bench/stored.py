@@ -50,8 +50,11 @@ def save(run: Run, path: Path) -> None:
 
 
 def load(path: Path) -> Run:
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_FILE)
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
     try:
         # Given bytes, json finds UTF-8 or UTF-16 and skips a BOM, as Windows writes them.
         document = json.loads(data, object_pairs_hook=_without_repeats)
@@ -84,7 +87,12 @@ def _read_run(document: dict[str, Any]) -> Run:
     for record, required in [(described, ["device", "name", "threads"]), (versions, ["torch"])]:
         for key in [*record, *required]:
             _field(record, key, str)
-    results = [_read_result(record) for record in _field(document, "results", list)]
+    results = []
+    for number, result in enumerate(_field(document, "results", list), 1):
+        try:
+            results.append(_read_result(result))
+        except ValueError as error:
+            raise ValueError(f"in result {number}, {error}") from None
     return Run(
         _field(document, "date", str), _field(document, "quick", bool), described, versions, results
     )

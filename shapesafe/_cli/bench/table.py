@@ -49,7 +49,8 @@ def show(run: Run) -> None:
         print_table(title, _COLUMNS, list(itertools.chain(*map(_rows, results))), labels=2)
         for result in results:
             if result.skipped:
-                print(printable(f"Skipped {result.name}: {result.skipped}."))
+                opening = result.name if result.failed else f"Skipped {result.name}:"
+                print(printable(f"{opening} {result.skipped}."))
         if summary(results):
             print(f"{title}: {summary(results)}")
 

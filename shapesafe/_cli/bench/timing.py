@@ -171,7 +171,7 @@ class _GpuClock:
     """Times each call with events, after pushing its inputs out of the L2.
 
     The GPU is still busy with the eviction while the host prepares the call, so the events
-    measure the device's time, and the host's is taken apart.
+    measure the device's time. The host's is taken from another call, on an idle GPU.
     """
 
     _MOST_CALLS, _MOST_EVICTIONS = 10, 200
@@ -187,19 +187,20 @@ class _GpuClock:
     def __call__(self, call: Call, count: int) -> tuple[float, float]:
         events, host = [], 0.0
         with torch.cuda.device(self._device):
-            lead = _cpu_clock(call, 1)[0]
-            evictions = min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
             for _ in range(min(count, self._MOST_CALLS)):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 torch.cuda.synchronize()
-                for _ in range(evictions):
+                lead = _cpu_clock(call, 1)[0]
+                host += lead
+                for _ in range(
+                    min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
+                ):
                     self._evictor.sum()  # Reading leaves no dirty lines to write back.
                 start.record()
-                began = time.perf_counter()
                 call()
-                host += time.perf_counter() - began
                 end.record()
                 events.append((start, end))
             torch.cuda.synchronize()
         on_device = sum(start.elapsed_time(end) for start, end in events) / 1e3
-        return on_device / len(events), host / len(events)
+        # A call that launches nothing can fall within one tick of the events' clock.
+        return max(on_device / len(events), 1e-7), host / len(events)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...._runtime.backends import use_backend
 from ...._runtime.kernel import launches
+from ...._weights.kernels import KERNEL
 from ..case import WrongResult
 from .loaders import Load, Loader
 
@@ -31,6 +32,9 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
     on_gpu = load.device.type == "cuda"
     if on_gpu:  # The context costs every loader the same, and far more than a small load.
         torch.zeros(1, device=load.device).item()
+        if backend:  # Loading a backend, with its self-check, counts as importing.
+            with use_backend(backend):
+                KERNEL.backend(load.device)
     before = _status_bytes("VmRSS")
     with use_backend(backend) if backend else nullcontext():
         start = time.perf_counter()

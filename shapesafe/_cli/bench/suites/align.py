@@ -75,12 +75,21 @@ JOINS = [
     Join("replicate", (1, 32, 39, 47, 39), "fp16", True),
     Join("nearest", (1, 64, 19, 23, 19)),
 ]
+# Four times the L2 of an L20, so that their rates are the memory's.
+_GPU_JOINS = [
+    Join("crop", (8, 64, 301, 451), "fp16"),
+    Join("zeros", (4, 64, 301, 451)),
+    Join("replicate", (8, 64, 301, 451), "bf16", True),
+    Join("nearest", (64, 320, 45, 75), "fp16"),
+]
 _QUICK = [JOINS[i] for i in (0, 4, 9, 11, 12, 14, 19, 23)]
 _SUMS = [JOINS[i] for i in (8, 10, 15, 16)]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     joins = _QUICK if settings.quick else JOINS
+    if settings.device.type == "cuda":
+        joins = joins + _GPU_JOINS
     if settings.shapes:
         joins = [Join(fix, shape, settings.dtype) for shape in settings.shapes for fix in FIXES]
     for backward in (False, True):

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..case import DTYPES, Case, Settings, Timing, WrongResult
 from ..timing import Call, assert_equal, compiled, race
 
 _SIZES = [(16, 214), (32, 512), (16, 2048), (8, 4096)]
+_GPU_SIZES = [(32, 4096)]  # Four times the L2 of an L20, even as bool.
 _WINDOW, _DOCUMENTS = 128, 8
 
 
@@ -23,7 +25,8 @@ def cases(settings: Settings) -> Iterator[Case]:
             yield _per_query_case(settings, "causal", batch, width, settings.dtype)
         return
     sizes = _SIZES[:2] if settings.quick else _SIZES
-    for batch, width in sizes:
+    on_gpu = settings.device.type == "cuda"
+    for batch, width in sizes + (_GPU_SIZES if on_gpu else []):
         for dtype in "bool", "fp16", "fp32":
             yield _per_query_case(settings, "causal", batch, width, dtype)
     for batch, width in sizes[1::2]:
@@ -44,7 +47,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 def _lengths(batch: int, width: int, device: torch.device | str) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(width // 4, width + 1, (batch,), generator=generator).to(device)
+    return torch.randint(max(width // 4, 1), width + 1, (batch,), generator=generator).to(device)
 
 
 def _documents(batch: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -207,4 +210,5 @@ def _packing(settings: Settings, count: int) -> list[Timing]:
     tokens = Packing(lengths, 512).mask.varlen()[0][-1]
     if tokens != lengths.sum():
         raise WrongResult("Packing lost or repeated a sequence")
-    return race(settings, lambda: Packing(lengths, 512), {}, launches_kernel=False)
+    on_host = replace(settings, device=lengths.device)
+    return race(on_host, lambda: Packing(lengths, 512), {}, launches_kernel=False)

@@ -64,7 +64,9 @@ def _patched_pass(settings: Settings) -> list[Timing]:
     model = UNet().to(settings.device)
     patched, image = patch(copy.deepcopy(model)), torch.rand(1, 3, 256, 256, device=settings.device)
     peers = {"unpatched": lambda: model(image)}
-    return race(settings, lambda: patched(image), peers, launches_kernel=False, seconds=8)
+    return race(
+        settings, lambda: patched(image), peers, check=_close, launches_kernel=False, seconds=8
+    )
 
 
 @torch.no_grad()

@@ -96,7 +96,9 @@ def _has(package: str) -> bool:
 
 def cases(settings: Settings) -> Iterator[Case]:
     if sys.platform != "linux":
-        raise RuntimeError("The weights benchmark needs Linux, to see what a load maps and holds.")
+        reason = "it needs Linux, to see what a load maps and holds"
+        yield Case("every load", "loading", 0, list, skipped=reason)
+        return
     workshop, device = _Workshop(), settings.device
     backends = working_backends(device)
     best = backends[0]
@@ -120,7 +122,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         name = name or f"{model.kind}, {dtypes}, {held / 1e6:,.0f} MB"
         return Case(name, group, read, measure, needed_bytes=2 * read + held)
 
-    def race(model: Model, stored: torch.dtype, dtype: torch.dtype) -> Case:
+    def against_peers(model: Model, stored: torch.dtype, dtype: torch.dtype) -> Case:
         others = [] if model.from_transformers else backends[1:]
         contenders = [ours, from_meta, *(replace(ours, name=b, backend=b) for b in others)]
         contenders += _peers(model, settings)
@@ -135,18 +137,18 @@ def cases(settings: Settings) -> Iterator[Case]:
     decoder = _QUICK if settings.quick else _DECODER
     eager = _Contender("eager build, load_state_dict", "peer", loaders.eager)
     if not settings.quick:
-        yield race(decoder, BF16, BF16)
-        yield race(decoder, BF16, F32)
+        yield against_peers(decoder, BF16, BF16)
+        yield against_peers(decoder, BF16, F32)
     else:
-        yield race(decoder, F32, F32)
-    yield race(decoder, F32, BF16)
+        yield against_peers(decoder, F32, F32)
+    yield against_peers(decoder, F32, BF16)
     yield case("eager", decoder, F32, F32, [ours, eager], 1 if settings.quick else _ROUNDS)
     if settings.quick:
         return
     if _has("transformers"):
-        yield race(_BERT, F32, F32)
-        yield race(_BERT, F32, BF16)
-        yield race(_LLAMA, BF16, BF16)
+        yield against_peers(_BERT, F32, F32)
+        yield against_peers(_BERT, F32, BF16)
+        yield against_peers(_LLAMA, BF16, BF16)
     assign = _Contender("safetensors, assign", "aside", loaders.assign)
     yield case("memory", _FIVE_GB, BF16, BF16, [from_meta, assign], 1)
     yield Case("deferred_init, 7B parameters", "memory", 0, partial(_record, workshop, device))
