@@ -9,12 +9,12 @@ from torch.compiler import is_compiling
 
 from .._runtime.eligibility import kernel_can_take
 from .._runtime.fills import Number
-from .._runtime.torch_private import dispatch_mode_count, jit_is_tracing
+from .._runtime.torch_private import dispatch_mode_count, function_mode_is_active, jit_is_tracing
 from . import eager, traced
 from .options import Axes, Options, Size, parse_integers, parse_options
 from .repeats import MOST_OPERANDS, repeat
 from .target import check_broadcast
-from .torch_private import torch_cat
+from .torch_private import function_modes, torch_cat
 
 _CENTER, _REPLICATE, _ZERO, _NEAREST = "center", "replicate", 0, "nearest"
 _SEQUENCES = (list, tuple)
@@ -83,7 +83,9 @@ def cat(
             if (
                 (not _wary or len(tensors) > MOST_OPERANDS)
                 and (like is None or like is tensors[0] or like is tensors[-1])
+                and (like is None or like.ndim > 1)  # torch.cat passes over a shape of (0,).
                 and not (jit_is_tracing() or dispatch_mode_count())  # They would record a failure.
+                and not (function_mode_is_active() and _is_in_patched_model())
             ):
                 return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
         except (RuntimeError, TypeError, LookupError):
@@ -100,6 +102,11 @@ def cat(
     if result is None:
         return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
     return result
+
+
+def _is_in_patched_model() -> bool:
+    """There torch.cat would not fail, but mend with the patch's options in place of the call's."""
+    return any(hasattr(mode, "mends_joins") for mode in function_modes())
 
 
 def _mend_cat(

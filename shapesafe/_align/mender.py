@@ -1,5 +1,6 @@
 """The mode that a patched model runs under. It mends the joins that torch would refuse."""
 
+import operator
 import os
 import sys
 import warnings
@@ -19,8 +20,9 @@ from .target import is_one
 from .torch_private import torch_cat
 
 _CATS = (torch_cat, torch.concat, torch.concatenate)
-_ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
-_IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__)
+# A strict export gives the mode the operator, and not the method.
+_ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__, operator.add)
+_IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__, operator.iadd)
 _JOINS = (*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS)
 
 _PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
@@ -37,6 +39,8 @@ class Settings:
 
 
 class Mender(TorchFunctionMode):
+    mends_joins = True  # How `cat` knows it, without importing this module.
+
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings

@@ -66,7 +66,7 @@ def _remap_axis(x: Tensor, axis: int, new: Any, rule: Rule) -> Tensor:
     if rule.mode != "constant":
         return _select(x, axis, index)
     nearest = _clamp(index, old)
-    inside = (index == nearest).reshape([-1] + [1] * (x.dim() - 1 - axis))
+    inside = ((index >= 0) & (index < old)).reshape([-1] + [1] * (x.dim() - 1 - axis))
     return torch.where(inside, _select(x, axis, nearest), _constant(x, [], rule))
 
 

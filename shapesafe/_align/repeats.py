@@ -1,8 +1,9 @@
 """Runs a call that has been seen before, without looking at its tensors again.
 
 Asking torch for each property of each operand takes longer than a small kernel does. Here one
-native test stands for all of those questions, `kernel_can_take`'s among them. It knows one kind of
-tensor for each call; the plans in `eager.py` outlast a change of kind, as from training to testing.
+native test stands for all of those questions, `kernel_can_take`'s among them. Only a freed storage
+is left for the kernel to refuse. The test knows one kind of tensor for each call; the plans in
+`eager.py` outlast a change of kind, as from training to testing.
 """
 
 from collections.abc import Callable, Sequence

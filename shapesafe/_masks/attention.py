@@ -144,8 +144,8 @@ class AttentionMask:
         Padding gets `offset`.
         """
         offset = as_int(offset, "offset", least=None)
-        if known(offset > UNLIMITED) or known(offset < -UNLIMITED):
-            raise ValueError(f"offset is {offset}, which no position comes near.")
+        if known(offset > UNLIMITED) and known(offset + self._keys > 2**63):
+            raise ValueError(f"offset is {offset}, so the positions would not fit in int64.")
         self._require_positions()
         rows = self._checked_rows()
         position = reference.positions(rows, self._queries, self._device)

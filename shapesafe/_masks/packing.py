@@ -240,5 +240,5 @@ def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
 def _check_fill(fill: Any, dtype: torch.dtype) -> None:
     if not isinstance(fill, (int, float, complex)) and not hasattr(fill, "__float__"):
         raise TypeError(f"fill must be a number, not {fill!r}.")
-    if not dtype.is_complex:
+    if fill != 0 and not dtype.is_complex:
         fill_for(dtype, fill)

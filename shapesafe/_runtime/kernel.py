@@ -99,10 +99,10 @@ class Kernel:
         gpu = device.index if device.type == "cuda" else None
         if gpu is not None and forced != "torch" and _is_capturing(gpu):
             # A self-check waits for the GPU, which a capture forbids. Nothing is remembered.
-            checked = self._chosen.get((device, None))
-            return (
-                checked if checked and checked[0] == forced else ("torch", self._load("torch"), gpu)
-            )
+            checked = {entry[0] for key, entry in self._chosen.copy().items() if key[0] == device}
+            allowed = [forced] if forced else backends.BACKENDS
+            backend = next((name for name in allowed if name in checked), "torch")
+            return backend, self._load(backend), gpu
         with _lock:
             if (device, forced) not in self._chosen:
                 backend = self._require(forced, device) if forced else self._find_best(device)

@@ -127,3 +127,13 @@ def test_every_rule_is_right_at_sizes_that_the_graph_never_saw(size, rule):
         a, b = rand(1, 2, n), rand(1, 2, m)
         shape = (1, 2, {"min": min, "max": max}[size](n, m))
         assert_identical(graph(a, b), torch.cat([fitted(x, shape, **rule) for x in (a, b)], 1))
+
+
+def test_inductor_takes_a_constant_in_front_with_dynamic_sizes():
+    rule = {"fill": 7, "anchor": "end"}
+    torch.compiler.reset()
+    graph = torch.compile(Pair(size="max", **rule), dynamic=True, fullgraph=True)
+    for n, m in [(20, 17), (9, 12)]:
+        a, b = rand(1, 2, n), rand(1, 2, m)
+        expected = torch.cat([fitted(x, (1, 2, max(n, m)), **rule) for x in (a, b)], 1)
+        assert_identical(graph(a, b), expected)

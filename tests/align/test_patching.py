@@ -78,6 +78,15 @@ def test_takes_cats_options():
     assert model(rand(4), rand(5)).shape == (9,)
 
 
+@pytest.mark.parametrize("options", [{}, {"like": UP}, {"fill": 0}, {"resize": "nearest"}])
+def test_our_own_cat_keeps_its_options_in_a_patched_model(options, monkeypatch):
+    def join(a, b):
+        return shapesafe.cat([a, b], 1, **options)
+
+    monkeypatch.setattr("shapesafe._align.api._wary", 0)  # As after many calls that matched.
+    assert_identical(patch(Calls(join), size="min", fill=7)(UP, SKIP), join(UP, SKIP))
+
+
 def test_an_in_place_sum_keeps_its_destination():
     def accumulate(a, b):
         a += b
@@ -280,3 +289,18 @@ def test_compiles_as_one_graph(dynamic):
         torch.testing.assert_close(compiled(up, skip), model(up, skip))
     compiled(UP, SKIP)[1].sum().backward()
     assert model.join.inner.scale.grad is not None
+
+
+class Sums(nn.Module):
+    def forward(self, up, skip):
+        total = skip * 2
+        total += up
+        return total, up + skip
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_sums_are_mended_in_an_export_made_at_equal_sizes(strict):
+    model, free = patch(Sums()), [{2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}] * 2
+    example = rand(2, 3, 8, 10), rand(2, 3, 8, 10)
+    graph = torch.export.export(model, example, dynamic_shapes=free, strict=strict).module()
+    torch.testing.assert_close(graph(UP, SKIP), model(UP, SKIP))

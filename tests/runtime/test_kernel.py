@@ -89,6 +89,15 @@ def test_during_capture_only_a_checked_backend_runs(pretend):
     assert pretend.kernel.run(GPU) == "cuda"
 
 
+def test_a_check_under_a_forced_backend_counts_during_capture(pretend):
+    with shapesafe.use_backend("triton"):
+        pretend.kernel.run(GPU)
+    pretend.capturing = True
+    assert pretend.kernel.run(GPU) == "triton"
+    with shapesafe.use_backend("cuda"):
+        assert pretend.kernel.run(GPU) == "torch"
+
+
 def test_each_call_enters_the_tensors_device(pretend):
     pretend.kernel.run(GPU)
     pretend.current, pretend.entered = 1, []
