@@ -26,6 +26,7 @@ def oracle(up, skip=SKIP):
 
 @pytest.fixture(autouse=True)
 def remembered():
+    repeats._seen.clear()  # Or it might fill up, and be cleared, between these calls.
     ours(UP)
 
 

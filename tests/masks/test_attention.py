@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from shapesafe import AttentionMask, attention_mask, document_mask, length_mask
 from shapesafe._masks.plan import PAD_RIGHT, plan_spans
-from shapesafe._masks.torch_private import version_of
+from shapesafe._runtime.torch_private import version_of
 from tests.masks.oracle import random_spec
 from tests.support.tensors import assert_identical
 

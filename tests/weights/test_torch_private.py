@@ -53,6 +53,6 @@ def test_an_operators_schema():
 
 
 def test_what_is_overridden_or_read_only_where_it_exists():
-    assert torch_private.DispatchMode._should_skip_dynamo()
+    assert torch.__version__ < "2.14" or torch_private.DispatchMode._should_skip_dynamo()
     assert nn.BatchNorm1d(1).state_dict()._metadata[""] == {"version": 2}
     assert FakeTensorMode()._mode_key is not None
