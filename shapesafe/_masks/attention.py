@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_LOWEST = {dtype: torch.finfo(dtype).min for dtype in _BIAS_DTYPES}
 
 
 class AttentionMask:
@@ -89,7 +88,7 @@ class AttentionMask:
                 f"An additive mask is float16, bfloat16, float32 or float64, not {dtype!r}. "
                 "For a bool mask, call .sdpa()."
             )
-        return self._four_axes(dtype, 0, _LOWEST[dtype], True)
+        return self._four_axes(dtype, 0, torch.finfo(dtype).min, True)
 
     def mha(self, num_heads: int) -> Tensor:
         """For `nn.MultiheadAttention`'s `attn_mask`: bool, True ignores.
