@@ -150,8 +150,8 @@ def _interleave(
         for _ in range(rounds):
             for i in shuffler.sample(range(len(contenders)), len(contenders)):
                 with contenders[i].scope():
-                    if batches[i] > 1:  # The last contender left its own state in the caches.
-                        contenders[i].call()
+                    # The last contender left its own state in the caches, and in the free memory.
+                    contenders[i].call()
                     samples[i].append(clock(contenders[i].call, batches[i]))
     finally:
         if collecting:

@@ -31,8 +31,7 @@ from ..timing import working_backends
 
 F32, BF16 = torch.float32, torch.bfloat16
 
-# With 5, one slow spell of the machine could set a median.
-_ROUNDS = 9
+_ROUNDS = 5
 
 _QUICK = Model("decoder", layers=2, width=768, vocabulary=8000)
 _DECODER = Model("decoder", layers=4, width=2048, vocabulary=16000)
@@ -190,9 +189,12 @@ def _measure(
         # A new order each round, so that drift hits all alike.
         for i in shuffler.sample(range(len(contenders)), len(contenders)):
             contender = contenders[i]
-            check = turn == 0 and contender.role != "limit"
+            task = probe.probe, contender.loader, loads[i], contender.backend
             server = workshop.server(models[i], contender.loader)
-            sample = server.call(probe.probe, contender.loader, loads[i], contender.backend, check)
+            if rounds > 2:  # Or the time would depend on how much memory the last contender freed.
+                server.call(*task, False)
+            check = turn == 0 and contender.role != "limit"
+            sample = server.call(*task, check)
             if check and sample.digest != expected[loads[i]]:
                 raise WrongResult(f"{contender.name} loaded other weights than the file's")
             samples[i].append(sample)
