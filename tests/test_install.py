@@ -12,7 +12,10 @@ from tests.support.host_build import ROOT, run, tool_environment
 pytestmark = pytest.mark.install
 
 MAIN_JOB = """
-import pathlib, sys, torch, shapesafe
+import pathlib, sys, torch
+# The checkout's editable install would supply an extension that this one lacks.
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
+import shapesafe
 from shapesafe._cli.bench.networks import UNet
 here = pathlib.Path(shapesafe.__file__).parent
 assert here.parent == pathlib.Path(sys.argv[1]) and (here / "py.typed").exists()

@@ -105,9 +105,9 @@ def make(arguments):
 
 
 def pip(arguments):
-    run(["git", "clone", "--quiet", ROOT, "clone"])
-    site = Path("site").resolve()
-    run([sys.executable, "-m", "pip", *arguments, "--no-deps", "--target", site], cwd="clone")
+    clone, site = Path.cwd() / "clone", Path.cwd() / "site"
+    run(["git", "clone", "--quiet", ROOT, clone])
+    run([sys.executable, "-m", "pip", *arguments, "--no-deps", "--target", site], cwd=clone)
     assert list(site.glob("shapesafe/_C.*"))
 
 
