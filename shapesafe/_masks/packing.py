@@ -240,5 +240,9 @@ def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
 def _check_fill(fill: Any, dtype: torch.dtype) -> None:
     if not isinstance(fill, (int, float, complex)) and not hasattr(fill, "__float__"):
         raise TypeError(f"fill must be a number, not {fill!r}.")
-    if fill != 0 and not dtype.is_complex:
+    if dtype.is_complex:
+        return
+    if isinstance(fill, complex):
+        raise ValueError(f"{dtype} cannot hold fill={fill}. Pass a real number.")
+    if fill != 0:  # The default must serve float8_e8m0fnu too, which has no zero.
         fill_for(dtype, fill)

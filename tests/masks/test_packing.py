@@ -163,3 +163,9 @@ def test_an_infinite_fill_needs_a_dtype_that_has_one():
 def test_sequences_must_have_the_same_features(other):
     with pytest.raises(ShapeError, match="only in their first axis"):
         Packing([2, 1], 4).pack([torch.ones(2, 3), torch.ones(other)])
+
+
+@pytest.mark.parametrize("fill", [0j, 1 + 0j])
+def test_a_complex_fill_is_refused_for_real_tokens(fill):
+    with pytest.raises(ValueError, match="cannot hold"):
+        Packing([1], 2).pack(torch.ones(1, 1), fill=fill)

@@ -13,7 +13,7 @@ from ...._align import cat, patch
 from ...._masks import Packing, attention_mask
 from ..case import Case, Settings, Timing
 from ..networks import Tagger, UNet
-from ..timing import race
+from ..timing import assert_equal, race
 
 _close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
 
@@ -64,8 +64,9 @@ def _patched_pass(settings: Settings) -> list[Timing]:
     model = UNet().to(settings.device)
     patched, image = patch(copy.deepcopy(model)), torch.rand(1, 3, 256, 256, device=settings.device)
     peers = {"unpatched": lambda: model(image)}
+    check = _close if image.is_cuda else assert_equal  # cuDNN does not promise the same bits twice.
     return race(
-        settings, lambda: patched(image), peers, check=_close, launches_kernel=False, seconds=8
+        settings, lambda: patched(image), peers, check=check, launches_kernel=False, seconds=8
     )
 
 
