@@ -27,16 +27,20 @@ def known(condition: Any) -> bool:
 def larger(a: Any, b: Any) -> Any:
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
         return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
-    if known(a >= b) or known(b >= a):
-        return a if known(a >= b) else b
+    if known(a >= b):
+        return a
+    if known(b >= a):
+        return b
     return a + _excess(b, a) if _OLD_TRACER else torch.sym_max(a, b)
 
 
 def smaller(a: Any, b: Any) -> Any:
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
         return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
-    if known(a <= b) or known(b <= a):
-        return a if known(a <= b) else b
+    if known(a <= b):
+        return a
+    if known(b <= a):
+        return b
     return a - _excess(a, b) if _OLD_TRACER else torch.sym_min(a, b)
 
 

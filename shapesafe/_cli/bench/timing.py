@@ -192,9 +192,8 @@ class _GpuClock:
                 torch.cuda.synchronize()
                 lead = _cpu_clock(call, 1)[0]
                 host += lead
-                for _ in range(
-                    min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
-                ):
+                evictions = min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
+                for _ in range(evictions):
                     self._evictor.sum()  # Reading leaves no dirty lines to write back.
                 start.record()
                 call()
