@@ -49,7 +49,7 @@ def empty_folder(tmp_path, monkeypatch):
     for folder in ("benchmarks/results", "docs"):
         Path(folder).mkdir(parents=True)
     for name in ("old.json", "new.json"):
-        shutil.copy(ROOT / "tests/cli/format_1.json", name)
+        shutil.copy(ROOT / "tests/stored/bench_format_1.json", name)
 
 
 @pytest.fixture(autouse=True)

@@ -127,7 +127,7 @@ def test_a_run_reads_back_whole_however_windows_saved_it(tmp_path, encoding):
 
 
 def test_format_one_stays_readable():
-    run = stored.load(ROOT / "tests/cli/format_1.json")
+    run = stored.load(ROOT / "tests/stored/bench_format_1.json")
     assert run.results == [
         Result(
             "align",
