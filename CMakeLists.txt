@@ -5,6 +5,8 @@ option(SHAPESAFE_CUDA "Compile the CUDA kernels with nvcc" OFF)
 option(SHAPESAFE_STRICT "Make warnings errors" OFF)
 option(SHAPESAFE_CUDA_ON_HOST "For tests: run every CUDA thread on the host" OFF)
 option(SHAPESAFE_SANITIZE "For tests: check addresses and alignment" OFF)
+set(SHAPESAFE_SOURCES_DIGEST "" CACHE STRING "Lets a checkout notice that its build is stale")
+set(SHAPESAFE_CUDA_ARCHITECTURES "" CACHE STRING "The cards to build for, if not all")
 set(SHAPESAFE_MODULE _C CACHE STRING "The name of the Python module")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,6 +27,8 @@ set(module ${SHAPESAFE_MODULE})
 pybind11_add_module(${module} NO_EXTRAS ${cpp_sources})
 target_include_directories(${module} PRIVATE csrc)
 target_compile_definitions(${module} PRIVATE SHAPESAFE_MODULE=${module})
+set_property(SOURCE csrc/module.cpp PROPERTY
+  COMPILE_DEFINITIONS SHAPESAFE_SOURCES_DIGEST="${SHAPESAFE_SOURCES_DIGEST}")
 
 if(NOT MSVC)
   # A fused multiply-add would round differently from the reference.
@@ -55,7 +59,7 @@ endif()
 if(SHAPESAFE_CUDA_ON_HOST)
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
   # Optimising pybind11's templates would be a third of the build, and tests nothing.
-  file(GLOB bindings csrc/module.cpp csrc/*/bindings.cpp)
+  file(GLOB bindings csrc/module.cpp csrc/*/bindings.cpp csrc/*/planner.cpp)
   set_source_files_properties(${bindings} PROPERTIES COMPILE_OPTIONS -O0)
   target_sources(${module} PRIVATE ${cuda_sources})
   target_compile_definitions(${module} PRIVATE SHAPESAFE_WITH_CUDA)
@@ -63,8 +67,11 @@ elseif(SHAPESAFE_CUDA)
   enable_language(CUDA)
   target_sources(${module} PRIVATE ${cuda_sources})
   target_compile_definitions(${module} PRIVATE SHAPESAFE_WITH_CUDA)
+  if(NOT SHAPESAFE_CUDA_ARCHITECTURES)
+    set(SHAPESAFE_CUDA_ARCHITECTURES "75-real;80-real;89-real;90")
+  endif()
   set_target_properties(${module} PROPERTIES
-    CUDA_ARCHITECTURES "80-real;89-real;90"
+    CUDA_ARCHITECTURES "${SHAPESAFE_CUDA_ARCHITECTURES}"
     CUDA_RUNTIME_LIBRARY Static)
   set(cuda_flags --fmad=false)
   if(SHAPESAFE_STRICT)

@@ -8,10 +8,10 @@ WORKERS ?= 2
 # pip compiles nothing above, so Python must keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install lint bench test-gpu bench-gpu build build-gpu
+.PHONY: demo test test-quick test-install lint bench test-gpu bench-gpu build build-gpu
 
 # The install too, or its objects would be compiled again with other flags.
-test test-install lint bench build: export SHAPESAFE_STRICT_BUILD := 1
+test test-quick test-install lint bench build: export SHAPESAFE_STRICT_BUILD := 1
 
 demo: $(VENV)/with-demo
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -19,6 +19,9 @@ demo: $(VENV)/with-demo
 
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) -m "not install"
+
+test-quick: build
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --quick
 
 test-install: build
 	$(BIN)/python -m pytest -m install

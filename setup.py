@@ -1,10 +1,12 @@
 """Builds the native extension with CMake and ninja.
 
 A failed build falls back, first to a build without CUDA and then to none, unless
-SHAPESAFE_STRICT_BUILD=1. SHAPESAFE_CUDA=0 leaves CUDA out even where nvcc exists.
+SHAPESAFE_STRICT_BUILD=1. SHAPESAFE_CUDA=0 leaves CUDA out even where nvcc exists, and
+CUDAARCHS names the cards to build for.
 """
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,8 @@ from setuptools.errors import CompileError
 
 ROOT = Path(__file__).parent.resolve()
 STRICT = os.environ.get("SHAPESAFE_STRICT_BUILD") == "1"
+# Not imported, since the package needs torch and the build does not.
+sources_digest = runpy.run_path(str(ROOT / "shapesafe/_runtime/digest.py"))["sources_digest"]
 
 
 def find_nvcc() -> str | None:
@@ -54,6 +58,8 @@ class CMakeBuild(build_ext):
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "SHAPESAFE_STRICT": int(STRICT),
             "SHAPESAFE_CUDA": int(bool(nvcc)),
+            "SHAPESAFE_CUDA_ARCHITECTURES": os.environ.get("CUDAARCHS", ""),
+            "SHAPESAFE_SOURCES_DIGEST": sources_digest(ROOT / "csrc"),
             **({"CMAKE_CUDA_COMPILER": nvcc} if nvcc else {}),
         }
         defines = [f"-D{name}={value}" for name, value in options.items()]

@@ -13,6 +13,7 @@ PYBIND11_MODULE(SHAPESAFE_MODULE, module) {
 #else
   module.attr("has_threads") = false;
 #endif
+  module.attr("sources_digest") = SHAPESAFE_SOURCES_DIGEST;
   module.def("has_avx2", &shapesafe::has_avx2);
   module.def("allow_avx2", [](bool allowed) { shapesafe::avx2_allowed = allowed; });
   for (const shapesafe::Binder bind : shapesafe::binders()) bind(module);

@@ -1,6 +1,6 @@
 """Fused PyTorch kernels that end shape, mask and meta-tensor crashes."""
 
-from ._align import add, align, cat, fit, patch, unpatch
+from ._align import add, align, cat, fit
 from ._masks import (
     AttentionMask,
     Packing,
@@ -9,12 +9,16 @@ from ._masks import (
     document_mask,
     length_mask,
 )
+from ._models import patch, unpatch
 from ._runtime.backends import available_backends, use_backend
-from ._runtime.errors import ShapeError
+from ._runtime.errors import FallbackWarning, ShapeError
 from ._weights import MaterializeError, Report, deferred_init, materialize
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AttentionMask",
+    "FallbackWarning",
     "MaterializeError",
     "Packing",
     "Report",

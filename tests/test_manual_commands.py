@@ -18,6 +18,7 @@ from tests.support.host_build import ROOT, run, tool_environment
 from tests.support.manual import PAGES, blocks
 from tests.weights.sharded_ranks import RUNS_ON_CPU
 
+pytestmark = pytest.mark.slow
 LINES = {
     shlex.join(words): None
     for page in PAGES

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import re
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,7 @@ SIGNATURES = {
 }
 # Users catch these or get them back, and do not construct them.
 OTHERS = {"AttentionMask", "MaterializeError", "Report", "ShapeError"}
+OTHERS |= {"FallbackWarning"}
 
 
 def public(names):
@@ -87,3 +89,13 @@ def test_the_errors_are_runtime_errors_and_the_package_is_typed():
     assert issubclass(shapesafe.ShapeError, RuntimeError)
     assert issubclass(shapesafe.MaterializeError, RuntimeError)
     assert Path(shapesafe.__file__).with_name("py.typed").exists()
+
+
+def test_the_version_and_the_fallback_warning():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", shapesafe.__version__)
+    assert issubclass(shapesafe.FallbackWarning, RuntimeWarning)
+
+
+@pytest.mark.parametrize("name", shapesafe.__all__)
+def test_the_source_of_every_public_name_can_be_found(name):
+    assert re.search(rf"^(class|def) {name}\b", inspect.getsource(getattr(shapesafe, name)), re.M)

@@ -1,25 +1,47 @@
 """What holds the package together: the direction of imports, and torch's private names."""
 
 import ast
-import importlib
+import functools
+import graphlib
 import re
 import sys
 
 import pytest
 import torch
 
+from shapesafe._kernels import all_kernels
 from tests.support.host_build import ROOT, run
 
 PACKAGE = ROOT / "shapesafe"
-SOURCES = sorted(PACKAGE.rglob("*.py"))
-FEATURES = {"_align", "_masks", "_weights"}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+# A package imports only from those of a lower level.
+LEVELS = {
+    "_runtime": 0,
+    "_kernels": 1,
+    "_align": 2,
+    "_masks": 2,
+    "_weights": 2,
+    "_models": 3,
+    "_cli": 4,
+}
+# They only pass on the names that stored pickles ask for.
+SHIMS = {"shapesafe._align.patching", "shapesafe._align.mender"}
+PRIVATE_FOLDER = "shapesafe._runtime.torch_private"
 PRIVATE = re.compile(r"torch(\.\w+)*\._[a-zA-Z]")
 
 
-def imported_by(path):
-    """Each dotted name that a file imports, in full."""
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+@functools.cache
+def nodes(module):
+    return list(ast.walk(ast.parse(MODULES[module].read_text())))
+
+
+def imported_names(module):
+    """In full, wherever the import stands: in a function, or only for types."""
+    package = MODULES[module].relative_to(ROOT).parts[:-1]
+    for node in nodes(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -27,46 +49,71 @@ def imported_by(path):
             yield from (".".join(filter(None, [*base, node.module, a.name])) for a in node.names)
 
 
-def private_names(path):
-    dotted = (
-        ast.unparse(n)
-        for n in ast.walk(ast.parse(path.read_text()))
-        if isinstance(n, ast.Attribute)
-    )
+def imported_modules(module):
+    ours = (name for name in imported_names(module) if name.split(".")[0] == "shapesafe")
+    return {name if name in MODULES else name.rpartition(".")[0] for name in ours}
+
+
+def private_names(module):
+    dotted = (ast.unparse(node) for node in nodes(module) if isinstance(node, ast.Attribute))
     names = {name for name in dotted if re.fullmatch(r"[\w.]+", name)}
-    return {name for name in {*names, *imported_by(path)} if PRIVATE.match(name)}
+    return {name for name in {*names, *imported_names(module)} if PRIVATE.match(name)}
 
 
-def test_features_import_the_runtime_and_never_each_other():
-    seen = set()
-    for path in SOURCES:
-        part = path.relative_to(PACKAGE).parts[0]
-        used = {name.split(".")[1] for name in imported_by(path) if name.startswith("shapesafe.")}
-        seen |= used
-        if part in (*FEATURES, "_runtime"):
-            assert used <= {part, "_runtime"}, path
-        if "kernels" in path.parts:
-            assert not any(".api" in name for name in imported_by(path)), path
-    assert seen >= FEATURES
+def test_a_package_imports_only_from_those_below_it():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LEVELS)
+    crossings = {
+        (module, other)
+        for module in MODULES.keys() - SHIMS
+        if (own := [*module.split("."), ""][1]) in LEVELS
+        for other in imported_modules(module)
+        if [*other.split("."), ""][1] != own
+    }
+    assert len(crossings) > 50
+    for module, other in crossings:
+        level = LEVELS[other.split(".")[1]] if "." in other else 3.5  # The public names.
+        assert level < LEVELS[module.split(".")[1]], f"{module} imports {other}"
 
 
-def test_private_torch_names_stand_in_their_own_files():
-    elsewhere = {path: private_names(path) for path in SOURCES if path.name != "torch_private.py"}
-    assert {path: names for path, names in elsewhere.items() if names} == {}
+def test_there_is_no_import_circle():
+    graph = {module: imported_modules(module) - {module} for module in MODULES}
+    assert not SHIMS & set().union(*graph.values())
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
-@pytest.mark.parametrize(
-    "path", sorted(PACKAGE.rglob("torch_private.py")), ids=lambda p: p.parent.name
-)
-def test_private_torch_names_still_exist(path):
-    importlib.import_module(f"shapesafe.{path.parent.name}.torch_private")
-    names = private_names(path)
-    assert names
+def test_a_kernel_is_named_only_in_its_own_folders_and_by_its_users():
+    kernels = {kernel.name for kernel in all_kernels()}
+    assert kernels == {path.parent.name for path in PACKAGE.glob("_kernels/*/__init__.py")}
+    assert kernels == {path.name for path in ROOT.glob("csrc/*/") if path.is_dir()} - {"runtime"}
+    for module in "shapesafe._cli.doctor", "shapesafe._kernels":
+        assert not any(
+            other.startswith("shapesafe._kernels.") for other in imported_modules(module)
+        )
+
+
+def test_the_tests_mirror_the_package():
+    for path in [*PACKAGE.glob("*/__init__.py"), *PACKAGE.glob("_[km]*/*/__init__.py")]:
+        mirror = ROOT / "tests" / str(path.parent.relative_to(PACKAGE)).lstrip("_")
+        assert list(mirror.rglob("test_*.py")), f"{mirror} has no tests"
+
+
+def test_private_torch_names_stand_in_one_folder():
+    outside = (module for module in MODULES if not module.startswith(PRIVATE_FOLDER))
+    assert {module: names for module in outside if (names := private_names(module))} == {}
+
+
+def test_private_torch_names_still_exist():
+    names = set()
+    for module in (module for module in MODULES if module.startswith(PRIVATE_FOLDER)):
+        looked_up = re.findall(r'private\(\s*"(.+?)"', MODULES[module].read_text())
+        names |= private_names(module) | {f"torch.{path}" for path in looked_up}
+    assert len(names) > 10
     for name in names:
         if "_cuda_" not in name or torch.version.cuda:  # A CPU build of torch has no such names.
             eval(name, {"torch": torch})
 
 
+@pytest.mark.slow
 def test_importing_it_loads_no_other_library():
     code = (
         "import sys, torch; before = set(sys.modules); import shapesafe; "

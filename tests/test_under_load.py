@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 import shapesafe
 from tests.support.host_build import run
 
+pytestmark = pytest.mark.slow
+
 
 def use_everything(size, checkpoint):
     """Large enough for the kernels to take threads. True if each result is right."""

@@ -39,13 +39,12 @@ struct TileProgram {
   std::vector<Shuffle> shuffles;
 };
 
-RowProgram compile_row(const Plan& plan, const Axis<int64_t>& row);
-TileProgram compile_tile(const Plan& plan, const Source& source);
-
 struct CpuPlan : Plan {
   std::vector<RowProgram> rows;  // One of each for each source.
   std::vector<TileProgram> tiles;
 };
+
+void compile_programs(CpuPlan& plan);
 
 // Writes elements [first, last) of one source, counted in its aligned shape, to their places.
 void copy_range(const CpuPlan& plan, size_t source, void* out, const void* input, int64_t first,

@@ -11,10 +11,9 @@ namespace shapesafe::align {
 
 constexpr int kMaxRank = 6;
 
-// These three follow the names in shapesafe/_align/kernels/native.py, in order.
 enum class Op : int32_t { kCopy, kAdd, kFold };
-enum class Mode : int32_t { kConstant, kReplicate, kReflect, kNearest };
-enum class Number : int32_t { kHalf, kBFloat16, kFloat, kDouble };
+enum class Mode : int32_t { kConstant, kReplicate, kReflect, kNearest, kLinear };
+enum class Anchor : int32_t { kStart, kCenter, kEnd };
 
 // One axis of one source. Strides count elements.
 template <typename Index>
@@ -62,6 +61,7 @@ SHAPESAFE_HD Index fold_start(const Axis<Index>& axis, Mode mode, Index i) {
 }
 
 // The output is dense. In each `period` of its elements, a source owns [begin, begin + length).
+// In linear mode only unchanged operands are sources, and the resize kernel fills the gaps.
 struct Source {
   int64_t operand;
   int64_t begin;
@@ -94,14 +94,6 @@ void with_width(int64_t width, const Visit& visit) {
   if (width == 4) return visit(uint32_t{});
   if (width == 8) return visit(uint64_t{});
   visit(Bytes16{});
-}
-
-template <typename Visit>
-void with_number(Number number, const Visit& visit) {
-  if (number == Number::kHalf) return visit(Half{});
-  if (number == Number::kBFloat16) return visit(BFloat16{});
-  if (number == Number::kFloat) return visit(float{});
-  visit(double{});
 }
 
 template <typename T>

@@ -109,8 +109,6 @@ void list_lanes(const Plan& plan, const Source& source, size_t level, int64_t or
   }
 }
 
-}  // namespace
-
 RowProgram compile_row(const Plan& plan, const Axis<int64_t>& row) {
   const int64_t bytes = row.size * plan.width;
   if (plan.op == Op::kFold || row.source_stride != 1 || bytes < 4) return {};
@@ -181,6 +179,17 @@ TileProgram compile_tile(const Plan& plan, const Source& source) {
     at += taken;
   }
   return program;
+}
+
+}  // namespace
+
+void compile_programs(CpuPlan& plan) {
+  plan.rows.reserve(plan.sources.size());
+  plan.tiles.reserve(plan.sources.size());
+  for (const Source& source : plan.sources) {
+    plan.rows.push_back(compile_row(plan, source.axes.back()));
+    plan.tiles.push_back(compile_tile(plan, source));
+  }
 }
 
 }  // namespace shapesafe::align

@@ -20,7 +20,6 @@ inline std::vector<Binder>& binders() {
 }
 
 // A kernel's bindings.cpp holds one of these: `const Bindings bindings([](py::module_& m) {...});`
-// Its classes are `py::module_local()`, since tests load a second build beside the first.
 struct Bindings {
   explicit Bindings(Binder bind) { binders().push_back(bind); }
 };

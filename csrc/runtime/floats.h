@@ -68,4 +68,16 @@ SHAPESAFE_HD Half narrow<Half>(float value) {
   return half;
 }
 
+// In the order of FLOATS in shapesafe/_kernels/align/plan.py.
+enum class Number : int32_t { kNone = -1, kHalf, kBFloat16, kFloat, kDouble };
+
+// Calls `visit` with a value of that type.
+template <typename Visit>
+void with_number(Number number, const Visit& visit) {
+  if (number == Number::kHalf) return visit(Half{});
+  if (number == Number::kBFloat16) return visit(BFloat16{});
+  if (number == Number::kFloat) return visit(float{});
+  visit(double{});
+}
+
 }  // namespace shapesafe

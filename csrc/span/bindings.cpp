@@ -1,66 +1,54 @@
-#include "runtime/bindings.h"
-
-#include <string_view>
-
+#include "runtime/python.h"
 #include "span/geometry.h"
 
 namespace shapesafe::span {
 namespace {
 
-int64_t to_integer(PyObject* number) {
-  const int64_t value = PyLong_AsLongLong(number);
-  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
-  return value;
+// An int, or a tensor whose dtype is a key of `codes`.
+Column to_column(py::handle column, py::handle codes) {
+  if (PyLong_Check(column.ptr())) return {to_integer(column), 0, 0, Integer::kConstant};
+  const Sizes strides = to_sizes(call(column, SHAPESAFE_NAME("stride")));
+  const py::object code = codes[attribute(column, SHAPESAFE_NAME("dtype"))];
+  return {reinterpret_cast<int64_t>(data_of(column)), strides[0], strides[strides.size() - 1],
+          static_cast<Integer>(to_integer(code))};
 }
 
-// A constant, or (address, type, stride[, document stride]). The C API reads these several times
-// faster than pybind11's casters, which shows on a small mask.
-Column to_column(PyObject* column) {
-  if (!PyTuple_Check(column)) return {to_integer(column), 0, 0, Integer::kConstant};
-  const auto field = [&](Py_ssize_t i) {
-    return i < PyTuple_GET_SIZE(column) ? to_integer(PyTuple_GET_ITEM(column, i)) : 0;
+// The arguments are as in shapesafe/_kernels/span/plan.py.
+Plan to_plan(py::handle sizes, py::handle constants, py::handle rows, py::handle codes,
+             py::handle out) {
+  const auto field = [](py::handle tuple, int64_t i) { return to_integer(Items(tuple)[i]); };
+  const auto small = [&](py::handle tuple, int64_t i) {
+    return static_cast<int32_t>(field(tuple, i));
   };
-  return {field(0), field(2), field(3), static_cast<Integer>(field(1))};
-}
-
-// Lengths that come as a list. They are on the host, so only a host kernel is ever given them.
-using Listed = std::vector<int64_t>;
-
-Column to_column(PyObject* column, Listed& listed) {
-  if (!PyList_Check(column)) return to_column(column);
-  listed.resize(PyList_GET_SIZE(column));
-  for (size_t i = 0; i < listed.size(); ++i) listed[i] = to_integer(PyList_GET_ITEM(column, i));
-  return {reinterpret_cast<int64_t>(listed.data()), 1, 0, Integer::kI64};
-}
-
-Plan to_plan(std::string_view layout, uintptr_t out, const py::tuple& columns, Listed& listed) {
-  if (layout.size() != sizeof(Layout) || columns.size() != 4) {
-    throw py::value_error("the extension is out of date: rebuild shapesafe");
-  }
-  Plan plan{};
-  memcpy(static_cast<Layout*>(&plan), layout.data(), sizeof(Layout));
-  plan.out = reinterpret_cast<char*>(out);
-  plan.lengths = to_column(PyTuple_GET_ITEM(columns.ptr(), 0), listed);
-  plan.start = to_column(PyTuple_GET_ITEM(columns.ptr(), 1));
-  plan.q_start = to_column(PyTuple_GET_ITEM(columns.ptr(), 2));
-  plan.prefix = to_column(PyTuple_GET_ITEM(columns.ptr(), 3));
+  Plan plan{{static_cast<uint64_t>(field(constants, 0)), static_cast<uint64_t>(field(constants, 1)),
+             small(constants, 2), small(constants, 3), small(constants, 4), small(constants, 5),
+             small(constants, 6), small(constants, 7), small(constants, 8), small(constants, 9)},
+            field(sizes, 0),
+            small(sizes, 1),
+            small(sizes, 2),
+            small(sizes, 3),
+            small(sizes, 4) << small(constants, 2),
+            static_cast<char*>(data_of(out)),
+            to_column(Items(rows)[0], codes),
+            to_column(Items(rows)[1], codes),
+            to_column(Items(rows)[2], codes),
+            to_column(Items(rows)[3], codes),
+            {}};
   if (plan.chunk) plan.by_chunk = Divisor<int32_t>::of(plan.chunk);
   return plan;
 }
 
 const Bindings bindings([](py::module_& module) {
-  module.def("span_cpu",
-             [](std::string_view layout, uintptr_t out, const py::tuple& columns, int threads) {
-               Listed listed;
-               const Plan plan = to_plan(layout, out, columns, listed);
-               const ReleaseGilIfLarge release(plan.bytes());
-               run_cpu(plan, threads);
-             });
+  module.def("span_cpu", [](py::handle sizes, py::handle constants, py::handle rows,
+                            py::handle codes, py::handle out, int threads) {
+    const Plan plan = to_plan(sizes, constants, rows, codes, out);
+    const ReleaseGilIfLarge release(plan.bytes());
+    run_cpu(plan, threads);
+  });
 #ifdef SHAPESAFE_WITH_CUDA
-  module.def("span_cuda", [](std::string_view layout, uintptr_t out, const py::tuple& columns,
-                             uintptr_t stream) {
-    Listed listed;
-    run_cuda(to_plan(layout, out, columns, listed), stream);
+  module.def("span_cuda", [](py::handle sizes, py::handle constants, py::handle rows,
+                             py::handle codes, py::handle out, uintptr_t stream) {
+    run_cuda(to_plan(sizes, constants, rows, codes, out), stream);
   });
 #endif
 });

@@ -6,23 +6,20 @@
 
 namespace shapesafe::span {
 
-// As `SpanPlan.packed` lays it out. Python keeps `keys`, `queries` and every reach small enough
-// that positions, their sums and a row's bytes fit in 32 bits. Only offsets need 64.
-struct Layout {
+// As `Constants` in shapesafe/_kernels/span/plan.py. Python keeps `keys`, `queries` and every reach
+// small enough that positions, their sums and a row's bytes fit in 32 bits. Only offsets need 64.
+struct Constants {
   uint64_t inside, outside;  // An element's bits, repeated to fill eight bytes.
-  int64_t batch;
-  int32_t heads, queries, keys;
-  int32_t row_bytes;    // With any padding, which is written as `outside`.
-  int32_t shift;        // An element has 1 << shift bytes.
-  int32_t left, right;  // The greatest distance seen on each side.
-  int32_t chunk;        // 0 for none.
-  int32_t chunk_reach;  // How many keys before its own chunk a query sees.
-  int32_t documents;    // The columns of `lengths`, or -1 where a row is one sequence.
+  int32_t shift;             // An element has 1 << shift bytes.
+  int32_t left, right;       // The greatest distance seen on each side.
+  int32_t chunk;             // 0 for none.
+  int32_t chunk_reach;       // How many keys before its own chunk a query sees.
+  int32_t documents;         // The columns of `lengths`, or -1 where a row is one sequence.
   int32_t pad_left;
   int32_t rescue;  // Whether a query with no key is given one.
 };
 
-// The order of `_INTEGER_CODES` in native.py.
+// The order of `INTEGER_CODES` in native.py.
 enum class Integer : int32_t { kConstant, kI64, kI32, kI16, kI8, kU32, kU16, kU8 };
 
 // One integer for each row of the batch, read where and as the caller keeps it.
@@ -49,7 +46,10 @@ struct Column {
   }
 };
 
-struct Plan : Layout {
+struct Plan : Constants {
+  int64_t batch;
+  int32_t heads, queries, keys;
+  int32_t row_bytes;  // With any padding, which is written as `outside`.
   char* out;
   Column lengths, start, q_start, prefix;
   Divisor<int32_t> by_chunk;

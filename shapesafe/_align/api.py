@@ -1,32 +1,15 @@
-"""cat, add, align and fit. Each checks its arguments, and picks a kernel or plain PyTorch."""
+"""cat, add, align and fit. Each checks its options, plans, and runs the plan."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .._runtime.eligibility import kernel_can_take
 from .._runtime.fills import Number
-from .._runtime.torch_private import dispatch_mode_count, function_mode_is_active, jit_is_tracing
-from . import eager, traced
+from .execute import run
+from .joining import plan_cat, run_cat
 from .options import Axes, Options, Size, parse_integers, parse_options
-from .repeats import MOST_OPERANDS, repeat
-from .target import check_broadcast
-from .torch_private import function_modes, torch_cat
-
-_CENTER, _REPLICATE, _ZERO, _NEAREST = "center", "replicate", 0, "nearest"
-_SEQUENCES = (list, tuple)
-_DEFAULTS = parse_options(None, None, None, _CENTER, _REPLICATE, None, None)
-_RESIZES = parse_options(None, None, None, _CENTER, _REPLICATE, _NEAREST, None)
-_ZEROS = parse_options(None, None, None, _CENTER, _ZERO, None, None)
-
-# Letting torch.cat try first is the cheapest check of shapes that match, but its refusal costs
-# as much as ten calls. So after a mismatch, this many calls look at the shapes themselves. Both
-# ways give the same result, so threads may race on the count.
-_WARY_CALLS = 64
-_wary = 0
+from .planning import plan_call
 
 
 def cat(
@@ -59,76 +42,13 @@ def cat(
     >>> cat([up, skip], 1, like=skip).shape
     torch.Size([1, 12, 15, 20])
     """
-    global _wary
-    # Each step here shows beside a small torch.cat, so the common call is spelled out.
-    if (
-        size is None
-        and dims is None
-        and tolerance is None
-        and anchor is _CENTER
-        and (fill is _REPLICATE or fill is _ZERO)
-        and (resize is None or resize is _NEAREST)
-        and (like is None or isinstance(like, Tensor))
-    ):
-        options = _RESIZES if resize else _DEFAULTS if fill is _REPLICATE else _ZEROS
-        common = True
-    else:
-        options, common = parse_options(like, size, dims, anchor, fill, resize, tolerance), False
+    options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
     if axis is not None:
         if dim != 0:
             raise TypeError("cat() takes dim or axis, not both.")
         dim = axis
-    if common and not is_compiling():
-        try:
-            if (
-                (not _wary or len(tensors) > MOST_OPERANDS)
-                and (like is None or like is tensors[0] or like is tensors[-1])
-                and (like is None or like.ndim > 1)  # torch.cat passes over a shape of (0,).
-                and not (jit_is_tracing() or dispatch_mode_count())  # They would record a failure.
-                and not (function_mode_is_active() and _is_in_patched_model())
-            ):
-                return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
-        except (RuntimeError, TypeError, LookupError):
-            pass
-    key = result = None
-    if out is None and type(dim) is int and type(tensors) in _SEQUENCES:
-        key, result = repeat(dim, tensors, like, options)
-    if result is not None:
-        _wary = _WARY_CALLS
-        return result
-    result = _mend_cat(tensors, dim, like, options, out, key)
-    if not is_compiling():
-        _wary = max(_wary - 1, 0) if result is None else _WARY_CALLS
-    if result is None:
-        return torch_cat(tensors, dim) if out is None else torch_cat(tensors, dim, out=out)
-    return result
-
-
-def _is_in_patched_model() -> bool:
-    """There torch.cat would not fail, but mend with the patch's options in place of the call's."""
-    return any(hasattr(mode, "mends_joins") for mode in function_modes())
-
-
-def _mend_cat(
-    tensors: Sequence[Tensor],
-    dim: Any,
-    like: Tensor | None,
-    options: Options,
-    out: Tensor | None,
-    key: Any,
-) -> Tensor | None:
-    """None where torch.cat is the answer, be that its result or its own error."""
-    if not isinstance(tensors, (list, tuple)) or not tensors:
-        return None
-    if type(dim) is not int:
-        if isinstance(dim, (bool, str)) or not hasattr(dim, "__index__"):
-            return None
-        dim = dim.__index__()
-    if kernel_can_take(*tensors) and (out is None or kernel_can_take(out)):
-        return eager.cat(tensors, dim, like, options, out, key)
-    if all(isinstance(x, Tensor) for x in tensors) and (out is None or isinstance(out, Tensor)):
-        return traced.cat(tensors, dim, like, options, out)
-    return None
+    plan = plan_cat(tensors, dim, like, options)
+    return run_cat(plan, tensors, dim, like, options, out)
 
 
 def add(
@@ -151,16 +71,8 @@ def add(
     torch.Size([1, 4, 5, 5])
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
-    key, result = repeat("add", (a, b), like, options)
-    if result is not None:
-        return result
-    _check_tensors("add", (a, b))
-    if a.dim() != b.dim():
-        check_broadcast(a, b, like, options)
-        return torch.add(a, b)
-    if kernel_can_take(a, b):
-        return eager.add(a, b, like, options, key)
-    return traced.add(a, b, like, options)
+    (plan,) = plan_call("add", (a, b), None, like, options)
+    return torch.add(a, b) if plan is None else run(plan, (a, b))
 
 
 def align(
@@ -181,7 +93,8 @@ def align(
     [torch.Size([1, 8, 15, 17]), torch.Size([1, 1, 15, 17])]
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
-    return _each("align", tensors, like, options) if tensors else ()
+    plans = plan_call("align", tensors, None, like, options) if tensors else ()
+    return tuple([x if p is None else run(p, (x,)) for p, x in zip(plans, tensors, strict=True)])
 
 
 def fit(
@@ -212,25 +125,5 @@ def fit(
     if multiple is not None:
         multiple = parse_integers("multiple", multiple, least=1)
         options = Options(options.rule, None, options.dims, None, multiple)
-    return _each("fit", (x,), like, options)[0]
-
-
-def _each(
-    function: str, tensors: Sequence[Tensor], like: Tensor | None, options: Options
-) -> tuple[Tensor, ...]:
-    key, results = repeat(function, tensors, like, options)
-    if results is not None:
-        return results
-    _check_tensors(function, tensors)
-    if kernel_can_take(*tensors):
-        return eager.each(function, tensors, like, options, key)
-    return traced.each(function, tensors, like, options)
-
-
-def _check_tensors(function: str, tensors: Sequence[Any]) -> None:
-    for i, x in enumerate(tensors):
-        if not isinstance(x, Tensor):
-            cure = " Unpack the list with *." if isinstance(x, (list, tuple)) else ""
-            raise TypeError(
-                f"{function}() takes tensors, but argument {i} is a {type(x).__name__}.{cure}"
-            )
+    (plan,) = plan_call("fit", (x,), None, like, options)
+    return x if plan is None else run(plan, (x,))

@@ -1,48 +1,54 @@
-"""Runs a plan on real tensors, and gives it a gradient."""
+"""Runs a plan on the kernel, or a change wherever it can run, and gives the result a gradient."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._kernels.align import ALIGN
+from .._kernels.align.plan import PASSED_OVER, Change, Plan, Rule, front_of
 from .._runtime.backends import forced_backend
-from .._runtime.eligibility import kernel_can_take
-from .._runtime.kernel import new_output
-from . import plain
-from .kernels import KERNEL, reference
-from .options import Rule
-from .plan import Operand, Plan, Shape, is_channels_last
+from .._runtime.launch import launch
+from .._runtime.tensors import Shape, describe, new_output
+from .._runtime.torch_private.tracing import is_tracing
+from . import traced
+from .planning import cached, plan_change
+from .target import broadcast_shape
 
 
-def execute(plan: Plan, tensors: Sequence[Tensor]) -> Tensor:
-    """`tensors` have the plan's dtype and strides, and are neither conjugate nor negative views."""
+def run(plan: Plan | Change, tensors: Sequence[Tensor]) -> Tensor:
+    if not isinstance(plan, Plan):
+        return _run_change(plan, tensors)
     for x in tensors:
         if x.requires_grad and torch.is_grad_enabled():
-            return with_gradient(plan, *tensors)
-    return _write_new(plan, tensors)
-
-
-def execute_each(plans: Sequence[Plan | None], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """A tensor with no plan stays as it is."""
-    results = list(tensors)
-    for i, plan in enumerate(plans):
-        if plan is not None:
-            results[i] = execute(plan, (results[i],))
-    return tuple(results)
-
-
-def _write_new(plan: Plan, tensors: Sequence[Tensor]) -> Tensor:
-    return write(plan, new_output(plan.shape, plan.strides, plan.dtype, tensors[0].device), tensors)
+            return _Align.apply(plan, *tensors)
+    return write(plan, new_output(plan.shape, plan.strides, plan.dtype, plan.device), tensors)
 
 
 def write(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    if plan.fits_kernel:
-        KERNEL.run(out.device, plan, out, tensors)
-    elif plan.total:
-        reference.run(plan, out, tensors)
+    launch(ALIGN, plan.device, plan, out, tensors)
     return out
+
+
+def _run_change(change: Change, tensors: Sequence[Tensor]) -> Tensor:
+    operands = None if is_tracing() else describe(tensors)
+    if operands is None:
+        return traced.run(change, tensors)
+    plan = cached(plan_change, change, operands)
+    return run(plan, tensors) if isinstance(plan, Plan) else run(*_converted(change, tensors))
+
+
+def _converted(change: Change, tensors: Sequence[Tensor]) -> tuple[Change, list[Tensor]]:
+    """The same change, of operands that a kernel can read as they are."""
+    tensors = [x.resolve_conj().resolve_neg().to(change.dtype) for x in tensors]
+    if change.op != "add":
+        return change, tensors
+    full = broadcast_shape(*change.aligned)
+    expanded = []
+    for x, aligned in zip(tensors, change.aligned, strict=True):
+        expanded.append(x.expand([-1 if n == m else m for n, m in zip(aligned, full, strict=True)]))
+    return change._replace(aligned=(full, full)), expanded
 
 
 class _Align(torch.autograd.Function):
@@ -52,7 +58,7 @@ class _Align(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, *tensors: Tensor) -> Tensor:
         # Backward may run on another thread, or after the caller's `use_backend` has ended.
         ctx.plan, ctx.backend = plan, forced_backend.get()
-        return _write_new(plan, tensors)
+        return write(plan, new_output(plan.shape, plan.strides, plan.dtype, plan.device), tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -63,23 +69,20 @@ class _Align(torch.autograd.Function):
             forced_backend.reset(token)
 
 
-with_gradient = _Align.apply
-
-
 def _gradients(plan: Plan, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
     if plan.op == "fold":
-        return [_apply("copy", gradient, plan.operands[0].shape, plan.rule)]
+        return [_bring("copy", gradient, plan.operands[0][0], plan.rule)]
     gradients: list[Tensor | None] = []
     begin = 0
-    for operand, aligned, need in zip(plan.operands, plan.aligned, needed, strict=True):
-        length = 0 if plan.dim is None or aligned == (0,) else aligned[plan.dim]
+    for (shape, *_), aligned, need in zip(plan.operands, plan.aligned, needed, strict=True):
+        length = 0 if plan.dim is None or aligned == PASSED_OVER else aligned[plan.dim]
         if not need:
             gradients.append(None)
         elif 0 in aligned:
-            gradients.append(gradient.new_zeros(operand.shape))
+            gradients.append(gradient.new_zeros(shape))
         else:
             part = gradient if plan.dim is None else gradient.narrow(plan.dim, begin, length)
-            gradients.append(_undo(part, aligned, operand.shape, plan.rule))
+            gradients.append(_undo(part, aligned, shape, plan.rule))
         begin += length
     return gradients
 
@@ -90,22 +93,14 @@ def _undo(gradient: Tensor, aligned: Shape, shape: Shape, rule: Rule) -> Tensor:
         return gradient
     gaps = [new - old for new, old in zip(aligned, shape, strict=True)]
     if rule.mode == "nearest" or (rule.mode != "constant" and max(gaps) > 0):
-        return _apply("fold", gradient, shape, rule)
+        return _bring("fold", gradient, shape, rule)
     if min(gaps) >= 0:
         for axis, gap in enumerate(gaps):  # A view.
             if gap:
-                gradient = gradient.narrow(axis, plain.front_of(rule.anchor, gap), shape[axis])
+                gradient = gradient.narrow(axis, front_of(rule.anchor, gap), shape[axis])
         return gradient
-    return _apply("copy", gradient, shape, Rule(rule.anchor, "constant"))
+    return _bring("copy", gradient, shape, Rule(rule.anchor, "constant"))
 
 
-def _apply(op: str, x: Tensor, shape: Shape, rule: Rule) -> Tensor:
-    if not kernel_can_take(x):
-        return (plain.fold if op == "fold" else plain.remap)(x, shape, rule)
-    x = x.resolve_conj().resolve_neg()
-    return execute(_gradient_plan(op, Operand(x.shape, x.stride()), shape, rule, x.dtype), [x])
-
-
-@functools.lru_cache(maxsize=256)
-def _gradient_plan(op: str, operand: Operand, shape: Shape, rule: Rule, dtype: torch.dtype) -> Plan:
-    return Plan(op, [operand], [shape], None, rule, dtype, is_channels_last(operand))
+def _bring(op: str, x: Tensor, shape: Shape, rule: Rule) -> Tensor:
+    return _run_change(Change(op, None, rule, (shape,), x.dtype), (x,))

@@ -8,26 +8,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.fills import Number
+from .._kernels.align.plan import Rule
+from .._runtime.fills import as_number
 
 Size = int | Sequence[int] | str
 Axes = int | Sequence[int]
 
 
-class Rule(NamedTuple):
-    """How an axis gets its new size."""
-
-    anchor: str
-    mode: str  # "constant", "replicate", "reflect" or "nearest"
-    value: Number = 0
-
-
 class Options(NamedTuple):
+    """csrc/align/fields.h reads the fields by their places."""
+
     rule: Rule
     size: Any = None  # None, "min", "max", a size for every axis, or a tuple of sizes
     dims: tuple[int, ...] | None = None
     tolerance: float | None = None
     multiple: Any = None  # None, one for every axis, or a tuple
+
+
+_CENTER, _REPLICATE = "center", "replicate"
+DEFAULTS = Options(Rule(_CENTER, _REPLICATE))
 
 
 def parse_options(
@@ -46,6 +45,8 @@ def parse_options(
     if dims is not None:
         dims = parse_integers("dims", dims)
         dims = dims if isinstance(dims, tuple) else (dims,)
+    elif anchor is _CENTER and fill is _REPLICATE and size is resize is tolerance is None:
+        return DEFAULTS
     if tolerance is not None:
         tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
     return Options(_parse_rule(anchor, fill, resize), size, dims, tolerance)
@@ -85,7 +86,12 @@ def _parse_rule(anchor: Any, fill: Any, resize: Any) -> Rule:
             raise ValueError(f'fill must be a number, "replicate" or "reflect", not {fill!r}.')
         rule = Rule(anchor, fill)
     else:
-        rule = Rule(anchor, "constant", _parse_number(fill))
+        value = as_number(fill)
+        if value is None:
+            raise TypeError(f'fill must be a number, "replicate" or "reflect", not {_kind(fill)}.')
+        # Under dynamic compilation a float has no repr, and no cache is used.
+        exact = isinstance(value, int) or torch.compiler.is_compiling()
+        rule = Rule(anchor, "constant", value, "" if exact else repr(value))
     if resize is None:
         return rule
     if not isinstance(resize, str) or resize != "nearest":
@@ -94,14 +100,6 @@ def _parse_rule(anchor: Any, fill: Any, resize: Any) -> Rule:
             "call torch.nn.functional.interpolate first."
         )
     return Rule("start", "nearest")
-
-
-def _parse_number(fill: Any) -> Number:
-    if isinstance(fill, (bool, int, float, complex)):
-        return fill
-    if not isinstance(fill, Tensor) and getattr(fill, "ndim", None) == 0:  # A NumPy scalar.
-        return _parse_number(fill.item())
-    raise TypeError(f'fill must be a number, "replicate" or "reflect", not {_kind(fill)}.')
 
 
 def _parse_tolerance(tolerance: Any, has_target: bool) -> float:

@@ -1,23 +1,21 @@
 """The words of each refusal: what was seen, the likely cause, and the cure."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._runtime.errors import ShapeError
-
-if TYPE_CHECKING:
-    from .target import Request, Shape
+from .call import Call, Sizes
 
 _NO_BATCH_AXIS = "An image with no batch axis does this. Add one, with x.unsqueeze(0)."
 
 
-def different_rank(request: "Request", other: "Shape") -> ShapeError:
-    first = request.shapes[0]
+def different_rank(call: Call, other: Sizes) -> ShapeError:
+    first = call.shapes[0]
     seen = (
         f"Tensors must have same number of dimensions: got {len(first)} and {len(other)}. "
-        f"Got {_show(first)} and {'like=' if other is request.like else ''}{_show(other)}."
+        f"Got {_show(first)} and {'like=' if other is call.like else ''}{_show(other)}."
     )
     cause = "Tensors of different rank are never aligned."
-    if other is request.like:
+    if other is call.like:
         cure = "To use some of its sizes, pass them as size=, with dims=."
     elif abs(len(first) - len(other)) == 1:
         cure = "One of them may have no batch axis, or no channel axis: add it with unsqueeze."
@@ -27,16 +25,16 @@ def different_rank(request: "Request", other: "Shape") -> ShapeError:
 
 
 def fixed_axis(
-    request: "Request", a: "Shape", b: "Shape", axis: int, dims: tuple[int, ...] | None
+    call: Call, a: Sizes, b: Sizes, axis: int, dims: tuple[int, ...] | None
 ) -> ShapeError:
     """A mismatch on an axis that may not change."""
     rank, gap = len(a), abs(a[axis] - b[axis])
-    differing = [i for i in range(rank) if i != request.dim and a[i] != b[i]]
+    differing = [i for i in range(rank) if i != call.dim and a[i] != b[i]]
     wanted = list(dims or ()) + [i for i in differing if i not in (dims or ())]
     allow = f"dims={wanted[0] if len(wanted) == 1 else tuple(wanted)}"
-    if gap > 1 and not request.has_target():
+    if gap > 1 and not call.has_target():
         allow += " and like=<the tensor with the right size>"
-    on_time = {request.dim, axis} == {rank - 2, rank - 1}
+    on_time = {call.dim, axis} == {rank - 2, rank - 1}
     if on_time and rank <= 3 and sorted([a[axis], b[axis]]) == [1, 2]:
         cause = (
             "The channels differ, as when mono and stereo audio are joined on time. Mix the stereo "
@@ -47,7 +45,7 @@ def fixed_axis(
             "The batch sizes differ, which is no matter of rounding. Look for a short last batch, "
             "a hard-coded batch size, or a tensor that was not repeated for each sample."
         )
-        if rank == 3 and request.dim == 1:
+        if rank == 3 and call.dim == 1:
             cause += f" Or these are (C, H, W), and axis 0 holds channels. {_NO_BATCH_AXIS}"
     elif axis == 1 and rank >= 4:
         cause = (
@@ -56,17 +54,17 @@ def fixed_axis(
         )
     elif dims is None:
         cause = "The layout is not evident here, so no axis changes unless you name it."
-        if rank == 3 and request.dim == 0:
+        if rank == 3 and call.dim == 0:
             cause += f" {_NO_BATCH_AXIS}"
     else:
         cause = f"Only axes {dims} may change."
     cure = f"If axis {axis} is meant to be cropped or padded, pass {allow}."
-    return ShapeError(f"{_seen(request, a, b, axis)}\n{cause}\n{cure}")
+    return ShapeError(f"{_seen(call, a, b, axis)}\n{cause}\n{cure}")
 
 
-def past_rounding(request: "Request", a: "Shape", b: "Shape", axis: int) -> ShapeError:
+def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
     """A gap too wide to mend with no target."""
-    if request.options.tolerance == 0:
+    if call.options.tolerance == 0:
         why = "tolerance=0 allows no change.\nLeave it out to mend a gap of 1."
     elif _is_wrong_level(a[axis], b[axis]):
         why = f"Rounding explains a gap of 1. {_wrong_level(a[axis], b[axis])}"
@@ -76,33 +74,31 @@ def past_rounding(request: "Request", a: "Shape", b: "Shape", axis: int) -> Shap
             "too little or too much padding does this, as valid convolutions do.\n"
             "To crop or pad on purpose, pass like=<the tensor with the right size>."
         )
-    return ShapeError(f"{_seen(request, a, b, axis)}\n{_if_tokens(request)}{why}")
+    return ShapeError(f"{_seen(call, a, b, axis)}\n{_if_tokens(call)}{why}")
 
 
-def past_tolerance(
-    request: "Request", shape: "Shape", axis: int, target: Any, limit: Any
-) -> ShapeError:
+def past_tolerance(call: Call, shape: Sizes, axis: int, target: Any, limit: Any) -> ShapeError:
     size = shape[axis]
     seen = (
-        f"{_opening(request, size, target, axis)} Got {_show(shape)}: axis {axis} is {size} "
+        f"{_opening(call, size, target, axis)} Got {_show(shape)}: axis {axis} is {size} "
         f"against the target's {target}, and may change by {limit} at most."
     )
-    if request.function == "add" and size == 1:
+    if call.function == "add" and size == 1:
         why = (
             "With a target, add does not broadcast this axis.\nLeave the target out, or expand it."
         )
-    elif request.options.tolerance is None and _is_wrong_level(size, target):
+    elif call.options.tolerance is None and _is_wrong_level(size, target):
         why = _wrong_level(size, target)
     else:
         why = "So large a change is more often a bug than a border."
     cure = f"To crop or pad that far, pass tolerance={abs(size - target)}, or math.inf."
-    return ShapeError(f"{seen}\n{_if_tokens(request)}{why}\n{cure}")
+    return ShapeError(f"{seen}\n{_if_tokens(call)}{why}\n{cure}")
 
 
-def empty_operand(request: "Request", shape: "Shape") -> ShapeError:
-    others = [other for other in request.shapes if other is not shape] or [shape]
+def empty_operand(call: Call, shape: Sizes) -> ShapeError:
+    others = [other for other in call.shapes if other is not shape] or [shape]
     return ShapeError(
-        f"{_opening(request, None, None, None)} Got {_show(shape)}"
+        f"{_opening(call, None, None, None)} Got {_show(shape)}"
         f"{'' if others[0] is shape else ' and ' + _show(others[0])}: the first is empty.\n"
         "An empty tensor is never padded into data, and its sizes must match as they are. The "
         "input may be too small for the network's depth, or a slice may have missed.\n"
@@ -110,17 +106,17 @@ def empty_operand(request: "Request", shape: "Shape") -> ShapeError:
     )
 
 
-def unclear_axes(request: "Request", option: str) -> ShapeError:
-    shape = request.shapes[0]
-    last = len(shape) - (2 if request.dim == len(shape) - 1 else 1)
+def unclear_axes(call: Call, option: str) -> ShapeError:
+    shape = call.shapes[0]
+    last = len(shape) - (2 if call.dim == len(shape) - 1 else 1)
     return ShapeError(
-        f"{_opening(request, None, None, None)} Got {_show(shape)} and {option}=, but the layout "
+        f"{_opening(call, None, None, None)} Got {_show(shape)} and {option}=, but the layout "
         "does not show which axes that is for.\n"
         f"Name them: dims={last} for one axis, or a tuple such as dims=(-2, -1) for an image."
     )
 
 
-def not_dense(shape: "Shape") -> TypeError:
+def not_dense(shape: Sizes) -> TypeError:
     return TypeError(
         f"Only dense tensors can be aligned, but the one of shape {_show(shape)} is sparse or "
         "quantized. Call to_dense() or dequantize() first."
@@ -135,30 +131,30 @@ def in_graph(axis: int) -> str:
     )
 
 
-def _opening(request: "Request", a: Any, b: Any, axis: int | None) -> str:
+def _opening(call: Call, a: Any, b: Any, axis: int | None) -> str:
     """torch's own words where it has some, since people search for them and catch them."""
-    if request.function == "cat":
-        return f"Sizes of tensors must match except in dimension {request.dim}."
-    if request.function == "add" and axis is not None:
+    if call.function == "cat":
+        return f"Sizes of tensors must match except in dimension {call.dim}."
+    if call.function == "add" and axis is not None:
         return (
             f"The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton "
             f"dimension {axis}."
         )
-    return f"Cannot {request.function} these sizes."
+    return f"Cannot {call.function} these sizes."
 
 
-def _seen(request: "Request", a: "Shape", b: "Shape", axis: int) -> str:
-    opening = _opening(request, a[axis], b[axis], axis)
+def _seen(call: Call, a: Sizes, b: Sizes, axis: int) -> str:
+    opening = _opening(call, a[axis], b[axis], axis)
     seen = f"{opening} Got {_show(a)} and {_show(b)}: axis {axis} is {a[axis]} against {b[axis]}."
-    if len(request.shapes) > 2 and b is not request.like:
-        places = request.places or range(len(request.shapes))
-        numbers = [places[[shape is x for shape in request.shapes].index(True)] for x in (a, b)]
+    if len(call.shapes) > 2 and b is not call.like:
+        places = call.places or range(len(call.shapes))
+        numbers = [places[[shape is x for shape in call.shapes].index(True)] for x in (a, b)]
         seen += f" They are tensors {numbers[0]} and {numbers[1]} of the list."
     return seen
 
 
-def _if_tokens(request: "Request") -> str:
-    if len(request.shapes[0]) != 3 or request.options.dims is not None:
+def _if_tokens(call: Call) -> str:
+    if len(call.shapes[0]) != 3 or call.options.dims is not None:
         return ""
     return (
         "If these are (B, T, C), their feature widths differ: project one with a Linear, and do "
@@ -179,5 +175,5 @@ def _wrong_level(a: Any, b: Any) -> str:
     )
 
 
-def _show(shape: "Shape") -> str:
+def _show(shape: Sizes) -> str:
     return f"({', '.join([f'{size}' for size in shape])}{',' if len(shape) == 1 else ''})"

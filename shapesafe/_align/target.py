@@ -6,64 +6,50 @@ be decided while tracing becomes arithmetic, or a check in the graph.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.symbolic import known, larger, smaller
-from .._runtime.torch_private import assert_in_graph
+from .._runtime.torch_private.tracing import assert_in_graph
 from . import refusals
-from .options import Options
-
-Shape = tuple[Any, ...]
+from .call import Call, Sizes
 
 
-class Request(NamedTuple):
-    """One call, without its data."""
-
-    function: str  # "cat", "add", "align" or "fit"
-    shapes: tuple[Shape, ...]
-    dim: int | None  # The axis of a cat, not negative.
-    like: Shape | None
-    options: Options
-    places: tuple[int, ...] = ()  # In the caller's list, where a cat has passed over some.
-
-    def has_target(self) -> bool:
-        options = self.options
-        return self.like is not None or options.size is not None or options.multiple is not None
-
-
-def aligned_shapes(request: Request) -> list[Shape]:
+def aligned_shapes(call: Call) -> list[Sizes]:
     """Each operand's new shape. Axes that an add broadcasts keep their size of one."""
-    rank = len(request.shapes[0])
-    for shape in (*request.shapes, request.like):
+    rank = len(call.shapes[0])
+    if call.function == "add" and len(call.shapes[1]) != rank:
+        _check_broadcast(call)
+        return list(call.shapes)
+    for shape in (*call.shapes, call.like):
         if shape is not None and len(shape) != rank:
-            raise refusals.different_rank(request, shape)
-    dims = _changing_axes(request, rank)
-    _check_fixed_axes(request, dims)
-    aligned = [list(shape) for shape in request.shapes]
+            raise refusals.different_rank(call, shape)
+    dims = _changing_axes(call, rank)
+    _check_fixed_axes(call, dims)
+    aligned = [list(shape) for shape in call.shapes]
     for place, axis in enumerate(dims or ()):
-        operands = _operands_on(request, axis)
-        target = _target_size(request, operands, axis, place)
+        operands = _operands_on(call, axis)
+        target = _target_size(call, operands, axis, place)
         for i in operands:
             aligned[i][axis] = target
-    for shape, new in zip(request.shapes, aligned, strict=True):
+    for shape, new in zip(call.shapes, aligned, strict=True):
         if _is_empty(shape) and not _is_empty(new):
-            raise refusals.empty_operand(request, shape)
+            raise refusals.empty_operand(call, shape)
     return [tuple(shape) for shape in aligned]
 
 
-def _changing_axes(request: Request, rank: int) -> tuple[int, ...] | None:
+def _changing_axes(call: Call, rank: int) -> tuple[int, ...] | None:
     """None where the layout is not evident, and the caller did not say."""
-    options = request.options
+    options = call.options
     name, given = (
         ("size", options.size) if options.multiple is None else ("multiple", options.multiple)
     )
-    evident = request.dim == 1 if request.function == "cat" else rank >= 4
+    evident = call.dim == 1 if call.function == "cat" else rank >= 4
     if options.dims is not None:
-        dims = _normalize_dims(options.dims, rank, request.dim)
-    elif request.function == "fit" and isinstance(options.size, tuple):
+        dims = _normalize_dims(options.dims, rank, call.dim)
+    elif call.function == "fit" and isinstance(options.size, tuple):
         if len(options.size) > rank:
             raise ValueError(
                 f"size has {len(options.size)} entries, but the tensor has {rank} axes."
@@ -73,10 +59,10 @@ def _changing_axes(request: Request, rank: int) -> tuple[int, ...] | None:
         dims = tuple(range(2, rank))
     elif given is None or isinstance(given, str):
         return None
-    elif request.function == "fit" and name == "size" and rank > 0:
+    elif call.function == "fit" and name == "size" and rank > 0:
         dims = (rank - 1,)
     else:
-        raise refusals.unclear_axes(request, name)
+        raise refusals.unclear_axes(call, name)
     if isinstance(given, tuple) and len(given) != len(dims):
         raise ValueError(
             f"{name} has {len(given)} entries, but the axes that may change are {dims}. "
@@ -97,38 +83,38 @@ def _normalize_dims(given: tuple[int, ...], rank: int, joined: int | None) -> tu
     return dims
 
 
-def _check_fixed_axes(request: Request, dims: tuple[int, ...] | None) -> None:
+def _check_fixed_axes(call: Call, dims: tuple[int, ...] | None) -> None:
     """Refuse a mismatch on an axis that may not change."""
-    shapes = list(request.shapes)
-    axes = [a for a in range(len(shapes[0])) if a != request.dim and a not in (dims or ())]
-    if dims is not None and request.function in ("align", "fit"):
+    shapes = list(call.shapes)
+    axes = [a for a in range(len(shapes[0])) if a != call.dim and a not in (dims or ())]
+    if dims is not None and call.function in ("align", "fit"):
         # They join nothing, so channels may differ. Only an evident batch axis must agree.
-        axes = [0] if request.options.dims is None and 0 in axes else []
-    broadcasts = request.function == "add" or (request.function == "align" and dims is not None)
+        axes = [0] if call.options.dims is None and 0 in axes else []
+    broadcasts = call.function == "add" or (call.function == "align" and dims is not None)
     for axis in axes:
         compared = [shape for shape in shapes if not (broadcasts and is_one(shape[axis]))]
-        if dims is None and request.like is not None:
-            compared = [*(compared or shapes), request.like]
+        if dims is None and call.like is not None:
+            compared = [*(compared or shapes), call.like]
         for shape in compared[1:]:
             if not _within(compared[0][axis], shape[axis], 0, axis):
-                raise refusals.fixed_axis(request, compared[0], shape, axis, dims)
+                raise refusals.fixed_axis(call, compared[0], shape, axis, dims)
 
 
-def _operands_on(request: Request, axis: int) -> list[int]:
+def _operands_on(call: Call, axis: int) -> list[int]:
     """The operands that take the target's size on this axis."""
-    everyone = list(range(len(request.shapes)))
-    if request.function != "add" or request.has_target():
+    everyone = list(range(len(call.shapes)))
+    if call.function != "add" or call.has_target():
         return everyone
-    return [i for i in everyone if not is_one(request.shapes[i][axis])] or everyone
+    return [i for i in everyone if not is_one(call.shapes[i][axis])] or everyone
 
 
-def _target_size(request: Request, operands: list[int], axis: int, place: int) -> Any:
-    shapes, options = [request.shapes[i] for i in operands], request.options
-    if not request.has_target():
-        return _odd_size(request, shapes, axis)
+def _target_size(call: Call, operands: list[int], axis: int, place: int) -> Any:
+    shapes, options = [call.shapes[i] for i in operands], call.options
+    if not call.has_target():
+        return _odd_size(call, shapes, axis)
     target = shapes[0][axis]
-    if request.like is not None:
-        target = request.like[axis]
+    if call.like is not None:
+        target = call.like[axis]
     elif options.multiple is not None:
         multiple = _entry(options.multiple, place)
         target = (target + multiple - 1) // multiple * multiple
@@ -137,7 +123,7 @@ def _target_size(request: Request, operands: list[int], axis: int, place: int) -
             target = (larger if options.size == "max" else smaller)(target, shape[axis])
     else:
         target = _entry(options.size, place)
-    unlimited = request.function == "fit" or options.rule.mode == "nearest"
+    unlimited = call.function == "fit" or options.rule.mode == "nearest"
     if options.tolerance == math.inf or (unlimited and options.tolerance is None):
         return target
     for shape in shapes:
@@ -145,20 +131,20 @@ def _target_size(request: Request, operands: list[int], axis: int, place: int) -
         if limit is None:
             limit = larger(larger(shape[axis], target) // 3, 1)
         if not _within(shape[axis], target, limit, axis):
-            raise refusals.past_tolerance(request, shape, axis, target, limit)
+            raise refusals.past_tolerance(call, shape, axis, target, limit)
     return target
 
 
-def _odd_size(request: Request, shapes: list[Shape], axis: int) -> Any:
+def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
     """Upsampling by two gives an even size, so of two neighbours the odd one is the skip's."""
-    limit = 1 if request.options.tolerance is None else request.options.tolerance
+    limit = 1 if call.options.tolerance is None else call.options.tolerance
     distinct = [shapes[0]]
     for shape in shapes[1:]:
         if any(known(shape[axis] == other[axis]) for other in distinct):
             continue
         for other in distinct:
             if not _within(other[axis], shape[axis], limit, axis):
-                raise refusals.past_rounding(request, other, shape, axis)
+                raise refusals.past_rounding(call, other, shape, axis)
         distinct.append(shape)
     target = distinct[0][axis]
     for shape in distinct[1:]:
@@ -174,7 +160,7 @@ def _odd_size(request: Request, shapes: list[Shape], axis: int) -> Any:
         for shape in shapes if full else ():
             agrees = known(shape[axis] == target) and any(known(s[axis] == target) for s in full)
             if _is_empty(shape) and not agrees:
-                raise refusals.empty_operand(request, shape)
+                raise refusals.empty_operand(call, shape)
     return target
 
 
@@ -199,27 +185,30 @@ def is_one(size: Any) -> bool:
     return int(size) == 1 if isinstance(size, Tensor) else known(size == 1)
 
 
+def is_zero(size: Any) -> bool:
+    return int(size) == 0 if isinstance(size, Tensor) else known(size == 0)
+
+
 def _is_empty(shape: Sequence[Any]) -> bool:
     return any(known(size == 0) for size in shape)
 
 
-def broadcast_shape(a: Shape, b: Shape) -> Shape:
+def broadcast_shape(a: Sizes, b: Sizes) -> Sizes:
     """The shape of a sum of two aligned operands."""
     return tuple([m if is_one(n) else n for n, m in zip(a, b, strict=True)])
 
 
-def check_broadcast(a: Tensor, b: Tensor, like: Tensor | None, options: Options) -> None:
+def _check_broadcast(call: Call) -> None:
     """Operands of different rank are never aligned: they must broadcast to the target as given."""
-    shapes = tuple(a.shape), tuple(b.shape)
-    request = Request("add", shapes, None, None if like is None else tuple(like.shape), options)
-    rank = max(a.dim(), b.dim())
+    shapes = call.shapes
+    rank = max(len(shapes[0]), len(shapes[1]))
     first, second = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     for n, m in zip(first, second, strict=True):
         if known(n != m) and not (is_one(n) or is_one(m)):
-            raise refusals.different_rank(request, shapes[1])
-    if request.has_target():
+            raise refusals.different_rank(call, shapes[1])
+    if call.has_target():
         full = broadcast_shape(first, second)
-        wanted = aligned_shapes(Request("add", (full,), None, request.like, options))[0]
+        wanted = aligned_shapes(Call("add", (full, full), None, call.like, call.options))[0]
         for axis in range(rank):
             if not _within(full[axis], wanted[axis], 0, axis):
-                raise refusals.different_rank(request, shapes[1])
+                raise refusals.different_rank(call, shapes[1])

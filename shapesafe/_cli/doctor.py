@@ -2,14 +2,11 @@
 
 import torch
 
-from .._align.kernels import KERNEL as ALIGN
-from .._masks.kernels import KERNEL as SPAN
+from .._kernels import all_kernels
 from .._runtime import extension
 from .._runtime.backends import BACKENDS, forced_backend, why_unavailable
-from .._weights.kernels import KERNEL as CONVERT
+from .._runtime.launch import FIXES
 from . import machine
-
-KERNELS = (ALIGN, SPAN, CONVERT)
 
 
 def run() -> int:
@@ -41,7 +38,7 @@ def run() -> int:
 def _describe_extension() -> str:
     module = extension.module
     if module is None:
-        return "not built"
+        return "not loaded"
     features = {"CUDA": module.has_cuda, "threads": module.has_threads, "AVX2": module.has_avx2()}
     return ", ".join(f"{'with' if has else 'without'} {name}" for name, has in features.items())
 
@@ -50,10 +47,15 @@ def _examine(backend: str, device: torch.device) -> tuple[bool, str]:
     """A backend that is missing is no failure. One that is there must be right."""
     if reason := why_unavailable(backend, device):
         return True, f"unavailable: {reason}."
-    for kernel in KERNELS:
+    working, failures = [], []
+    for kernel in (kernel for kernel in all_kernels() if backend in kernel.backends):
         try:
-            if not kernel.passes_self_check(backend, device):
-                return False, f"WRONG: the {kernel.name} kernel differs from plain PyTorch."
+            if kernel.passes_self_check(backend, device):
+                working.append(kernel.name)
+            else:
+                failures.append(f"WRONG: the {kernel.name} kernel differs from plain PyTorch.")
         except Exception as error:
-            return False, f"FAILED: the {kernel.name} kernel did not run ({error!r})."
-    return True, f"working: {', '.join(kernel.name for kernel in KERNELS)}"
+            fix = f" {FIXES[backend]}." if backend in FIXES else ""
+            failures.append(f"FAILED: the {kernel.name} kernel did not run ({error!r}).{fix}")
+    lines = [f"working: {', '.join(working)}"] if working else []
+    return not failures, f"\n  {'':12} ".join(lines + failures)

@@ -2,11 +2,11 @@
 
 import os
 import platform
-import re
 from importlib import metadata
-from pathlib import Path
 
 import torch
+
+from .. import __version__
 
 
 def device_name(device: torch.device) -> str:
@@ -34,13 +34,10 @@ def describe(device: torch.device) -> dict[str, str]:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("shapesafe", "triton", "safetensors"):
+    found["shapesafe"] = __version__
+    for package in ("triton", "safetensors"):
         try:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             found[package] = "not installed"
-    project = Path(__file__).parents[2] / "pyproject.toml"  # A checkout may run uninstalled.
-    text = project.read_text("utf-8") if project.is_file() else ""
-    if declared := re.search(r'^name = "shapesafe"\nversion = "(.*)"', text, re.M):
-        found["shapesafe"] = declared[1]
     return found | {"cuda": torch.version.cuda or "none"}

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .. import __version__
 from .._weights.checkpoint.text import printable
 
 SUITES = ("align", "masks", "weights", "models")
@@ -31,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="shapesafe", description="Measure shapesafe, check it, or read a checkpoint."
     )
+    parser.add_argument("--version", action="version", version=f"shapesafe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     bench = commands.add_parser("bench", help="time the kernels against PyTorch")
     bench.add_argument("suite", nargs="?", choices=SUITES, help="by default, all of them")

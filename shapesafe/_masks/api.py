@@ -1,12 +1,14 @@
 """The functions that make masks."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import kernel_can_take
+from .._kernels.span.plan import Pattern, Rows, Values
 from .._runtime.symbolic import known
+from .._runtime.tensors import describe
+from .._runtime.torch_private.tracing import is_tracing
 from .arguments import (
     INTEGER_DTYPES,
     Integers,
@@ -22,12 +24,12 @@ from .arguments import (
     window_reach,
 )
 from .attention import AttentionMask
-from .bounds import as_keep, spans_of_keep
-from .dense import build_dense
+from .bounds import as_keep, check_lengths, spans_of_keep
 from .placement import admit
-from .plan import MOST_LISTED, PAD_RIGHT, ListedRows, Pattern, Rows
+from .plan import PAD_RIGHT, Spans, build_dense
 
 _CAUSAL = Pattern(right=0), Pattern(pad_left=True, right=0)
+_REAL_TOKENS = Values(torch.bool, inside=True, outside=False, rescue=False)
 _QUANTIZED = (torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4)
 
 
@@ -56,13 +58,9 @@ def length_mask(
     pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
     if lengths is None:
         raise TypeError("lengths must be a list, an array or a tensor, not None.")
-    if dtype is not torch.bool and (type(dtype) is not torch.dtype or dtype in _QUANTIZED):
-        raise TypeError(f"dtype must be a torch.dtype that is not quantized, not {dtype!r}.")
-    if invert is not False:
-        invert = as_flag(invert, "invert")
-    rows, listed, batch, width, device, plain = _resolve_spans(lengths, size, like, dim, start)
-    request = (batch, width), batch, 1, 1, pattern, dtype, not invert, invert, False
-    mask = build_dense(request, listed or rows, device, plain)
+    values = _REAL_TOKENS if dtype is torch.bool and invert is False else _values(dtype, invert)
+    spans = _resolve_spans(lengths, size, like, dim, start)
+    mask = build_dense(spans, pattern, values, (spans.batch, spans.keys))
     return mask if keepdim is False else _broadcastable(mask, like, dim, keepdim)
 
 
@@ -113,11 +111,9 @@ def attention_mask(
         lengths, start = spans_of_keep(keep)
     if lengths is None and start is not None:
         raise ValueError("start says where the real tokens begin, so it needs their lengths.")
-    rows, listed, batch, width, device, plain = _resolve_spans(
-        lengths, size, like, dim, start, q_size, q_start, prefix_length
-    )
-    placed = q_size is None or q_start is not None or known(q_size == width)
-    mask = AttentionMask(rows, pattern, batch, q_size, width, device, like, plain, placed, listed)
+    spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+    placed = q_size is None or q_start is not None or known(q_size == spans.keys)
+    mask = AttentionMask(spans, pattern, None if like is None else like.dtype, q_size, placed)
     if not placed and not mask._is_uniform():
         mask._require_positions()
     return mask
@@ -144,9 +140,16 @@ def document_mask(
     lengths = as_integers(doc_lengths, "doc_lengths", rank=2)
     batch, documents = lengths.shape
     width = resolve_width(size, like, dim, batch)
-    rows, device, plain = admit((lengths, 0, 0, 0), width, like)
-    pattern = Pattern(False, left, right, None, None, documents)
-    return AttentionMask(rows, pattern, batch, None, width, device, like, plain, True, None)
+    spans = admit(Rows(lengths), batch, width, like)
+    pattern = Pattern(left=left, right=right, documents=documents)
+    return AttentionMask(spans, pattern, None if like is None else like.dtype)
+
+
+def _values(dtype: Any, invert: Any) -> Values:
+    if type(dtype) is not torch.dtype or dtype in _QUANTIZED:
+        raise TypeError(f"dtype must be a torch.dtype that is not quantized, not {dtype!r}.")
+    invert = as_flag(invert, "invert")
+    return Values(dtype, inside=not invert, outside=invert, rescue=False)
 
 
 def _resolve_spans(
@@ -158,29 +161,24 @@ def _resolve_spans(
     q_size: int | None = None,
     q_start: int | Integers | None = None,
     prefix_length: int | Integers | None = None,
-) -> tuple[Rows, ListedRows | None, int, int, torch.device, bool]:
-    """The rows in both forms, the batch, width and device, and whether a kernel may run."""
+) -> Spans:
     if lengths is not None and type(lengths) is not Tensor:
         lengths = as_integers(lengths, "lengths")
+    # A small mask's time is all Python's, so lengths that need no other step are taken at once.
     if (
-        type(lengths) is Tensor
-        and start is q_start is prefix_length is None
-        and kernel_can_take(lengths)
-        and lengths.dtype in INTEGER_DTYPES
-        and len(shape := lengths.shape) == 1
+        start is q_start is prefix_length is None
+        and not is_tracing()
+        and (found := describe((lengths,)))
     ):
-        # A small mask's time is all Python's, so the commonest calls skip the general steps.
-        device, count = lengths.device, shape[0]
-        if like is not None or type(size) is not int or size < 0:
-            size = resolve_width(size, like, dim, count, q_size)
-        if like is None or like.device == device:
-            if lengths.is_cpu and 0 < count <= MOST_LISTED:
-                values = lengths.tolist()
-                ordered = sorted(values)
-                if ordered[0] >= 0 and ordered[-1] <= size:
-                    return (lengths, 0, 0, 0), (values, 0, 0, 0), count, size, device, True
-            elif lengths.is_cuda and not lengths.is_neg():
-                return (lengths, 0, 0, 0), None, count, size, device, True
+        shape, _, dtype, device, is_lazy = found[0]
+        if len(shape) == 1 and dtype in INTEGER_DTYPES and not is_lazy:
+            if like is not None or type(size) is not int or size < 0:
+                size = resolve_width(size, like, dim, shape[0], q_size)
+            if like is None or like.device == device:
+                tensor = cast(Tensor, lengths)
+                if tensor.is_cpu:
+                    check_lengths(tensor, size)
+                return Spans(Rows(tensor), shape[0], size, device, for_kernel=True)
 
     batch = 1
     if lengths is not None:
@@ -193,9 +191,7 @@ def _resolve_spans(
     if lengths is None and known(batch == 1):
         batch = _batch_of_columns(given)
     columns = [0 if value is None else as_column(value, name, batch) for value, name in given]
-    real = width if lengths is None else lengths
-    rows, device, plain = admit((real, columns[0], columns[1], columns[2]), width, like)
-    return rows, None, batch, width, device, plain
+    return admit(Rows(width if lengths is None else lengths, *columns), batch, width, like)
 
 
 def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:

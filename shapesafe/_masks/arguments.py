@@ -8,10 +8,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import is_tracing
+from .._kernels.span.plan import UNLIMITED, Column, Pattern
 from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
-from .plan import PAD_LEFT, PAD_RIGHT, UNLIMITED, Column, Pattern
+from .._runtime.torch_private.tracing import is_tracing
+from .plan import PAD_LEFT, PAD_RIGHT
 
 Integers = Tensor | numpy.ndarray | Sequence[Any]
 Window = tuple[int | None, int | None]
@@ -21,7 +22,10 @@ INTEGER_DTYPES = frozenset(
 )
 
 # torch.tensor would wait for a GPU to read the first, and is slow on the others or refuses them.
-_STACKED = (Tensor, numpy.ndarray, numpy.uint64)
+_STACKED = (Tensor, numpy.ndarray, numpy.uint64, range)
+
+# A range costs nothing to write, however long it would take to read.
+_LONGEST_RANGE = 1 << 22
 
 _WRONG_RANK = {
     "lengths": "one for each sequence. If this is a tokenizer's 0/1 mask, pass it as "
@@ -69,6 +73,11 @@ def as_tensor(values: Any, name: str) -> Tensor:
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     if not isinstance(values, (list, tuple, range)):
         raise TypeError(f"{name} must be a list, an array or a tensor, not {values!r}.")
+    if isinstance(values, range) and values[_LONGEST_RANGE:]:
+        raise ValueError(
+            f"{name} is a range of more than {_LONGEST_RANGE:,} values. It holds one value for "
+            "each sequence; if there really are so many, pass a tensor."
+        )
     if len(values) == 0:
         return torch.zeros(0, dtype=torch.int64, device="cpu")
     try:
@@ -84,7 +93,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 
 def _as_element(value: Any, name: str) -> Tensor:
-    if isinstance(value, numpy.ndarray):
+    if isinstance(value, (numpy.ndarray, range)):
         return as_tensor(value, name)
     return torch.as_tensor(int(value) if isinstance(value, numpy.uint64) else value)
 

@@ -1,25 +1,26 @@
 """A mask's description, and its form for each consumer."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import is_tracing
+from .._kernels.span import reference
+from .._kernels.span.plan import UNLIMITED, Column, Pattern, Rows, Values
 from .._runtime.symbolic import known
-from .._runtime.torch_private import version_of
+from .._runtime.torch_private.tracing import is_tracing, version_of
 from .arguments import as_int
 from .blocks import block_mask
-from .dense import build_dense
-from .kernels import reference
 from .picture import draw
 from .placement import admit
-from .plan import PAD_RIGHT, UNLIMITED, ListedRows, Pattern, Rows, with_tensors
+from .plan import PAD_RIGHT, Spans, build_dense
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_ATTENDS = Values(torch.bool, inside=True, outside=False, rescue=False)
+_IGNORES = Values(torch.bool, inside=False, outside=True, rescue=True)
 _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -36,37 +37,22 @@ class AttentionMask:
     ####  ##..
     """
 
-    __module__ = "shapesafe"
-
-    _aligned = False  # Whether the rows of a 4-D mask are padded, as GPU attention wants them.
-    _versions: tuple[tuple[int, int], ...] = ()  # Of the columns that are held uncopied.
+    _versions: tuple[tuple[Tensor, int], ...] = ()  # Of the columns that are held uncopied.
 
     def __init__(
         self,
-        rows: Rows,
+        spans: Spans,
         pattern: Pattern,
-        batch: int,
-        q_size: int | None,
-        keys: int,
-        device: torch.device,
-        like: Tensor | None,
-        plain: bool,
-        placed: bool,
-        listed: ListedRows | None,
+        dtype: torch.dtype | None,
+        q_size: int | None = None,
+        placed: bool = True,
     ) -> None:
-        self._rows = rows
-        self._listed = listed
-        if listed is None:
-            self._guard_rows(plain)
-            self._aligned = device.type == "cuda"
+        rows, self._batch, self._keys, self._device, self._for_kernel = spans
+        self._rows = Rows(*map(self._held, rows))
         self._pattern = pattern
-        self._batch = batch
+        self._dtype = dtype  # Of `like`.
         self._q_size = q_size
-        self._queries = keys if q_size is None else q_size
-        self._keys = keys
-        self._device = device
-        self._dtype = None if like is None else like.dtype
-        self._plain = plain
+        self._queries = self._keys if q_size is None else q_size
         self._placed = placed  # Whether the queries' positions among the keys are known.
 
     def sdpa(self) -> Tensor:
@@ -74,7 +60,7 @@ class AttentionMask:
 
         `(batch, 1, queries, keys)`, or `(batch, 1, 1, keys)` when all queries see the same keys.
         """
-        return self._four_axes(torch.bool, True, False, False)
+        return self._four_axes(_ATTENDS)
 
     def additive(self, dtype: torch.dtype | None = None) -> Tensor:
         """To add to attention scores, and for transformers: 0 or `finfo(dtype).min`.
@@ -88,7 +74,8 @@ class AttentionMask:
                 f"An additive mask is float16, bfloat16, float32 or float64, not {dtype!r}. "
                 "For a bool mask, call .sdpa()."
             )
-        return self._four_axes(dtype, 0, torch.finfo(dtype).min, True)
+        # Not from a table, whose floats dynamic compilation would make symbolic.
+        return self._four_axes(Values(dtype, 0, torch.finfo(dtype).min, rescue=True))
 
     def mha(self, num_heads: int) -> Tensor:
         """For `nn.MultiheadAttention`'s `attn_mask`: bool, True ignores.
@@ -97,7 +84,7 @@ class AttentionMask:
         """
         heads = as_int(num_heads, "num_heads", least=1)
         shape = self._batch * heads, self._queries, self._keys
-        return self._ignored(shape, heads, self._queries)
+        return build_dense(self._spans(), self._pattern, _IGNORES, shape, heads, self._queries)
 
     def key_padding(self) -> Tensor:
         """For torch's `key_padding_mask` arguments: bool, True ignores, `(batch, keys)`."""
@@ -106,7 +93,7 @@ class AttentionMask:
                 "key_padding() gives every query the same keys, so it would drop this mask's "
                 f"pattern ({self._options()}). Pass .mha(num_heads) as the attention mask instead."
             )
-        return self._ignored((self._batch, self._keys), 1, 1)
+        return build_dense(self._spans(), self._pattern, _IGNORES, (self._batch, self._keys))
 
     def flex(self) -> "BlockMask":
         """For `flex_attention`'s `block_mask`. The dense mask is never made."""
@@ -121,17 +108,21 @@ class AttentionMask:
         The int32 offsets index the real tokens with the padding removed, and `max_len` is the
         width. Pass `causal` and `window` to the kernel itself.
         """
-        if self._pattern.chunk is not None or self._is_set(3):
+        if self._pattern.chunk is not None or _is_set(self._rows.prefix_length):
             raise ValueError(
                 "varlen() kernels know only causal and window, so they would drop this mask's "
                 f"pattern ({self._options()}). Use .flex() or .sdpa()."
             )
-        if self._is_set(2) or not (self._q_size is None or known(self._q_size == self._keys)):
+        if _is_set(self._rows.q_start) or not (
+            self._q_size is None or known(self._q_size == self._keys)
+        ):
             raise ValueError(
                 "varlen() gives one set of offsets for queries and keys, so it would drop q_size "
                 "and q_start. Call it on one mask for each, or use .flex() or .sdpa()."
             )
-        lengths = reference.as_int64(self._checked_rows()[0], self._device).expand(self._batch, -1)
+        lengths = reference.as_int64(self._checked_rows().lengths, self._device).expand(
+            self._batch, -1
+        )
         offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
         if not known(self._batch * self._keys < 2**31):
             reference.assert_all(offsets[-1] < 2**31, "too many tokens for int32 offsets")
@@ -157,52 +148,46 @@ class AttentionMask:
         if device is None or isinstance(device, (torch.dtype, Tensor)):
             raise TypeError("to() takes a device, as x.device. Pass a dtype to .additive().")
         there = torch.empty(0, device=device)
-        rows, device, plain = admit(self._rows_as_made(), self._keys, there)
-        sizes = self._batch, self._q_size, self._keys
-        moved = AttentionMask(rows, self._pattern, *sizes, device, None, plain, self._placed, None)
-        moved._dtype = self._dtype
-        return moved
+        spans = admit(self._rows_as_made(), self._batch, self._keys, there)
+        return AttentionMask(spans, self._pattern, self._dtype, self._q_size, self._placed)
 
     def __repr__(self) -> str:
         sizes = f"batch={self._batch}, queries={self._queries}, keys={self._keys}"
         title = f"AttentionMask({sizes}, {self._options()}, device={self._device})"
-        if not self._plain or is_tracing() or 0 in (self._batch, self._queries, self._keys):
+        if not self._for_kernel or is_tracing() or 0 in (self._batch, self._queries, self._keys):
             return title
         rows = self._rows_as_made()
         return f"{title}\n{draw(rows, self._pattern, self._batch, self._queries, self._keys)}"
 
-    def __getstate__(self) -> dict:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy has tensors of its own, whose versions start again."""
         rows = tuple(x.clone() if isinstance(x, Tensor) else x for x in self._rows_as_made())
         return {**self.__dict__, "_rows": rows, "_versions": ()}
 
-    def _four_axes(self, dtype: torch.dtype, inside: float, outside: float, rescue: bool) -> Tensor:
-        batch, pattern = self._batch, self._pattern
-        queries = 1 if pattern is PAD_RIGHT or self._is_uniform() else self._queries
-        shape = batch, 1, queries, self._keys
-        request = shape, batch, 1, queries, pattern, dtype, inside, outside, rescue
-        if not is_tracing() and self._listed:
-            return build_dense(request, self._listed, self._device, True, self._aligned)
-        return self._build(request, self._aligned)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_plain" in state:  # Version 0.1 stored this name.
+            state = {**state, "_for_kernel": state["_plain"]}
+        self.__dict__.update(state, _rows=Rows(*state["_rows"]))
 
-    def _ignored(self, shape: tuple[int, ...], heads: int, queries: int) -> Tensor:
-        request = shape, self._batch, heads, queries, self._pattern, torch.bool, False, True, True
-        if not is_tracing() and self._listed:
-            return build_dense(request, self._listed, self._device, True)
-        return self._build(request, False)
+    def _four_axes(self, values: Values) -> Tensor:
+        queries = 1 if self._pattern is PAD_RIGHT or self._is_uniform() else self._queries
+        shape = self._batch, 1, queries, self._keys
+        return build_dense(
+            self._spans(), self._pattern, values, shape, 1, queries, self._pads_rows()
+        )
 
-    def _build(self, request: tuple, aligned: bool) -> Tensor:
-        plain = self._plain and not is_tracing()
-        rows = self._rows_as_made() if plain else self._checked_rows()
-        return build_dense(request, rows, self._device, plain, aligned)
+    def _pads_rows(self) -> bool:
+        """GPU attention copies a mask whose rows are not aligned."""
+        return self._device.type == "cuda"
+
+    def _spans(self) -> Spans:
+        for_kernel = self._for_kernel and not is_tracing()
+        rows = self._rows_as_made() if for_kernel else self._checked_rows()
+        return Spans(rows, self._batch, self._keys, self._device, for_kernel)
 
     def _is_uniform(self) -> bool:
         _, left, right, chunk, _, documents = self._pattern
         return left is None and right is None and chunk is None and documents is None
-
-    def _is_set(self, column: int) -> bool:
-        value = self._rows[column]
-        return isinstance(value, Tensor) or not known(value == 0)
 
     def _float_dtype(self) -> torch.dtype:
         kind = self._device.type
@@ -218,7 +203,7 @@ class AttentionMask:
             f"window=({left}, {right})": left is not None or bool(right),
             f"chunk={chunk}": chunk is not None,
             f"left_chunks={left_chunks}": left_chunks is not None,
-            "prefix": self._is_set(3),
+            "prefix": _is_set(self._rows.prefix_length),
         }
         return ", ".join(name for name, used in options.items() if used) or "padding only"
 
@@ -234,38 +219,35 @@ class AttentionMask:
         reference.assert_all(same, "q_size differs from the width, so pass q_start")
 
     def _checked_rows(self) -> Rows:
-        """Only plain rows on a GPU are still unchecked, having been left to the kernel."""
+        """Only rows on a GPU are still unchecked, having been left to the kernel."""
         rows = self._rows_as_made()
-        if self._plain and self._device.type != "cpu":
+        if self._for_kernel and self._device.type != "cpu":
             reference.assert_rows_fit(rows, self._keys, self._device)
         return rows
 
-    def _guard_rows(self, plain: bool) -> None:
+    def _held(self, column: Column) -> Column:
         """The caller may go on to change the lengths in place, as a generation loop does.
 
         On a GPU a copy would be a second launch, so there the change is noticed instead.
         """
-        kept = list(self._rows)
-        for i, x in enumerate(kept):
-            if isinstance(x, Tensor):
-                if x.is_cpu or not plain or x.is_inference():
-                    kept[i] = x.clone()
-                else:
-                    self._versions += ((i, version_of(x)),)
-        self._rows = kept[0], kept[1], kept[2], kept[3]
+        if type(column) is int or not isinstance(column, Tensor):
+            return column
+        if column.is_cpu or not self._for_kernel or column.is_inference():
+            return column.clone()
+        self._versions += ((column, version_of(column)),)
+        return column
 
     def _rows_as_made(self) -> Rows:
         """The only way to the rows' values, which the caller's tensors may no longer hold."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return self._rows  # The listed values would be fixed in the graph.
-        if self._listed and (
-            is_tracing() or cast(Tensor, self._rows[0]).tolist() != self._listed[0]
-        ):
-            return with_tensors(self._listed)
-        for column, version in self._versions:
-            if version_of(cast(Tensor, self._rows[column])) != version:
-                raise RuntimeError(
-                    "The lengths or starts of this mask were changed in place after it was made. "
-                    "Make a new mask, or give this one a clone."
-                )
+        if self._versions and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            for column, version in self._versions:
+                if version_of(column) != version:
+                    raise RuntimeError(
+                        "The lengths or starts of this mask were changed in place after it was "
+                        "made. Make a new mask, or give this one a clone."
+                    )
         return self._rows
+
+
+def _is_set(column: Column) -> bool:
+    return isinstance(column, Tensor) or not known(column == 0)

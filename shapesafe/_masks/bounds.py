@@ -5,11 +5,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import kernel_can_take
+from .._kernels.span.plan import UNLIMITED, Column, Rows
+from .._kernels.span.reference import assert_all
 from .._runtime.errors import ShapeError
+from .._runtime.tensors import kernel_can_take
 from .arguments import as_tensor
-from .kernels.reference import assert_all
-from .plan import MOST_LISTED, UNLIMITED, Column, Rows
+
+# A list this short is sorted sooner than torch starts a reduction.
+_MOST_LISTED = 96
 
 
 def is_readable(x: Tensor) -> bool:
@@ -19,9 +22,7 @@ def is_readable(x: Tensor) -> bool:
 
 def check_lengths(lengths: Tensor, width: int, name: str = "lengths") -> None:
     """`lengths` is 1-D and readable."""
-    if (
-        lengths.shape[0] <= MOST_LISTED
-    ):  # A short list is sorted sooner than torch starts a reduction.
+    if lengths.numel() <= _MOST_LISTED:
         values = lengths.tolist()
         values.sort()
         if not values or (values[0] >= 0 and values[-1] <= width):
@@ -35,19 +36,22 @@ def check_lengths(lengths: Tensor, width: int, name: str = "lengths") -> None:
 
 
 def check_rows(rows: Rows, width: int) -> None:
-    """Nothing is tracing, and the tensors among `rows` are plain."""
+    """Nothing is tracing, and the tensors among `rows` are ones that a kernel may take."""
     lengths, start, q_start, prefix = rows
     if isinstance(lengths, Tensor) and lengths.is_cpu:
         (check_lengths if lengths.ndim == 1 else _check_documents)(lengths, width)
     _check_column(start, width, "start")
     _check_column(q_start, width, "q_start")
     _check_column(prefix, UNLIMITED, "prefix_length")
-    if isinstance(lengths, Tensor) and lengths.is_cpu:
-        if isinstance(start, int):
-            if start:
-                check_lengths(lengths.long() + start, width, "(start + lengths)")
-        elif start.is_cpu:
-            check_lengths(lengths.long() + start.long(), width, "(start + lengths)")
+    is_offset = start.is_cpu if isinstance(start, Tensor) else start != 0
+    if isinstance(lengths, Tensor) and lengths.is_cpu and is_offset:
+        lengths, start = (
+            lengths.long(),
+            torch.as_tensor(start, device="cpu").long().expand_as(lengths),
+        )
+        for row in (lengths > width - start).nonzero()[:1, 0].tolist():  # A sum might wrap round.
+            end = int(lengths[row]) + int(start[row])
+            refuse_value("lengths", f"(start + lengths)[{row}]", end, width)
 
 
 def _check_column(column: Column, most: int, name: str) -> None:
@@ -68,7 +72,12 @@ def _check_documents(lengths: Tensor, width: int) -> None:
         refuse_value(
             "doc_lengths", f"doc_lengths[{row}, {column}]", int(lengths[row, column]), width
         )
-    check_lengths(lengths.sum(1), width, "doc_lengths.sum(1)")
+    ends = lengths.cumsum(1)  # One that has wrapped round is negative.
+    least, most = torch.aminmax(ends)
+    if least.item() < 0 or most.item() > width:
+        row = int(((ends < 0) | (ends > width)).nonzero()[0, 0])
+        total = sum(lengths[row].tolist())
+        refuse_value("doc_lengths", f"doc_lengths.sum(1)[{row}]", total, width)
 
 
 def refuse_value(name: str, place: str, value: int, width: int) -> NoReturn:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._kernels.span.plan import UNLIMITED
+from .._kernels.span.reference import assert_all
 from .._runtime.errors import ShapeError
 from .arguments import Integers, as_int, as_integers
 from .bounds import check_lengths, is_readable
-from .kernels.reference import assert_all
-from .plan import UNLIMITED
 
 Layer = nn.Module | tuple[int, int, int]
 

@@ -7,10 +7,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import is_tracing
 from .._runtime.errors import ShapeError
-from .._runtime.fills import fill_for
+from .._runtime.fills import as_number, fill_for
 from .._runtime.symbolic import known
+from .._runtime.torch_private.tracing import is_tracing
 from .api import document_mask, length_mask
 from .arguments import Integers, as_int, as_integers, as_tensor, padding_pattern
 from .attention import AttentionMask
@@ -35,8 +35,6 @@ class Packing:
             [ 2,  3,  4],
             [ 5,  6, -1]])
     """
-
-    __module__ = "shapesafe"
 
     mask: AttentionMask
 
@@ -108,7 +106,7 @@ class Packing:
             # Padding goes to a spare slot, so that no shape depends on the lengths' values.
             slots = slots.masked_fill(padding, slot_count)
         dtype = tokens.dtype
-        _check_fill(fill, dtype)
+        fill = _checked_fill(fill, dtype)
         tokens, fill = _indexable(tokens, fill)
         packed = tokens.new_full((slot_count + 1, *features), fill).index_put_((slots,), tokens)
         self._width = width
@@ -127,7 +125,7 @@ class Packing:
                 f"This packing has {self._rows} rows of {self._size}, but unpack got shape "
                 f"{tuple(shape)}. Pass (rows, size, ...), made by this packing's pack."
             )
-        _check_fill(fill, packed.dtype)
+        fill = _checked_fill(fill, packed.dtype)
         if size is None:
             size = self._width
             # A tracer leaves its symbolic width behind, which means nothing outside its graph.
@@ -237,12 +235,14 @@ def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
     return tokens, fill
 
 
-def _check_fill(fill: Any, dtype: torch.dtype) -> None:
+def _checked_fill(fill: Any, dtype: torch.dtype) -> Any:
+    fill = fill if (number := as_number(fill)) is None else number
     if not isinstance(fill, (int, float, complex)) and not hasattr(fill, "__float__"):
         raise TypeError(f"fill must be a number, not {fill!r}.")
     if dtype.is_complex:
-        return
+        return fill
     if isinstance(fill, complex):
         raise ValueError(f"{dtype} cannot hold fill={fill}. Pass a real number.")
     if fill != 0:  # The default must serve float8_e8m0fnu too, which has no zero.
         fill_for(dtype, fill)
+    return fill

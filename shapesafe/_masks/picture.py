@@ -1,12 +1,10 @@
 """Draws a mask in text: a line for each query, and a character for each key."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
-from .kernels.reference import intervals
-from .plan import Pattern, Rows
+from .._kernels.span.plan import Pattern, Rows
+from .._kernels.span.reference import intervals
 
 _MOST_LINES, _MOST_COLUMNS, _MOST_SEQUENCES, _PAGE_WIDTH = 16, 32, 4, 80
 
@@ -15,7 +13,7 @@ def draw(rows: Rows, pattern: Pattern, batch: int, queries: int, keys: int) -> s
     """The first few sequences side by side. `#` is seen, `.` is hidden, and `+` is some of each."""
     tall, wide = -(-queries // _MOST_LINES), -(-keys // _MOST_COLUMNS)
     shown = min(batch, _MOST_SEQUENCES, _PAGE_WIDTH // (-(-keys // wide) + 2))
-    rows = cast(Rows, tuple(x[:shown].cpu() if isinstance(x, Tensor) else x for x in rows))
+    rows = Rows(*(x[:shown].cpu() if isinstance(x, Tensor) else x for x in rows))
     cpu = torch.device("cpu")
     lo, hi = (x.expand(shown, queries) for x in intervals(rows, pattern, queries, keys, cpu))
     first = torch.arange(0, keys, wide, device=cpu)

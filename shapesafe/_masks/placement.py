@@ -1,42 +1,47 @@
 """Checks a mask's rows where they are, and brings them to the mask's device."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
-from .._runtime.eligibility import is_tracing, kernel_can_take
+from .._kernels.span.plan import Rows
+from .._kernels.span.reference import assert_rows_fit
+from .._runtime.tensors import is_capturing, kernel_can_take
+from .._runtime.torch_private.tracing import is_tracing
 from .bounds import check_rows
-from .kernels.reference import assert_rows_fit
-from .plan import Rows
+from .plan import Spans
 
 
-def admit(rows: Rows, width: int, like: Tensor | None) -> tuple[Rows, torch.device, bool]:
-    """The rows on the mask's device, that device, and whether a kernel may take them."""
+def admit(rows: Rows, batch: int, width: int, like: Tensor | None) -> Spans:
     tensors = [x for x in rows if isinstance(x, Tensor)]
     device = like.device if like is not None else _device_of(tensors)
-    plain = kernel_can_take(*tensors)
-    if plain and device.type == "cpu":
+    for_kernel = kernel_can_take(*tensors)
+    if for_kernel and device.type == "cpu":
         rows = _move(rows, tensors, device)  # First, so that all of them can be read.
         check_rows(rows, width)
-        return rows, device, True
-    if plain or (not is_tracing() and all(x.is_meta for x in tensors)):
+        return Spans(rows, batch, width, device, for_kernel)
+    if for_kernel or (not is_tracing() and all(x.is_meta for x in tensors)):
         check_rows(rows, width)
     rows = _move(rows, tensors, device)
-    if not plain:
+    if not for_kernel:
         assert_rows_fit(rows, width, device)
-    return rows, device, plain and device.type != "meta"
+    return Spans(rows, batch, width, device, for_kernel and device.type != "meta")
 
 
 def _move(rows: Rows, tensors: list[Tensor], device: torch.device) -> Rows:
     if not is_tracing() and all(x.device == device and not x.is_neg() for x in tensors):
         return rows
-    return cast(Rows, tuple(send(x, device) if isinstance(x, Tensor) else x for x in rows))
+    return Rows(*[send(x, device) if isinstance(x, Tensor) else x for x in rows])
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:
     """`x` on `device`, without waiting for a GPU unless its values must come to the host."""
     if x.is_cpu and device.type == "cuda":
+        if not is_tracing() and is_capturing(device):
+            raise RuntimeError(
+                "A CUDA graph is being captured, and these values are on the host, in a list or a "
+                "CPU tensor. A replay would copy them from memory that has been freed. Put them "
+                "in a GPU tensor before the capture, and keep Packing's pack and unpack out of it."
+            )
         # A copy from pinned memory reads it later, when the caller may have refilled it.
         x = x.clone() if kernel_can_take(x) and x.is_pinned() else x
         return x.to(device, non_blocking=True)

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,16 +15,11 @@ from . import extension
 # Best first.
 BACKENDS = ("cpu", "cuda", "triton", "torch")
 
-_REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
-
 # Read once: a look at the environment costs as much as a small kernel.
 forced_backend: ContextVar[str | None] = ContextVar(
     "shapesafe_backend",
     default=os.environ.get("SHAPESAFE_BACKEND") or None,
 )
-
-# Why a backend was given up on a device, by (backend, device).
-failures: dict[tuple[str, torch.device], str] = {}
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
@@ -38,8 +34,6 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
     """What keeps a backend from running on a device, and what to do. None if nothing does."""
     if backend not in BACKENDS:
         return f"there is no such backend. Choose from {', '.join(BACKENDS)}"
-    if (backend, device) in failures:
-        return failures[backend, device]
     if backend == "torch":
         return None
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
@@ -48,21 +42,22 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
     if device.type == "cuda" and not torch.cuda.is_available():
         return "torch sees no GPU. Check the driver, and that torch is a CUDA build"
     if backend == "triton":
-        return _why_no_triton()
+        return _why_no_triton(interpreted)
     if extension.module is None:
-        cure = _REINSTALL.format("a C++ compiler")
-        return f"the native extension did not load ({extension.load_error}). {cure}"
+        return extension.why_missing
     if backend == "cuda" and (torch.version.hip or not extension.module.has_cuda):
-        return f"the extension was built without CUDA. {_REINSTALL.format('nvcc')}"
+        return f"the extension was built without CUDA. {extension.REINSTALL.format('nvcc')}"
     return None
 
 
-def _why_no_triton() -> str | None:
+def _why_no_triton(interpreted: bool) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is missing. Install triton"
     version = _triton_version()
     if version and tuple(map(int, version.split(".")[:2])) < (3, 6):
         return f"it needs Triton 3.6 or later, and this is {version}. Upgrade torch"
+    if not (interpreted or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler at run time. Install gcc or clang, or name one in CC"
     return None
 
 
@@ -78,7 +73,13 @@ def _triton_version() -> str | None:
 
 
 def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
-    """The backends that can run on a device, best first.
+    """The backends that are installed for a device, best first.
+
+    On a GPU each kernel also checks a backend before its first use; `shapesafe doctor` runs those
+    checks.
+
+    Args:
+        device: A device, or its name.
 
     >>> available_backends("meta")
     ['torch']
@@ -93,6 +94,13 @@ def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Force one backend in this thread. A call on a device where it cannot run is an error.
+
+    Args:
+        name: "cpu", "cuda", "triton" or "torch".
+
+    Raises:
+        ValueError: There is no backend of that name.
+        RuntimeError: It is not installed.
 
     >>> with use_backend("torch"):
     ...     shapesafe.fit(torch.ones(3), 4)

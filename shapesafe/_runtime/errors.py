@@ -2,10 +2,11 @@
 
 
 class ShapeError(RuntimeError):
-    """Sizes that rounding does not explain. The message gives the likely cause and the cure."""
-
-    __module__ = "shapesafe"
+    """Sizes that rounding does not explain. The message gives the likely cause and the fix."""
 
 
 class FallbackWarning(RuntimeWarning):
-    """A faster backend is missing or failed, so a slower one runs."""
+    """A faster backend is missing or failed, so a slower one runs. The results are the same.
+
+    To make that an error, call `warnings.simplefilter("error", shapesafe.FallbackWarning)`.
+    """

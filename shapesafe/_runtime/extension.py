@@ -2,18 +2,35 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
-# Loaded after torch, so that its OpenMP is the one that torch has already loaded.
-module: Any
-try:
-    module = importlib.import_module("shapesafe._C")
-    load_error = None
-except ImportError as error:
-    module = None
-    load_error = str(error)
+from .digest import sources_digest
+
+REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
+
+
+def _load() -> tuple[Any, str | None]:
+    """The extension, or else why there is none and what to do."""
+    try:
+        # After torch, so that its OpenMP is the one that torch has already loaded.
+        found = importlib.import_module("shapesafe._C")
+    except ImportError as error:
+        fix = REINSTALL.format("a C++ compiler")
+        return None, f"the native extension did not load ({error}). {fix}"
+    csrc = Path(__file__).parents[2] / "csrc"
+    is_checkout = (csrc / "align").is_dir()
+    if is_checkout and getattr(found, "sources_digest", None) != sources_digest(csrc):
+        return None, (
+            "the native extension is stale: it was built from other C++ sources. Rebuild it, "
+            f"with `make build` or `pip install -e .` in {csrc.parent}"
+        )
+    return found, None
+
+
+module, why_missing = _load()
 
 
 def _is_forked_child() -> bool:

@@ -1,10 +1,27 @@
 """Which numbers a dtype can hold. Torch would wrap -100 round to 156 in uint8, and cut 0.5 to 0."""
 
+import functools
 import math
+import numbers
+from typing import Any
 
 import torch
 
 Number = bool | int | float | complex
+
+
+def as_number(value: Any) -> Number | None:
+    """A Python or NumPy scalar as Python's own kind of number. None if it is no scalar."""
+    if isinstance(value, (bool, int, float, complex)):
+        return value
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", None) != 0:
+        return None
+    value = value.item()  # A long double stays one.
+    if isinstance(value, numbers.Integral):
+        return value  # type: ignore[return-value]
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return complex(value) if isinstance(value, numbers.Complex) else None
 
 
 def fill_for(dtype: torch.dtype, value: Number) -> Number:
@@ -29,3 +46,14 @@ def _float_holds(dtype: torch.dtype, value: float) -> bool:
     if value in (math.inf, -math.inf):
         return "fn" not in str(dtype)  # As in float8_e4m3fn: finite values and NaN only.
     return value != value or torch.finfo(dtype).min <= value <= torch.finfo(dtype).max
+
+
+def element_bytes(dtype: torch.dtype, value: Number) -> bytes:
+    """The bytes of one element that holds `value`."""
+    return _element_bytes(dtype, value, repr(value))
+
+
+@functools.lru_cache(maxsize=128)
+def _element_bytes(dtype: torch.dtype, value: Number, spelling: str) -> bytes:
+    """`spelling` keeps 0.0 and -0.0 apart, which are one key to a cache."""
+    return bytes(torch.full((1,), value, dtype=dtype, device="cpu").view(torch.uint8).tolist())

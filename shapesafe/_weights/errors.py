@@ -11,8 +11,6 @@ class MaterializeError(RuntimeError):
     `report` is the `Report` of what was planned, as far as planning got.
     """
 
-    __module__ = "shapesafe"
-
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report

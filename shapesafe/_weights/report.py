@@ -18,8 +18,6 @@ class Report:
         prefix: what was stripped from the keys or added to them, or "".
     """
 
-    __module__ = "shapesafe"
-
     def __init__(self) -> None:
         self.loaded: list[str] = []
         self.tied: list[str] = []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.torch_private import version_of
+from .._runtime.torch_private.tracing import version_of
 from . import torch_private
 from .deferred import Ref, has_record, ref_of, steps_of
 from .deferred.shard import DeferredShard, drawn_in_parts

@@ -11,7 +11,7 @@ import torch.utils._device
 import torch.utils._python_dispatch
 from torch import Tensor, nn
 
-from .._runtime.torch_private import dispatch_mode_count
+from .._runtime.torch_private.tracing import dispatch_mode_count
 
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 no_torch_function = torch._C.DisableTorchFunction

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import shapesafe
 from shapesafe import add, align, cat, fit
-from shapesafe._align import api
+from shapesafe._align import joining
 from tests.align.oracle import fitted, rand
 from tests.support.tensors import assert_identical
 
@@ -117,6 +117,8 @@ def test_takes_numpy_numbers_and_torch_sizes():
     x = rand(1, 1, 4, 4)
     expected = F.pad(x, (0, 1, 0, 1), value=2.0)
     assert_identical(fit(x, np.array([5, 5]), fill=np.float32(2)), expected)
+    assert_identical(fit(x, 5, fill=np.longdouble(2)), expected)
+    assert_identical(fit(x, 5, fill=np.clongdouble(2)), expected)
     assert_identical(fit(x, expected.shape[2:], dims=(np.int64(2), 3), fill=2), expected)
 
 
@@ -135,14 +137,16 @@ def test_takes_numpy_numbers_and_torch_sizes():
     ],
     ids=str,
 )
-def test_a_fill_keeps_every_bit(make, dtype, fill):
+def test_a_fill_keeps_every_bit(backend, make, dtype, fill):
     x = make(2, 19, dtype=dtype)
-    assert_identical(fit(x, (3, 21), fill=fill), fitted(x, (3, 21), fill=fill))
+    with backend.falls_back(backend.name == "triton" and dtype == torch.complex128):
+        assert_identical(fit(x, (3, 21), fill=fill), fitted(x, (3, 21), fill=fill))
 
 
-def test_any_rank(make):
+def test_any_rank(backend, make):
     x = make(*[2] * 8)
-    assert_identical(fit(x, [3] * 8, fill="reflect"), fitted(x, [3] * 8, fill="reflect"))
+    with backend.falls_back():
+        assert_identical(fit(x, [3] * 8, fill="reflect"), fitted(x, [3] * 8, fill="reflect"))
 
 
 def test_mixed_dtypes_and_a_legacy_empty_operand_promote_as_in_torch(make):
@@ -186,12 +190,19 @@ def test_a_default_device_does_not_move_the_result():
     assert_identical(result, expected)
 
 
-@pytest.mark.parametrize("wary", [0, 64])
-def test_many_small_tensors_of_one_shape_go_straight_to_torch(monkeypatch, wary):
-    monkeypatch.setattr(api, "_wary", wary)
-    monkeypatch.setattr(api, "_mend_cat", None)
-    tensors = list(rand(30_000, 2, 3))
+@pytest.mark.parametrize("count", [2, 30_000])
+def test_tensors_of_one_shape_go_straight_to_torch(monkeypatch, count):
+    monkeypatch.setattr(joining, "plan_call", None)
+    tensors = list(rand(count, 2, 3))
     assert_identical(cat(tensors), torch.cat(tensors))
+    assert_identical(cat(tensors, like=tensors[-1]), torch.cat(tensors))
+
+
+def test_a_long_list_is_fixed_or_explained_too():
+    tensors = [rand(1, 1, 4 + i % 2) for i in range(40)]
+    assert_identical(cat(tensors, 1), torch.cat([fitted(x, (1, 1, 5)) for x in tensors], 1))
+    with pytest.raises(shapesafe.ShapeError, match="tensors 0 and 40"):
+        cat([*tensors, rand(1, 1, 9)], 1)
 
 
 def test_can_replace_torch_cat(make, monkeypatch):

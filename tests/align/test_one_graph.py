@@ -9,9 +9,10 @@ from shapesafe._cli.bench.networks import UNet, plain_join
 from tests.align.oracle import fitted, rand
 from tests.support.tensors import assert_identical
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:shapesafe mended", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:shapesafe mended", "ignore::torch.jit.TracerWarning"),
+]
 
 SIZES = [(64, 64), (60, 80), (67, 67), (49, 94)]
 FREE = ({2: Dim.AUTO, 3: Dim.AUTO},)

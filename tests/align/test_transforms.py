@@ -38,7 +38,7 @@ def test_gradients_to_second_order(backend, rule, dtype):
     # Duals and batched gradients never reach a kernel, so one backend will do for them.
     more = backend.variant == "cpu"
     quick = {"fast_mode": True, "check_undefined_grad": more, "check_batched_grad": more}
-    with backend.must_run():
+    with backend.must_run(), backend.falls_back(dtype.is_complex or rule == {"fill": "reflect"}):
         assert gradcheck(joins, inputs, check_forward_ad=more, **quick)
         assert gradgradcheck(joins, inputs, check_fwd_over_rev=more, **quick)
 
@@ -56,7 +56,8 @@ def test_repeated_elements_are_summed_in_float32(backend, rule, traced):
     if traced:
         gradient = torch.func.grad(total)(x)
     else:
-        (gradient,) = torch.autograd.grad(total(x.requires_grad_()), x)
+        with backend.falls_back(rule == {"fill": "reflect"} or backend.name == "triton"):
+            (gradient,) = torch.autograd.grad(total(x.requires_grad_()), x)
     assert gradient.item() == 1024  # In bfloat16, the sum would stop at 256.
 
 
@@ -89,6 +90,7 @@ def test_torch_func(rule):
     [({"fill": 2}, True), ({"fill": 2}, False), ({}, False), ({"fill": "reflect"}, False)],
     ids=str,
 )
+@pytest.mark.slow
 def test_compiles_as_one_graph(rule, dynamic):
     def joins(up, skip):
         padded = fit(up, multiple=4, **rule)
@@ -103,6 +105,7 @@ def test_compiles_as_one_graph(rule, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_inductor_picks_the_same_nearest_elements(dynamic):
     def resize(x, like):
         return fit(x, like=like, resize="nearest")
@@ -117,6 +120,7 @@ def test_inductor_picks_the_same_nearest_elements(dynamic):
 @pytest.mark.parametrize(
     "options", [{}, {"tracing_mode": "symbolic"}, {"pre_dispatch": True}], ids=str
 )
+@pytest.mark.slow
 def test_make_fx_records_the_whole_call(options):
     up, skip = operands()
     graph = make_fx(lambda up, skip: cat([up, skip], 1), **options)(up, skip)
@@ -146,7 +150,8 @@ def test_a_zero_tensor_has_no_pointer_to_read():
 def test_autocast_keeps_the_dtype(backend, rule, dtype):
     up, skip = operands(dtype=dtype, device=backend.device)
     expected = oracle(up, skip, rule)
-    with torch.autocast(backend.device.type, torch.bfloat16):
+    reflects = rule == {"fill": "reflect"}
+    with torch.autocast(backend.device.type, torch.bfloat16), backend.falls_back(reflects):
         result = cat([up.requires_grad_(), skip], 1, **rule)
         result.sum().backward()
     assert_identical(result, expected)

@@ -106,6 +106,7 @@ def test_off_linux_the_weights_are_skipped_with_a_word(monkeypatch):
 
 
 @pytest.mark.parametrize(("suite", "shape"), [("align", "1x4x9x9"), ("masks", "8x3")])
+@pytest.mark.slow
 def test_times_stores_and_plots_a_users_own_shape(suite, shape, tmp_path, capsys):
     outputs = ["--json", str(tmp_path), "--plot", str(tmp_path / "plot.png")]
     options = ["--quick", "--device", "cpu", "--shape", shape, "--dtype", "bf16"]

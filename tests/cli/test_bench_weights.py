@@ -9,7 +9,10 @@ from shapesafe._cli.bench.loads import loaders
 from shapesafe._cli.bench.loads.models import Model
 from shapesafe._cli.bench.suites import weights
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the suite reads /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the suite reads /proc"),
+]
 
 
 @pytest.fixture(scope="module")

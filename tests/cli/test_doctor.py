@@ -1,5 +1,8 @@
-from shapesafe._align.kernels import native
+import pytest
+
+import shapesafe
 from shapesafe._cli.main import main
+from shapesafe._kernels.align import ALIGN
 from shapesafe._runtime import extension
 
 
@@ -7,16 +10,24 @@ def test_lists_the_versions_and_the_backends(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("python", "torch", "triton", "cuda"))
-    assert printed.count("working: align, span, convert") >= 2
+    assert printed.count("working: align, convert, span") >= 2
 
 
 def test_a_wrong_result_is_a_failure(monkeypatch, capsys):
-    monkeypatch.setattr(native, "run_cpu", lambda plan, out, tensors: out.zero_())
+    monkeypatch.setattr(ALIGN.load("cpu"), "run", lambda plan, out, tensors: out.zero_())
     assert main(["doctor"]) == 1
-    assert "WRONG: the align kernel" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "WRONG: the align kernel" in printed and "working: convert" in printed
 
 
 def test_a_missing_backend_comes_with_its_cure(monkeypatch, capsys):
     monkeypatch.setattr(extension, "module", None)
+    monkeypatch.setattr(extension, "why_missing", extension.REINSTALL.format("a C++ compiler"))
     assert main(["doctor"]) == 0
     assert "Install a C++ compiler" in capsys.readouterr().out
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"shapesafe {shapesafe.__version__}\n"

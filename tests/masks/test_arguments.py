@@ -2,7 +2,9 @@ import numpy
 import pytest
 import torch
 
+import shapesafe
 from shapesafe import attention_mask, length_mask
+from shapesafe._masks import placement
 
 
 @pytest.mark.parametrize(
@@ -47,3 +49,33 @@ def test_a_dtype_or_an_offset_that_torch_would_mishandle():
         length_mask([1], 2, dtype=torch.qint8)
     with pytest.raises(ValueError, match="offset is"):
         attention_mask([2], 2).position_ids(2**63 - 1)
+
+
+def test_document_lengths_whose_sum_wraps_round_are_refused():
+    with pytest.raises(shapesafe.ShapeError, match=rf"sum.1..0. is {2**64}, past the width"):
+        shapesafe.document_mask([[2**62] * 4], 2**62)
+    with pytest.raises(shapesafe.ShapeError, match=f"is {2**63}, past the width"):
+        shapesafe.attention_mask([2**62], 2**62, start=torch.tensor([2**62]))
+
+
+@pytest.mark.parametrize("values", [range(10**12), range(10**30), range(0, -(10**12), -1)])
+def test_a_huge_range_is_refused_at_once(values):
+    for call in (
+        lambda: shapesafe.length_mask(values, 3),
+        lambda: shapesafe.length_mask([1], 3, start=values),
+        lambda: shapesafe.document_mask([values], 3),
+        lambda: shapesafe.Packing(values, 3),
+        lambda: shapesafe.conv_lengths(values),
+    ):
+        with pytest.raises(ValueError, match="range of more than"):
+            call()
+
+
+def test_a_long_double_is_a_fill():
+    assert shapesafe.Packing([1], 2).pack([[5.0]], fill=numpy.longdouble(1)).tolist() == [[5, 1]]
+
+
+def test_host_values_are_refused_while_a_cuda_graph_is_captured(monkeypatch):
+    monkeypatch.setattr(placement, "is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match=r"being captured.*GPU tensor before the capture"):
+        placement.send(torch.tensor([1]), torch.device("cuda", 0))

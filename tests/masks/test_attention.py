@@ -9,8 +9,9 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from shapesafe import AttentionMask, attention_mask, document_mask, length_mask
-from shapesafe._masks.plan import PAD_RIGHT, plan_spans
-from shapesafe._runtime.torch_private import version_of
+from shapesafe._kernels.span.plan import Rows, constants_of
+from shapesafe._masks.plan import PAD_RIGHT, Spans
+from shapesafe._runtime.torch_private.tracing import version_of
 from tests.masks.oracle import random_spec
 from tests.support.tensors import assert_identical
 
@@ -129,7 +130,7 @@ def test_a_change_to_lengths_that_are_held_uncopied_is_noticed():
     # Only off the host are they held so, and meta is the one such device that is always there.
     lengths = torch.zeros(2, dtype=torch.int64, device="meta")
     mask = AttentionMask(
-        (lengths, 0, 0, 0), PAD_RIGHT, 2, None, 3, lengths.device, None, True, True, None
+        Spans(Rows(lengths), 2, 3, lengths.device, for_kernel=True), PAD_RIGHT, None
     )
     assert mask.position_ids().shape == (2, 3)
     version = version_of(lengths)
@@ -166,8 +167,9 @@ def test_threads_share_masks_and_plans():
         assert all(pool.map(check, range(80)))
 
 
-def test_the_plan_cache_is_bounded():
-    lengths, most = torch.tensor([1]), plan_spans.cache_info().maxsize
-    for width in range(1, most + 50):
-        length_mask(lengths, width)
-    assert plan_spans.cache_info().currsize == most
+def test_a_new_width_needs_no_new_entry_in_the_cache():
+    length_mask([1], 1)
+    misses = constants_of.cache_info().misses
+    for width in range(2, 50):
+        length_mask([1], width)
+    assert constants_of.cache_info().misses == misses

@@ -119,6 +119,7 @@ def test_transformer_decoder(side, cross):
         assert_close(out[part], decoder(x[part], memory[source], future(x[part], True)))
 
 
+@pytest.mark.slow
 def test_compiled_flex_attention():
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     x = torch.randn(2, 2, 400, 16)
@@ -174,6 +175,7 @@ implementations = pytest.mark.parametrize("attention", ["eager", "sdpa"])
 
 @implementations
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.slow
 def test_a_left_padded_causal_transformers_model(attention, dtype):
     model, ids = tiny_llama(attention, dtype), torch.randint(50, (4, WIDTH))
     mask = attention_mask(LENGTHS, like=ids, side="left", causal=True)

@@ -19,7 +19,7 @@ WIDTHS = (5, 6, 9, 12)
 MOST = 2**20 if torch.__version__ < "2.9" else None
 DYNAMIC = {0: Dim("batch", min=2, max=MOST), 1: Dim("width", min=3, max=MOST)}
 traced_at = pytest.mark.parametrize("traced_width", [5, 6])
-pytestmark = pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::torch.jit.TracerWarning")]
 
 
 @pytest.fixture(autouse=True)

@@ -9,16 +9,19 @@ import pytest
 import torch
 
 import shapesafe
-from shapesafe._runtime import backends, extension, kernel
+from shapesafe._runtime import backends, extension
+from shapesafe._runtime.kernel import launches
 from tests.support import host_build
+
+QUICK = False  # Set by --quick.
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-gpu", "triton-gpu")]
 ALL = [
     "cpu",
     "cpu-portable",
     "torch",
-    "cuda-host",
-    "triton-interpreted",
+    pytest.param("cuda-host", marks=pytest.mark.slow),
+    pytest.param("triton-interpreted", marks=pytest.mark.slow),
     *ON_GPU,
     pytest.param("torch-gpu", marks=pytest.mark.gpu),
 ]
@@ -29,12 +32,27 @@ class Forced:
     name: str  # As `use_backend` takes it.
     variant: str  # As the test's id shows it.
     device: torch.device
+    expected: int = 0  # Launches of the reference that the test has said it expects.
 
     @contextmanager
-    def must_run(self):
-        before = kernel.launches[self.name]
+    def must_run(self, kernel=None):
+        before = launches(kernel)[self.name]
         yield
-        assert kernel.launches[self.name] > before, f"the {self.name} backend did not run"
+        assert launches(kernel)[self.name] > before, f"the {self.name} backend did not run"
+
+    @contextmanager
+    def falls_back(self, allowed=True):
+        """In this block the launcher may hand a plan to the reference."""
+        before, known = launches()["torch"], self.expected
+        try:
+            yield
+        finally:
+            if allowed:
+                self.expected = known + launches()["torch"] - before
+
+    def draws(self, count):
+        """How many random cases to try, of `count` on a quick backend in a full run."""
+        return max(count // (6 if self.name == "triton" or QUICK else 1), 1)
 
 
 def install_sanitized_build_if_asked():
@@ -98,7 +116,8 @@ def force(variant):
         if kind == "portable":
             extension.module.allow_avx2(False)
             stack.callback(extension.module.allow_avx2, True)
-        before = kernel.launches.copy()
-        yield Forced(name, variant, device)
-        # Plain PyTorch is always allowed: it takes the tensors that no kernel may.
-        assert {b for b in before if kernel.launches[b] > before[b]} <= {name, "torch"}
+        before, forced = launches(), Forced(name, variant, device)
+        yield forced
+        before["torch"] += forced.expected
+        others = [other for other, n in launches().items() if other != name and n > before[other]]
+        assert not others, f"{others} ran in place of {name}, outside `with backend.falls_back():`"

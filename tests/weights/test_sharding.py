@@ -11,7 +11,10 @@ import torch
 from tests.weights import sharded_ranks
 from tests.weights.models import saved
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="measures each rank through /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="measures each rank through /proc"),
+]
 
 # With a fixed threshold, malloc gives large blocks back at once, so the peak is what was in use.
 SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "1048576"}

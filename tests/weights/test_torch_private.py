@@ -5,7 +5,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.utils import prune
 
-from shapesafe._runtime.torch_private import version_of
+from shapesafe._runtime.torch_private.tracing import version_of
 from shapesafe._weights import torch_private
 
 

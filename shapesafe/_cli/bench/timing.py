@@ -7,15 +7,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..._kernels import all_kernels
 from ..._runtime.backends import available_backends, use_backend
 from ..._runtime.kernel import launches
-from ..doctor import KERNELS
+from ..._runtime.launch import backend_for
 from .case import Settings, Timing, WrongResult
 from .memory import peak_bytes
 
@@ -51,11 +52,15 @@ def working_backends(device: torch.device) -> list[str]:
     """Best first, without Triton's interpreter, or a GPU backend that fails its self-check."""
     if device.type == "cpu":
         return [name for name in available_backends(device) if name != "triton"]
-    for name in available_backends(device):
-        with use_backend(name), suppress(RuntimeError):
-            for kernel in KERNELS:
-                kernel.backend(device)
-    return available_backends(device)
+    return [name for name in available_backends(device) if _serves_every_kernel(name, device)]
+
+
+def _serves_every_kernel(backend: str, device: torch.device) -> bool:
+    try:
+        with use_backend(backend):
+            return all(backend_for(kernel, device) == backend for kernel in all_kernels())
+    except RuntimeError:
+        return False
 
 
 def race(
@@ -116,10 +121,10 @@ def _check_results(
     peers = [contender for contender in contenders if contender.role == "peer"]
     expected = peers[0].call() if peers else None
     for contender in contenders:
-        before = launches.get(contender.name)
+        before = launches().get(contender.name)
         with contender.scope():
             result = contender.call()
-        if contender.role == "ours" and launches_kernel and launches[contender.name] == before:
+        if contender.role == "ours" and launches_kernel and launches()[contender.name] == before:
             raise WrongResult(f"the {contender.name} backend was forced, but did not run")
         if peers and contender.role in ("ours", "peer"):
             try:

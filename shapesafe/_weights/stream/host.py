@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from ..kernels import KERNEL, Job, native
+from ..._kernels.convert import CONVERT, Job, native
+from ..._runtime.launch import backend_for, launch
 from .jobs import batches
 from .reading import copy_to_host
 from .staging import stage
@@ -19,7 +20,7 @@ STAGING_BYTES = 8 << 20
 
 
 def run_on_host(jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], None]) -> None:
-    reads_itself = KERNEL.backend(flags.device) == "cpu" and native.reads_files()
+    reads_itself = backend_for(CONVERT, flags.device) == "cpu" and native.reads_files()
     for batch, nbytes in batches(jobs, BATCH_BYTES):
         direct: list[Job] = []
         copies: list[Job] = []
@@ -32,11 +33,11 @@ def run_on_host(jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], Non
             else:
                 (copies if job.is_copy else staged).append(job)
         if direct:
-            KERNEL.run(flags.device, direct, flags)
+            launch(CONVERT, flags.device, direct, flags)
         if copies:
             copy_to_host(copies)
         if staged:
             buffer = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
             for part, _ in batches(staged, STAGING_BYTES):
-                KERNEL.run(flags.device, stage(part, buffer, buffer), flags)
+                launch(CONVERT, flags.device, stage(part, buffer, buffer), flags)
         advance(nbytes)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private import is_zero_tensor
+from ..._kernels.convert import Job, Scale
+from ..._runtime.torch_private.tracing import is_zero_tensor
 from ..checkpoint import printable, scale_layout
 from ..errors import MaterializeError
-from ..kernels import Job, Scale
 from ..torch_private import is_wrapper
 from .regions import runs
 from .request import Request

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..._kernels.convert import Job, ReadError, Scale, native
 from ..._runtime.backends import resolve_device
 from ..checkpoint import printable, some
 from ..errors import MaterializeError
-from ..kernels import Job, ReadError, Scale, native
 from .host import run_on_host
 from .jobs import check_convertible, jobs_for, make_scale
 from .mapping import map_requests

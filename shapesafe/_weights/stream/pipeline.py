@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import KERNEL, Job
+from ..._kernels.convert import CONVERT, Job
+from ..._runtime.launch import launch
 from .jobs import batches
 from .staging import stage
 
@@ -42,7 +43,7 @@ class Gpu:
 
     def convert(self, jobs: list[Job], flags: Tensor) -> None:
         """Queue the kernel on `caller`."""
-        KERNEL.run(self.device, jobs, flags)
+        launch(CONVERT, self.device, jobs, flags)
 
 
 class _Buffer:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._kernels.convert import Job, ReadError, native, reference
 from ..._runtime.backends import forced_backend
-from ..kernels import Job, ReadError, native, reference
 from .jobs import batches
 
 # Below this, starting a thread costs more than the read.

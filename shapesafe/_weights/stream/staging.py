@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels import Job
+from ..._kernels.convert import Job
 from .jobs import aligned
 from .reading import copy_to_host
 

@@ -535,6 +535,7 @@ print(sum(p.numel() for p in model.parameters()), grown, heavy)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_seven_billion_parameters_need_no_memory_and_no_compiler(pytestconfig):
     command = [sys.executable, "-c", SEVEN_BILLION]
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)

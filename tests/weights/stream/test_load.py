@@ -10,8 +10,8 @@ import shapesafe
 from shapesafe._weights.checkpoint import Entry
 from shapesafe._weights.errors import MaterializeError
 from shapesafe._weights.stream import Request, host, load, pipeline
+from tests.kernels.convert.oracle import name_of, spread
 from tests.support.tensors import assert_identical
-from tests.weights.kernels.oracle import name_of, spread
 from tests.weights.stream.sources import load_all, randn, save
 
 KINDS = ["safetensors", "pt", "mapping"]

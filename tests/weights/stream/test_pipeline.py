@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from shapesafe._kernels.convert import CONVERT, Job
+from shapesafe._runtime.launch import launch
 from shapesafe._weights.checkpoint import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
-from shapesafe._weights.kernels import KERNEL, Job
 from shapesafe._weights.stream import load, loading, pipeline
 from tests.support.tensors import assert_identical
 from tests.weights.stream.sources import load_all, randn, requests_for, save
@@ -74,7 +75,7 @@ class StandInGpu:
         self.copier.submit(copy)
 
     def convert(self, jobs, flags):
-        self.caller.submit(lambda: KERNEL.run(self.device, jobs, flags))
+        self.caller.submit(lambda: launch(CONVERT, self.device, jobs, flags))
 
 
 WEIGHT = randn(40, 50).to(torch.float8_e4m3fn)
@@ -183,10 +184,10 @@ def test_the_kernel_replays_in_a_graph(gpu_backend):
         torch.zeros(1, dtype=torch.int32, device=device),
     )
     jobs = [Job(source, 0, source.dtype, source.half(), 0, 5000, 0)]
-    KERNEL.run(device, jobs, flags)
+    launch(CONVERT, device, jobs, flags)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        KERNEL.run(device, jobs, flags)
+        launch(CONVERT, device, jobs, flags)
     source.copy_(randn(5000))[-1] = 1e6
     graph.replay()
     assert_identical(jobs[0].out, source.half())

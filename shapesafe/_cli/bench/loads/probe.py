@@ -14,9 +14,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...._kernels.convert import CONVERT
 from ...._runtime.backends import use_backend
 from ...._runtime.kernel import launches
-from ...._weights.kernels import KERNEL
+from ...._runtime.launch import backend_for
 from ..case import WrongResult
 from .loaders import Load, Loader
 
@@ -34,7 +35,7 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
         torch.zeros(1, device=load.device).item()
         if backend:  # Loading a backend, with its self-check, counts as importing.
             with use_backend(backend):
-                KERNEL.backend(load.device)
+                backend_for(CONVERT, load.device)
     before = _status_bytes("VmRSS")
     with use_backend(backend) if backend else nullcontext():
         start = time.perf_counter()
@@ -54,7 +55,7 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
     seconds += time.perf_counter() - start
 
     peak = _status_bytes("VmHWM") - before
-    ran = {name for name, count in launches.items() if count}
+    ran = {name for name, count in launches().items() if count}
     if ran and backend and ran != {backend}:
         raise WrongResult(f"the {backend} backend was forced, but {', '.join(ran)} ran")
     # Without a cast the torch backend only reads, which launches nothing.

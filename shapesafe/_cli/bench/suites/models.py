@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._align import cat, patch
+from ...._align import cat
 from ...._masks import Packing, attention_mask
+from ...._models import patch
 from ..case import Case, Settings, Timing
 from ..networks import Tagger, UNet
 from ..timing import assert_equal, race

@@ -1,0 +1,155 @@
+"""Turns a call into a plan for each of its outputs, in align's one cache."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kernels.align.plan import PASSED_OVER, Change, Plan, Rule, lay_out
+from .._runtime import extension
+from .._runtime.fills import fill_for
+from .._runtime.symbolic import known
+from .._runtime.tensors import Description, describe
+from .._runtime.torch_private.tracing import is_tracing
+from .call import Call, Sizes
+from .options import Options
+from .target import aligned_shapes, is_zero
+
+# For each output: a plan that a kernel can run now, a change whose operands must be converted or
+# traced, or None where there is nothing to change.
+Outputs = tuple[Plan | Change | None, ...]
+
+# A plan for more operands than this is not worth its room in the cache.
+MOST_OPERANDS = 16
+
+
+def plan_call(
+    function: str, tensors: Sequence[Any], dim: int | None, like: Tensor | None, options: Options
+) -> Outputs:
+    """`cat` and `add` have one output, and the others have one for each tensor."""
+    target = None if like is None else like.shape
+    operands = None if is_tracing() else describe(tensors)
+    if operands is None:
+        return _plan_for_any(function, tensors, dim, target, options)
+    if len(operands) > MOST_OPERANDS:
+        return _plan_for_kernel(function, operands, dim, target, options)
+    return cached(_plan_for_kernel, function, operands, dim, target, options)
+
+
+@functools.lru_cache(maxsize=256)
+def cached(planner: Callable[..., Any], *arguments: Any) -> Any:
+    """Planners read their arguments alone, so no result depends on an earlier call."""
+    return planner(*arguments)
+
+
+def plan_change(change: Change, operands: tuple[Description, ...]) -> Plan | Change:
+    """The change itself, if its operands must be cast, resolved or expanded first."""
+    devices = list(dict.fromkeys(device for _, _, _, device, _ in operands))
+    if len(devices) > 1:
+        raise ValueError(
+            f"Expected all tensors to be on the same device, but got {devices[0]} and "
+            f"{devices[1]}. Move one of them with .to()."
+        )
+    if any(dtype != change.dtype or is_lazy for _, _, dtype, _, is_lazy in operands):
+        return change
+    if change.op == "add" and change.aligned[0] != change.aligned[1]:
+        return change
+    return lay_out(change, operands)
+
+
+def _plan_for_kernel(
+    function: str,
+    operands: tuple[Description, ...],
+    dim: int | None,
+    like: Sizes | None,
+    options: Options,
+) -> Outputs:
+    # What follows takes Python 100 µs. csrc/align/planner.cpp does the same for the usual calls
+    # in one, and leaves every error to Python.
+    if extension.module is not None:
+        found = extension.module.align_plan(Plan, _rule_for, function, operands, dim, like, options)
+        if found is not None:
+            return found
+    shapes, dtypes = [tuple(x[0]) for x in operands], [x[2] for x in operands]
+    changes = _changes(function, shapes, dtypes, dim, like, options)
+    groups = [operands] if function in ("cat", "add") else [(x,) for x in operands]
+    return tuple(c and plan_change(c, group) for c, group in zip(changes, groups, strict=True))
+
+
+def _plan_for_any(
+    function: str, tensors: Sequence[Any], dim: int | None, like: Sizes | None, options: Options
+) -> Outputs:
+    for i, x in enumerate(tensors):
+        if not isinstance(x, Tensor):
+            if function == "cat":
+                return (None,)  # torch.cat has its own error for this.
+            fix = " Unpack the list with *." if isinstance(x, (list, tuple)) else ""
+            raise TypeError(
+                f"{function}() takes tensors, but argument {i} is a {type(x).__name__}.{fix}"
+            )
+    if function in ("cat", "add") and any(x.is_nested for x in tensors):
+        return (None,)
+    shapes, dtypes = [tuple(x.shape) for x in tensors], [x.dtype for x in tensors]
+    return _changes(function, shapes, dtypes, dim, like, options)
+
+
+def _changes(
+    function: str,
+    shapes: list[Sizes],
+    dtypes: list[torch.dtype],
+    dim: int | None,
+    like: Sizes | None,
+    options: Options,
+) -> tuple[Change | None, ...]:
+    like = None if like is None else tuple(like)
+    if dim is None:
+        aligned = aligned_shapes(Call(function, tuple(shapes), None, like, options))
+    else:
+        places = [i for i, shape in enumerate(shapes) if len(shape) != 1 or not is_zero(shape[0])]
+        given = tuple([shapes[i] for i in places])
+        if not given or not -len(given[0]) <= dim < len(given[0]) or 0 in map(len, given):
+            return (None,)  # torch.cat has its own errors for these.
+        dim %= len(given[0])
+        aligned = [PASSED_OVER] * len(shapes)
+        call = Call(function, given, dim, like, options, tuple(places))
+        for i, shape in zip(places, aligned_shapes(call), strict=True):
+            aligned[i] = shape
+    if function in ("cat", "add"):
+        op = "add" if function == "add" else "copy"
+        return (_change(op, dim, options.rule, shapes, aligned, dtypes),)
+    return tuple(
+        [
+            _change("copy", None, options.rule, [old], [new], [dtype])
+            for old, new, dtype in zip(shapes, aligned, dtypes, strict=True)
+        ]
+    )
+
+
+def _change(
+    op: str,
+    dim: int | None,
+    rule: Rule,
+    shapes: list[Sizes],
+    aligned: list[Sizes],
+    dtypes: list[torch.dtype],
+) -> Change | None:
+    dtype = dtypes[0]
+    for other in dtypes[1:]:
+        dtype = dtype if other == dtype else torch.promote_types(dtype, other)
+    rule = _rule_for(rule, dtype)
+    for old, new in zip(shapes, aligned, strict=True):
+        if new is not PASSED_OVER and not is_same(old, new):
+            return Change(op, dim, rule, tuple(aligned), dtype)
+    return None
+
+
+def is_same(old: Sizes, new: Sizes) -> bool:
+    return all(known(n == m) for n, m in zip(old, new, strict=True))
+
+
+def _rule_for(rule: Rule, dtype: torch.dtype) -> Rule:
+    if rule.mode != "constant":
+        return rule
+    return Rule(rule.anchor, rule.mode, fill_for(dtype, rule.value), rule.spelling)

@@ -1,0 +1,27 @@
+"""The align kernel. Each backend is `run(plan, out, tensors)`, and fills `out`."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime.kernel import Kernel, Run
+from .plan import Change, Rule, lay_out
+
+
+def _sample(run: Run, device: torch.device) -> list[Tensor]:
+    """Each operation once, with a crop and a pad, on odd widths. The sums are of small integers."""
+    a, b = (
+        torch.arange(2 * 3 * h * w, device=device).remainder(251).half().view(2, 3, h, w)
+        for h, w in [(6, 18), (5, 19)]
+    )
+    results = []
+    checks = [("copy", [a, b], 1, "constant"), ("add", [a, b], None, "replicate")]
+    for op, tensors, dim, mode in [*checks, ("fold", [a], None, "nearest")]:
+        aligned = ((2, 3, 3, 9) if op == "fold" else (2, 3, 5, 19),) * len(tensors)
+        operands = tuple((x.shape, x.stride(), x.dtype, x.device, False) for x in tensors)
+        plan = lay_out(Change(op, dim, Rule("start", mode, 7), aligned, a.dtype), operands)
+        results.append(a.new_full(plan.shape, -1))
+        run(plan, results[-1], tensors)
+    return results
+
+
+ALIGN = Kernel("align", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=0)

@@ -1,0 +1,71 @@
+"""Each operand's axes within the output, for Triton. The extension has csrc/align/layout.cpp."""
+
+import math
+from typing import NamedTuple
+
+from ..._runtime.tensors import Shape
+from .plan import Plan, front_of
+
+
+class Axis(NamedTuple):
+    size: int
+    source_size: int
+    source_stride: int
+    out_stride: int
+    shift: int  # Where the source's first element lands; negative for a crop.
+
+
+class Source(NamedTuple):
+    """In each period of the output, an operand owns [begin, begin + length). Gaps may be left."""
+
+    operand: int
+    begin: int
+    length: int
+    axes: tuple[Axis, ...]  # In the output's memory order, merged where they can be.
+
+
+def period_of(plan: Plan) -> int:
+    if plan.dim is None:
+        return math.prod(plan.shape)
+    return plan.shape[plan.dim] * plan.strides[plan.dim]
+
+
+def sources_of(plan: Plan) -> list[Source]:
+    sources, begin = [], 0
+    for i, shape in enumerate(plan.aligned):
+        if 0 in shape:
+            continue
+        length = period_of(plan) if plan.dim is None else shape[plan.dim] * plan.strides[plan.dim]
+        if plan.writes(i):
+            sources.append(
+                Source(i, begin, length, _merged_axes(plan, *plan.operands[i][:2], shape))
+            )
+        begin += 0 if plan.dim is None else length
+    return sources
+
+
+def _merged_axes(plan: Plan, old: Shape, strides: Shape, new: Shape) -> tuple[Axis, ...]:
+    axes: list[Axis] = []
+    # Of two axes with one stride, the one of size 1 lies outside.
+    for i in sorted(range(len(new)), key=lambda i: (-plan.strides[i], plan.shape[i])):
+        size, gap = new[i], new[i] - old[i]
+        if size == 1 and gap == 0:
+            continue
+        front = front_of(plan.rule.anchor, abs(gap))
+        axis = Axis(size, old[i], strides[i], plan.strides[i], front if gap > 0 else -front)
+        if axes and _continues(axes[-1], axis):
+            size *= axes.pop().size
+            axis = Axis(size, size, axis.source_stride, axis.out_stride, 0)
+        axes.append(axis)
+    if not axes or axes[-1].out_stride != 1:  # A row is always contiguous in the output.
+        axes.append(Axis(1, 1, 1, 1, 0))
+    return tuple(axes)
+
+
+def _continues(outer: Axis, inner: Axis) -> bool:
+    return (
+        outer.size == outer.source_size
+        and inner.size == inner.source_size
+        and outer.source_stride == inner.source_stride * inner.size
+        and outer.out_stride == inner.out_stride * inner.size
+    )

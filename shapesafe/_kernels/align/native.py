@@ -1,0 +1,30 @@
+"""The align kernel in C++ and CUDA: hands a plan and its tensors to the extension."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..._runtime import extension
+from ..._runtime.tensors import current_stream
+from .plan import FLOATS, Plan
+
+# As `Number` in csrc/runtime/floats.h.
+_NUMBERS = {dtype: number for number, dtype in enumerate(FLOATS)}
+
+
+def takes(plan: Plan) -> Any:
+    """The extension's form of the plan, or None. csrc/align/layout.cpp says what it leaves."""
+    module = extension.module
+    if module not in plan.prepared:
+        number = _NUMBERS.get(plan.dtype, -1)
+        plan.prepared[module] = module.align_prepare(plan, number, plan.fill_bytes())
+    return plan.prepared[module]
+
+
+def run_cpu(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    extension.module.align_cpu(takes(plan), out, tensors, extension.cpu_threads())
+
+
+def run_cuda(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    extension.module.align_cuda(takes(plan), out, tensors, current_stream(out))

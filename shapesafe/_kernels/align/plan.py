@@ -1,0 +1,104 @@
+"""What the align kernel is to do, and the memory of its output. It holds no tensor or pointer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._runtime.fills import Number, element_bytes
+from ..._runtime.tensors import Description, Shape
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+# The shape of an operand that torch.cat passes over, whatever the others' rank.
+PASSED_OVER = (0,)
+
+
+class Rule(NamedTuple):
+    """How an axis gets its new size."""
+
+    anchor: str
+    mode: str  # "constant", "replicate", "reflect", "nearest" or "linear"
+    value: Number = 0
+    spelling: str = ""  # Of a float value, since 0.0 and -0.0 are one key to a cache.
+
+
+class Change(NamedTuple):
+    """What becomes of some operands, wherever they lie. Under a tracer its sizes are symbolic."""
+
+    op: str  # "copy" (side by side on `dim`, or one alone), "add", or "fold" (a copy's gradient)
+    dim: int | None
+    rule: Rule
+    aligned: tuple[Shape, ...]  # The shape that each operand is brought to.
+    dtype: torch.dtype
+
+
+class Plan(NamedTuple):
+    """A change, for operands that have its dtype and that a kernel can read as they are.
+
+    csrc/align/fields.h reads the fields by their places.
+    """
+
+    op: str
+    dim: int | None
+    rule: Rule
+    aligned: tuple[Shape, ...]
+    dtype: torch.dtype
+    device: torch.device
+    operands: tuple[Description, ...]
+    shape: Shape
+    strides: Shape
+    prepared: dict[Any, Any]  # Each backend's own form of this plan.
+
+    def writes(self, operand: int) -> bool:
+        """The place of an operand that is resized linearly is left for the resize kernel."""
+        aligned = self.aligned[operand]
+        is_resized = self.rule.mode == "linear" and aligned != self.operands[operand][0]
+        return not is_resized and 0 not in aligned
+
+    def fill_bytes(self) -> bytes:
+        """One element of the constant."""
+        if self.rule.spelling or self.rule.value:
+            return element_bytes(self.dtype, self.rule.value)
+        return bytes(self.dtype.itemsize)
+
+
+def lay_out(change: Change, operands: tuple[Description, ...]) -> Plan:
+    """The output is dense, and channels-last where torch's would be."""
+    shape = list(next(x for x in change.aligned if change.dim is None or x != PASSED_OVER))
+    if change.dim is not None:
+        shape[change.dim] = sum(x[change.dim] for x in change.aligned if x != PASSED_OVER)
+    deciding = operands[:1] if change.op == "add" else operands
+    channels_last = all(is_channels_last(*operand[:2]) for operand in deciding)
+    strides = _dense_strides(shape, memory_order(len(shape), channels_last))
+    return Plan(*change, operands[0][3], operands, tuple(shape), strides, {})
+
+
+def front_of(anchor: str, gap: Any) -> Any:
+    """How much of a gap that is not negative lies in front."""
+    return gap // 2 if anchor == "center" else gap if anchor == "end" else 0
+
+
+def memory_order(rank: int, channels_last: bool) -> Shape:
+    """The axes, from the outermost in memory to the innermost."""
+    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
+def _dense_strides(shape: Sequence[int], order: Shape) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def is_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Whether torch takes these strides for channels-last. It settles doubt for contiguous."""
+    if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:
+        return False
+    floor = strides[1]
+    for axis in reversed(memory_order(len(shape), True)):
+        if strides[axis] < floor or (axis == 0 and floor == strides[1]):
+            return False
+        floor = strides[axis] * shape[axis]
+    return True

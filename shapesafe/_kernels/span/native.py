@@ -1,0 +1,32 @@
+"""The span kernel in C++ and CUDA."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime import extension
+from ..._runtime.tensors import current_stream
+from .plan import Plan, Rows, constants_of, fits_kernels
+
+# `Integer` in csrc/span/geometry.h. A uint64 that int64 cannot hold reads as negative, and fails.
+INTEGER_CODES = {
+    torch.int64: 1,
+    torch.uint64: 1,
+    torch.int32: 2,
+    torch.int16: 3,
+    torch.int8: 4,
+    torch.uint32: 5,
+    torch.uint16: 6,
+    torch.uint8: 7,
+}
+
+takes = fits_kernels
+
+
+def run_cpu(plan: Plan, rows: Rows, out: Tensor) -> None:
+    constants = constants_of(plan.pattern, plan.values)
+    extension.module.span_cpu(plan, constants, rows, INTEGER_CODES, out, extension.cpu_threads())
+
+
+def run_cuda(plan: Plan, rows: Rows, out: Tensor) -> None:
+    constants = constants_of(plan.pattern, plan.values)
+    extension.module.span_cuda(plan, constants, rows, INTEGER_CODES, out, current_stream(out))

@@ -1,0 +1,141 @@
+"""The mode that a patched model runs under. It mends the joins that torch would refuse."""
+
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from ..._align import api
+from ..._align.target import is_one
+from ..._runtime.errors import ShapeError
+from ..._runtime.symbolic import known
+from ..._runtime.torch_private.shortcuts import torch_cat
+
+_CATS = (torch_cat, torch.concat, torch.concatenate)
+# A strict export gives the mode the operator, and not the method.
+_ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__, operator.add)
+_IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__, operator.iadd)
+_JOINS = (*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS)
+
+_PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
+
+
+@dataclass(eq=False)
+class Settings:
+    """What the modules of one patched model share."""
+
+    options: dict[str, Any]
+    dims: tuple[int, ...] | None
+    warned: set[tuple[str, int]]  # By file and line.
+
+
+class Mender(TorchFunctionMode):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _JOINS:
+            mend = _mend_list if func in _CATS or func is torch.stack else _mend_sum
+            try:
+                result = mend(self.settings, func, args, kwargs or {})
+            except ShapeError as error:
+                raise ShapeError(f"{error}\n{_PATCHED_CURE}") from None
+            if result is not None:
+                return result
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _mend_list(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """A cat or a stack. None leaves the call to torch."""
+    tensors = args[0] if args else kwargs["tensors"]
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+    stacks = func is torch.stack
+    if not isinstance(dim, int) or not all(map(_is_dense, tensors)):
+        return None
+    shapes = [x.shape for x in tensors if stacks or x.dim() != 1]
+    rank = len(shapes[0]) if shapes else 0
+    if not -rank <= dim < rank + stacks or any(len(shape) != rank for shape in shapes):
+        return None
+    if not _should_mend(settings, shapes, None if stacks else dim % rank):
+        return None
+    if stacks:
+        result = func(api.align(*tensors, **settings.options), dim, out=kwargs.get("out"))
+    else:
+        result = api.cat(tensors, dim, out=kwargs.get("out"), **settings.options)
+    _warn(settings, "stack" if stacks else "cat", shapes, result)
+    return result
+
+
+def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """A sum of two feature maps. Anything else that torch refuses is a bug, and stays one."""
+    operands = [*args, *[kwargs[name] for name in ("input", "other") if name in kwargs]]
+    if len(operands) != 2 or not all(map(_is_dense, operands)):
+        return None
+    a, b = operands
+    shapes = [a.shape, b.shape]
+    if a.dim() != b.dim() or not _should_mend(settings, shapes, None):
+        return None
+    changing = range(2, a.dim()) if settings.dims is None else [d % a.dim() for d in settings.dims]
+    for axis, (n, m) in enumerate(zip(*shapes, strict=True)):
+        if is_one(n) != is_one(m) or (axis not in changing and known(n != m)):
+            return None
+        if not is_one(n) and any(known(x.stride(axis) == 0) for x in operands):
+            return None  # An expanded mask is a broadcast one too.
+    rest = {name: value for name, value in kwargs.items() if name not in ("input", "other")}
+    options = settings.options
+    if func in _IN_PLACE_ADDS:  # The destination is the target, whichever size is odd.
+        if options.get("size") is None:
+            options = {**options, "tolerance": 1 if options.get("tolerance") != 0 else 0}
+        result = func(a, api.align(b, **{**options, "like": a, "size": None})[0], **rest)
+    elif rest:
+        result = func(*api.align(a, b, **options), **rest)
+    else:
+        result = api.add(a, b, **options)
+    _warn(settings, "+", shapes, result)
+    return result
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested and x.layout == torch.strided
+
+
+def _should_mend(settings: Settings, shapes: Sequence[Sequence[Any]], joined: int | None) -> bool:
+    """Whether the options fit these shapes, and an axis that may change is not known to agree."""
+    rank = len(shapes[0])
+    if settings.dims is not None:
+        if not all(-rank <= d < rank and d % rank != joined for d in settings.dims):
+            return False
+        axes = [d % rank for d in settings.dims]
+    elif rank >= 4 if joined is None else joined == 1:
+        axes = list(range(2, rank))
+    else:
+        return False
+    return any(not known(shape[a] == shapes[0][a]) for shape in shapes[1:] for a in axes)
+
+
+def _warn(settings: Settings, what: str, shapes: Sequence[Any], result: Tensor) -> None:
+    # A tracer may not know whether this input needs mending, and a graph cannot warn.
+    if is_compiling() or not all(type(size) is int for shape in shapes for size in shape):
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    site = frame.f_code.co_filename, frame.f_lineno
+    if site not in settings.warned:
+        settings.warned.add(site)
+        given = " and ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
+        message = f"shapesafe mended this {what} of {given}, to give {tuple(result.shape)}."
+        warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,0 +1,92 @@
+"""Which tensors a kernel takes, and the memory that it writes.
+
+A kernel works on pointers, which no tracer or transform can see. Whatever is refused here gets
+plain PyTorch.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import extension
+from .torch_private.shortcuts import current_gpu, empty_on_cpu, empty_on_current_gpu, raw_stream
+from .torch_private.tracing import is_tracing
+
+Shape = tuple[int, ...]
+# A tensor without its data: shape, strides, dtype, device, and whether it is a conjugate or
+# negative view. C++ makes these on every call, so they are bare tuples. Unpack one to read it.
+Description = tuple[Shape, Shape, torch.dtype, torch.device, bool]
+
+KERNEL_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_FREED = (
+    "A tensor's storage has been freed or shrunk, as FSDP does between passes, so it has no "
+    "values. Use it while it is whole, or clone it first."
+)
+
+
+def describe_in_python(tensors: Sequence[Any]) -> tuple[Description, ...] | None:
+    """None unless all are strided tensors, of no subclass, with real storage."""
+    found = []
+    for x in tensors:
+        if type(x) not in KERNEL_TYPES or x.is_quantized:
+            return None
+        try:
+            shape, strides, storage = x.shape, x.stride(), x.untyped_storage()
+            address = storage.data_ptr()
+        except RuntimeError:  # Sparse and nested tensors, and batched gradients.
+            return None
+        if 0 not in shape:
+            if (x.storage_offset() + extent_of(shape, strides)) * x.itemsize > storage.nbytes():
+                raise RuntimeError(_FREED)
+            if not address:  # Meta tensors, and autograd's zeros.
+                return None
+        found.append((shape, strides, x.dtype, x.device, x.is_neg() or x.is_conj()))
+    return tuple(found)
+
+
+# As csrc/runtime/bindings.cpp. Each question costs Python as much as a small kernel takes.
+describe: Callable[[Sequence[Any]], tuple[Description, ...] | None] = (
+    functools.partial(extension.module.describe, KERNEL_TYPES, _FREED)
+    if extension.module
+    else describe_in_python
+)
+
+
+def kernel_can_take(*tensors: Tensor) -> bool:
+    """The caller still resolves conjugate and negative views before it takes a pointer."""
+    return not is_tracing() and describe(tensors) is not None
+
+
+def extent_of(shape: Shape, strides: Shape) -> int:
+    """One past the furthest element of a tensor that is not empty."""
+    extent = 1
+    for size, stride in zip(shape, strides, strict=True):
+        extent += (size - 1) * stride
+    return extent
+
+
+def new_output(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised memory for a kernel to fill. No tracer sees it."""
+    if device == _CPU:
+        return empty_on_cpu(shape, strides, dtype)
+    if device.type == "cuda" and device.index == current_gpu():
+        return empty_on_current_gpu(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def current_stream(x: Tensor) -> int:
+    """The handle that a native launch on `x`'s device takes."""
+    gpu = x.get_device()
+    return raw_stream(gpu) if gpu >= 0 else 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is recording a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device.index):
+        return torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,44 @@
+"""What records or transforms torch's operations. No public names answer these questions."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from .lookup import private
+from .shortcuts import jit_is_tracing
+
+dispatch_mode_count = private("_C._len_torch_dispatch_stack")
+functorch_is_active = private("_C._are_functorch_transforms_active")
+function_mode_is_active = private("_C._is_torch_function_mode_enabled")
+innermost_function_mode = private("overrides._get_current_function_mode")
+# Checks a one-element tensor whenever the graph runs. ONNX, jit.trace and old Inductors drop it.
+assert_in_graph = private("_assert_async")
+is_zero_tensor = private("Tensor._is_zerotensor")
+_has_dispatch_key = private("_C._dispatch_tls_is_dispatch_key_included")
+_is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor")
+_unwrapped = private("_C._functorch.get_unwrapped")
+
+
+def is_tracing() -> bool:
+    """Whether something records or transforms torch's operations. Sizes may then be symbolic."""
+    return (
+        is_compiling()
+        or jit_is_tracing()
+        or dispatch_mode_count() > 0
+        or functorch_is_active()
+        or forward_ad._current_level >= 0
+        or (function_mode_is_active() and _has_dispatch_key(torch.DispatchKey.PreDispatch))
+    )
+
+
+def without_transforms(x: Tensor) -> Tensor:
+    """The tensor that torch.func's wrappers hide. It has an axis more for each vmap."""
+    while _is_wrapped(x):
+        x = _unwrapped(x)
+    return x
+
+
+def version_of(x: Tensor) -> int:
+    """A count that every in-place operation on `x` raises."""
+    return x._version
