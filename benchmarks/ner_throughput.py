@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from shapesafe._cli.bench import stored
-from shapesafe._cli.bench.case import Result, Settings
+from shapesafe._cli.bench.case import Contest, Result, Settings
 from shapesafe._cli.bench.timing import race
 from shapesafe._runtime.backends import resolve_device
 
@@ -71,14 +71,15 @@ def main(argv=None):
         return in_batches(lambda b: ner["packed_logits"](model, b), sentences, arguments.batch)
 
     assert_same_logits(padded(by_length=True), padded(by_length=False))
-    timings = race(
-        Settings(device),
+    contest = Contest(
         packed,
         {"padded, arrival order": lambda: padded(by_length=False)},
         asides={"padded, length order": lambda: padded(by_length=True)},
         check=assert_same_logits,
+        backend="best",
         launches_kernel=False,
     )
+    timings = race(Settings(device), lambda: contest)
 
     lengths = [len(s) for s in sentences]
     print(

@@ -7,7 +7,6 @@ A page marks a table's place with `<!-- KIND FILE: SUBJECT -->` and `<!-- end --
 
 import argparse
 import re
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,35 +31,18 @@ def chosen(run: stored.Run, subject: str) -> list[tuple[str, list[Result]]]:
 
 def summary(run: stored.Run, subject: str) -> str:
     """One row for each group."""
-    rows = []
-    for title, results in chosen(run, subject):
-        ratios = table.speedups(results)
-        figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
-        rows.append([title, str(len(ratios)), *(f"{figure:.2f}×" for figure in figures)])
-    return markdown(["Cases", "Count", "Geometric mean", "Worst", "Best"], rows)
+    return markdown(
+        table.SUMMARY_COLUMNS, [table.summary(*group) for group in chosen(run, subject)]
+    )
 
 
 def cases(run: stored.Run, subject: str) -> str:
     """One row for each case: the best backend, the fastest peer, and what stands aside."""
     rows = []
     for result in (result for _, results in chosen(run, subject) for result in results):
-        ours = result.with_role("ours")[0]
-        peer = min(result.with_role("peer"), key=lambda timing: timing.pace, default=None)
-        share, asides = result.share_of_limit(ours), result.with_role("aside")
-        rows.append(
-            [
-                result.name,
-                f"{table.seconds(ours.median)} ±{table.spread(ours):.0%}",
-                table.seconds(ours.host) if ours.host else "",
-                f"{table.seconds(peer.pace)} ({peer.name})" if peer else "",
-                f"{result.speedup(ours):.2f}×" if peer else "",
-                f"{share:.0%}" if share else "",
-                table.size(ours.peak_bytes) if ours.peak_bytes else "",
-                "; ".join(f"{aside.name}: {table.seconds(aside.median)}" for aside in asides),
-            ]
-        )
-    columns = ["Case", "shapesafe", "Host", "Fastest peer", "Speed-up", "Of limit", "Peak", "Apart"]
-    return markdown(columns, rows)
+        asides = [f"{t.name}: {table.seconds(t.median)}" for t in result.with_role("aside")]
+        rows.append([*table.line(result), "; ".join(asides)])
+    return markdown([*table.COLUMNS, "Apart"], rows)
 
 
 def contenders(run: stored.Run, subject: str) -> str:
@@ -73,7 +55,7 @@ def contenders(run: stored.Run, subject: str) -> str:
 
 
 def machine(run: stored.Run, subject: str) -> str:
-    return f"{subject} {table.heading(run)}, {run.machine['simd']}, on {run.date[:10]}.\n"
+    return f"{subject} {run.heading()}, {run.machine['simd']}, on {run.date[:10]}.\n"
 
 
 def fill(place: re.Match) -> str:

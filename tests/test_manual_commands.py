@@ -33,7 +33,6 @@ SCRIPTS = {
         "--seconds 1 --no-bench",
         r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved",
     ),
-    "benchmarks/fresh_process.py": ("--quick", "no advice"),
     "benchmarks/ner_throughput.py": ("--sentences 2", "packed, arrival order"),
     "benchmarks/tables.py": ("--check", ""),
 }
@@ -61,7 +60,9 @@ def one_quick_case_a_suite(monkeypatch):
         return dataclasses.replace(settings(arguments), quick=True)
 
     monkeypatch.setattr(command, "_settings", quick)
-    monkeypatch.setattr(command, "measure", lambda cases, s: measure(dict(cases[::-1]).items(), s))
+    monkeypatch.setattr(
+        command, "measure", lambda cases, *rest: measure(dict(cases[::-1]).items(), *rest)
+    )
 
 
 @pytest.mark.parametrize("line", [marked(line) for line in LINES])

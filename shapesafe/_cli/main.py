@@ -28,7 +28,7 @@ def _shape(text: str) -> tuple[int, ...]:
     return shape
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="shapesafe", description="Measure shapesafe, check it, or read a checkpoint."
     )
@@ -38,8 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("suite", nargs="?", choices=SUITES, help="by default, all of them")
     bench.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N; by default the best")
     bench.add_argument("--quick", action="store_true", help="a few cases, without torch.compile")
+    bench.add_argument("--all", action="store_true", help="show every backend and every peer")
     bench.add_argument(
-        "--json", metavar="FILE", help="store the run; in a folder, named for the device"
+        "--json", metavar="FILE", help="store the run; given a folder, add to the device's file"
     )
     bench.add_argument("--plot", metavar="FILE", help="draw the speed-ups (needs matplotlib)")
     bench.add_argument("--compare", nargs=2, metavar=("OLD", "NEW"), help="compare two stored runs")
@@ -77,7 +78,7 @@ def _one_line(message: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = make_parser().parse_args(argv)
     try:
         return _dispatch(arguments)
     except BrokenPipeError:  # The reader, such as head, has seen enough.

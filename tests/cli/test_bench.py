@@ -1,15 +1,19 @@
 """The harness, the stored runs and the bench command."""
 
 import dataclasses
+import functools
 import json
+import os
+import sys
 import time
 
 import pytest
 import torch
 
 import shapesafe
-from shapesafe._cli.bench import command, stored, timing
-from shapesafe._cli.bench.case import Case, Result, Settings, Timing, WrongResult
+from shapesafe._cli.bench import clocks, command, first_calls, stored, timing
+from shapesafe._cli.bench.case import Case, Contest, Result, Settings, Timing, WrongResult
+from shapesafe._cli.bench.suites.joins import Join, contest
 from shapesafe._cli.main import main
 from tests.support.host_build import ROOT
 
@@ -23,6 +27,10 @@ def a_run(ours=1e-3, name="crop"):
         Timing.of("compiled", "peer", [2e-3]),
     ]
     return stored.Run.now(CPU, [Result("align", "forward", name, 4096, timings)])
+
+
+def race(*args, settings=CPU, **options):
+    return timing.race(settings, lambda: Contest(*args, **options))
 
 
 def saved(run, path):
@@ -43,14 +51,14 @@ def test_a_gpu_call_is_no_faster_than_its_host_time():
 def test_a_wrong_result_or_a_backend_that_did_not_run_is_never_timed():
     x = torch.ones(3)
     with pytest.raises(WrongResult, match="cpu gave a wrong result"):
-        timing.race(CPU, lambda: shapesafe.fit(x, 4), {"eager": lambda: torch.ones(4)})
+        race(lambda: shapesafe.fit(x, 4), {"eager": lambda: torch.ones(4)})
     with pytest.raises(WrongResult, match="did not run"):
-        timing.race(CPU, x.clone, {"eager": x.clone})
+        race(x.clone, {"eager": x.clone})
 
 
 def test_a_peer_that_cannot_run_is_left_out_with_a_word(capsys):
     peers = {"eager": lambda: 1, "compiled": lambda: 1 / 0}
-    timings = timing.race(CPU, lambda: 1, peers, launches_kernel=False, seconds=0)
+    timings = race(lambda: 1, peers, backend="best", launches_kernel=False, seconds=0)
     assert [t.name for t in timings] == ["cpu", "eager"]
     assert "Left out the compiled peer" in capsys.readouterr().err
 
@@ -61,10 +69,11 @@ def test_contenders_are_interleaved():
     def contender(name):
         return lambda: (order.append(name), time.sleep(0.005), 0)[-1]
 
-    timing.race(
-        Settings(CPU.device),
+    race(
         contender("a"),
         {"b": contender("b")},
+        settings=Settings(CPU.device),
+        backend="best",
         launches_kernel=False,
         seconds=0,
     )
@@ -92,7 +101,87 @@ def test_a_wrong_result_fails_the_command_and_spares_the_other_cases(monkeypatch
     monkeypatch.setattr("shapesafe._cli.bench.suites.align.cases", lambda settings: cases)
     assert main(["bench", "align", "--device", "cpu"]) == 1
     printed = capsys.readouterr().out
-    assert "bad failed: cpu gave a wrong result" in printed and "2.00x" in printed
+    assert "bad failed: cpu gave a wrong result" in printed and "2.00×" in printed
+
+
+def bench(monkeypatch, suite, cases, *arguments):
+    monkeypatch.setattr(f"shapesafe._cli.bench.suites.{suite}.cases", lambda settings: cases)
+    return main(["bench", suite, "--device", "cpu", *map(str, arguments)])
+
+
+def steady():
+    return a_run().results[0].timings
+
+
+def test_the_terminal_shows_a_line_a_case_and_a_summary(monkeypatch, capsys):
+    cases = [Case(name, "g", 0, steady) for name in ("crop", "pad")]
+    bench(monkeypatch, "align", cases)
+    lines = capsys.readouterr().out.splitlines()
+    assert sum("(compiled)" in line and "2.00×" in line for line in lines) == 2
+    assert lines[-1].split() == ["align:", "g", "2", "2.00×", "2.00×", "2.00×"]
+    assert not any("eager" in line for line in lines)
+    bench(monkeypatch, "align", cases, "--all")
+    assert capsys.readouterr().out.count("eager") == 2
+
+
+@pytest.mark.parametrize(("noisy", "tries", "marked"), [(0, 1, False), (1, 2, False), (9, 3, True)])
+def test_an_unsteady_case_is_measured_again_or_marked(monkeypatch, capsys, noisy, tries, marked):
+    taken = []
+
+    def measure():
+        taken.append(1)
+        peer = Timing.of("eager", "peer", [1, 2, 4] if len(taken) <= noisy else [2])
+        return [Timing.of("cpu", "ours", [1]), peer]
+
+    bench(monkeypatch, "align", [Case("crop", "g", 0, measure)])
+    assert (len(taken), "2.00× ?" in capsys.readouterr().out) == (tries, marked)
+
+
+def test_each_case_is_saved_as_it_ends_and_headlines_come_first(monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    cases = [Case("late", "g", 0, interrupt), Case("headline", "g", 0, steady, headline=True)]
+    assert bench(monkeypatch, "align", cases, "--json", tmp_path / "run.json") == 130
+    assert [result.name for result in stored.load(tmp_path / "run.json").results] == ["headline"]
+
+
+def test_the_devices_file_gathers_suites_and_names_another_set_up(monkeypatch, tmp_path):
+    bench(monkeypatch, "align", [Case("crop", "g", 0, steady)], "--json", tmp_path, "--quick")
+    bench(monkeypatch, "masks", [Case("causal", "g", 0, steady)], "--json", tmp_path)
+    skipped = Case("causal", "g", 0, steady, skipped="no memory")
+    bench(monkeypatch, "masks", [skipped, Case("window", "g", 0, steady)], "--json", tmp_path)
+    (path,) = tmp_path.iterdir()
+    crop, causal, window = stored.load(path).results
+    assert "quick run" in crop.earlier and (causal.earlier, window.earlier) == (None, None)
+    assert causal.timings == steady()
+    path.write_text("{")
+    assert bench(monkeypatch, "masks", [], "--json", tmp_path) == 1 and path.read_text() == "{"
+
+
+def test_a_run_that_is_short_of_time_takes_the_unknown_cases():
+    cases = [("align", Case(name, "g", 0, lambda: time.sleep(0.3) or steady())) for name in "abc"]
+    run = command.measure(cases, CPU, known={("align", "g", "a")}, seconds=0.2)
+    assert [result.name for result in run.results] == ["b"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has huge pages")
+def test_where_we_use_huge_pages_the_peers_get_them_too():
+    build = functools.partial(contest, CPU, Join("crop", (1, 1, 2**22)), "eager")
+    timings = timing.race(CPU, build)
+    assert [t.name for t in timings if t.role == "peer"] == ["eager", "eager, huge pages"]
+    assert timing._worker_with_huge_pages().call(os.getenv, "THP_MEM_ALLOC_ENABLE") == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_first_call_is_timed_once_after_a_pause(monkeypatch):
+    monkeypatch.setattr(first_calls, "_ROUNDS", 1)
+    build = functools.partial(contest, CPU, Join("crop", (1, 1, 9)), "once")
+    start, timings = time.monotonic(), first_calls.first_call_case(CPU, "", build, 0).measure()
+    assert [(t.name, t.samples) for t in timings] == [("cpu", 1), ("eager", 1)]
+    assert time.monotonic() - start > 6
 
 
 def test_off_linux_the_weights_are_skipped_with_a_word(monkeypatch):
@@ -109,7 +198,7 @@ def test_off_linux_the_weights_are_skipped_with_a_word(monkeypatch):
 @pytest.mark.slow
 def test_times_stores_and_plots_a_users_own_shape(suite, shape, tmp_path, capsys):
     outputs = ["--json", str(tmp_path), "--plot", str(tmp_path / "plot.png")]
-    options = ["--quick", "--device", "cpu", "--shape", shape, "--dtype", "bf16"]
+    options = ["--quick", "--all", "--device", "cpu", "--shape", shape, "--dtype", "bf16"]
     assert main(["bench", suite, *options, *outputs]) == 0
     assert {"median", "spread", "GB/s", "speed-up", "peak"} <= set(capsys.readouterr().out.split())
     (path,) = tmp_path.glob("*.json")
@@ -237,7 +326,7 @@ def test_bad_input_is_one_line_and_a_failure(arguments, capsys):
 
 @pytest.mark.gpu
 def test_the_gpu_clock_sees_the_devices_time_and_the_hosts_apart():
-    on_device, on_host = timing._GpuClock(torch.device("cuda", 0))(
+    on_device, on_host = clocks.GpuClock(torch.device("cuda", 0))(
         lambda: torch.cuda._sleep(10**8), 2
     )
     assert on_device > 0.01 and on_host < on_device

@@ -41,7 +41,7 @@ def test_a_loader_that_gives_other_weights_is_not_timed(quick_cases, monkeypatch
 
 
 def test_each_task_has_its_own_process_and_a_crash_is_reported(workshop):
-    server = workshop.server(weights._QUICK)
+    worker = workshop.worker(weights._QUICK)
     with pytest.raises(RuntimeError, match="ended with status 3"):
-        server.call(os._exit, 3)
-    assert len({server.call(os.getpid) for _ in range(3)}) == 3
+        worker.call_in_new_process(os._exit, 3)
+    assert len({worker.call_in_new_process(os.getpid) for _ in range(3)}) == 3

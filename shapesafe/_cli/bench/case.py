@@ -1,8 +1,9 @@
 """What a suite hands the harness, and what it gets back."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -12,6 +13,11 @@ ROLES = ("ours", "peer", "limit", "aside")
 
 # How `Result.skipped` opens for a case that should have run.
 FAILED = "failed:"
+
+# A case whose spread is past this is measured again, and marked if it stays so.
+MOST_SPREAD = 0.25
+
+Call = Callable[[], Any]
 
 DTYPES = {"bool": torch.bool, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -42,6 +48,11 @@ class Timing:
         """The seconds a call in a loop of them: on a GPU, the slower of the device and the host."""
         return max(self.median, self.host or 0)
 
+    @property
+    def spread(self) -> float:
+        """Half of the distance between the quartiles, as a share of the median."""
+        return (self.high - self.low) / 2 / self.median
+
     @classmethod
     def of(
         cls,
@@ -58,6 +69,27 @@ class Timing:
         return cls(name, role, median, low, high, len(seconds), host, peak_bytes)
 
 
+def assert_equal(result: Any, expected: Any) -> None:
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Functions to time against each other, with their inputs bound."""
+
+    ours: Call
+    peers: Mapping[str, Call]
+    limit: Call | None = None
+    asides: Mapping[str, Call] = field(default_factory=dict)
+    # Holds each backend and peer to the first peer's result.
+    check: Callable[[Any, Any], None] = assert_equal
+    backend: str = "every"  # Or "best", or one by name.
+    launches_kernel: bool = True  # Whether `ours` must be seen to reach each backend.
+    calls: int = 1  # How many calls each of these functions makes.
+    output_bytes: int = 0  # Decides whether we use huge pages, which the peers then may too.
+    seconds: float = 1.0
+
+
 @dataclass(frozen=True)
 class Case:
     """One row of a table. `measure` builds its own inputs, and checks results before timing."""
@@ -68,6 +100,7 @@ class Case:
     measure: Callable[[], list[Timing]]
     needed_bytes: int = 0  # The case is skipped where less memory than this is free.
     skipped: str | None = None  # Why it cannot run on this machine.
+    headline: bool = False  # These are measured first.
 
 
 @dataclass(frozen=True)
@@ -78,6 +111,21 @@ class Result:
     moved_bytes: int
     timings: list[Timing] = field(default_factory=list)
     skipped: str | None = None
+    earlier: str | None = None  # The set-up that measured it, if that is not its file's.
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.suite, self.group, self.name
+
+    @property
+    def fastest_peer(self) -> Timing | None:
+        return min(self.with_role("peer"), key=lambda timing: timing.pace, default=None)
+
+    @property
+    def spread(self) -> float:
+        """The larger of those of the two timings that make the speed-up."""
+        compared = [*self.with_role("ours")[:1], self.fastest_peer]
+        return max((timing.spread for timing in compared if timing), default=0)
 
     @property
     def failed(self) -> bool:
@@ -87,8 +135,7 @@ class Result:
         return [timing for timing in self.timings if timing.role == role]
 
     def speedup(self, ours: Timing) -> float | None:
-        peers = self.with_role("peer")
-        return min(peer.pace for peer in peers) / ours.pace if peers else None
+        return self.fastest_peer.pace / ours.pace if self.fastest_peer else None
 
     def share_of_limit(self, ours: Timing) -> float | None:
         limits = self.with_role("limit")

@@ -1,11 +1,14 @@
 """`shapesafe bench`: checks the arguments, runs the suites, and reports."""
 
 import argparse
+import dataclasses
 import importlib
 import importlib.util
+import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -15,11 +18,14 @@ from rich.progress import Progress
 from ..._runtime.backends import resolve_device
 from .. import machine
 from . import compare, stored, table
-from .case import FAILED, Case, Result, Settings
+from .case import FAILED, MOST_SPREAD, Case, Result, Settings
 from .memory import free_bytes
 
+_MOST_TRIES = 3
 
-def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
+
+def run(arguments: argparse.Namespace, suites: Sequence[str], seconds: float = math.inf) -> int:
+    """No case is begun after `seconds`."""
     if arguments.compare:
         given = [k for k, v in vars(arguments).items() if v and k not in ("command", "compare")]
         if given:
@@ -33,12 +39,23 @@ def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
         _check_plot(Path(arguments.plot))
         if json_path and json_path.resolve() == Path(arguments.plot).resolve():
             raise ValueError("--json and --plot name the same file. Give each its own.")
+    # The device's own file gathers runs. A file that is named holds this run alone.
+    gathers = json_path and json_path != Path(arguments.json) and json_path.is_file()
+    earlier = stored.load(json_path) if gathers else None
+
+    def save(so_far: stored.Run) -> None:
+        stored.save(so_far.added_to(earlier) if earlier else so_far, json_path)
+
     modules = {name: importlib.import_module(f"{__package__}.suites.{name}") for name in suites}
     cases = [(name, case) for name, module in modules.items() for case in module.cases(settings)]
-    finished = measure(cases, settings)
-    table.show(finished)
+    known = {r.key for r in earlier.results if r.timings and not r.earlier} if earlier else set()
+    is_file = json_path and (json_path.is_file() or not json_path.exists())  # Not /dev/stdout.
+    finished = measure(cases, settings, save if is_file else None, known, seconds)
+    table.show(finished, arguments.all)
+    if len(finished.results) < len(cases):
+        print(f"{len(cases) - len(finished.results)} cases did not fit in the time. Run it again.")
     if json_path:
-        stored.save(finished, json_path)
+        save(finished)
         print(f"Stored in {json_path}")
     if arguments.plot:
         from . import plot
@@ -47,18 +64,45 @@ def run(arguments: argparse.Namespace, suites: Sequence[str]) -> int:
     return int(any(result.failed for result in finished.results))
 
 
-def measure(cases: Iterable[tuple[str, Case]], settings: Settings) -> stored.Run:
-    """Measure each suite's cases, under a progress bar."""
-    cases, results, console = list(cases), [], Console(stderr=True)
+def measure(
+    cases: Iterable[tuple[str, Case]],
+    settings: Settings,
+    save: Callable[[stored.Run], None] | None = None,
+    known: Container[tuple[str, str, str]] = (),
+    seconds: float = math.inf,
+) -> stored.Run:
+    """Measure each suite's cases: headline cases first, and those that are `known` last."""
+    queue = list(enumerate(cases))
+    queue.sort(key=lambda item: _urgency(item[1][0], item[1][1], known))
+    results: dict[int, Result] = {}
+    run, console = stored.Run.now(settings, []), Console(stderr=True)
+    deadline = time.monotonic() + seconds
     # A thread that redraws the bar would disturb the timings, so it is drawn between cases.
     with Progress(
         console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as progress:
-        bar = progress.add_task("", total=len(cases))
-        for done, (suite, case) in enumerate(cases):
+        bar = progress.add_task("", total=len(queue))
+        for done, (place, (suite, case)) in enumerate(queue):
+            if time.monotonic() > deadline:
+                break
             progress.update(bar, description=f"{suite}: {case.name}", completed=done, refresh=True)
-            results.append(_measure_case(suite, case, settings.device))
-    return stored.Run.now(settings, results)
+            results[place] = _measure_steadily(suite, case, settings)
+            run = dataclasses.replace(run, results=[results[i] for i in sorted(results)])
+            if save:
+                save(run)
+    return run
+
+
+def _urgency(suite: str, case: Case, known: Container[tuple[str, str, str]]) -> tuple[bool, bool]:
+    return (suite, case.group, case.name) in known, not case.headline
+
+
+def _measure_steadily(suite: str, case: Case, settings: Settings) -> Result:
+    """Of a few tries, the first that is steady, or else the steadiest. Speed plays no part."""
+    tries = [_measure_case(suite, case, settings.device)]
+    while tries[-1].spread > MOST_SPREAD and len(tries) < (1 if settings.quick else _MOST_TRIES):
+        tries.append(_measure_case(suite, case, settings.device))
+    return min(tries, key=lambda result: result.spread)
 
 
 def _measure_case(suite: str, case: Case, device: torch.device) -> Result:

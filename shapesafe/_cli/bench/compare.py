@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..._weights.checkpoint.text import printable, some
 from .case import Result, Timing
 from .stored import Run
-from .table import heading, label, print_table, seconds, size
+from .table import label, print_table, seconds, size
 
 # Two runs of one build differ by about this much, even where each is steady in itself.
 _LEAST_CHANGE = 1.10
@@ -18,7 +18,7 @@ Entry = tuple[Result, Timing]
 
 def show(old: Run, new: Run) -> None:
     for word, run in (("Old", old), ("New", new)):
-        print(printable(f"{word}: {heading(run)}, {run.date}"))
+        print(printable(f"{word}: {run.heading()}, {run.date}"))
     before, after = ({**run.machine, **run.versions} for run in (old, new))
     for key in sorted({*before, *after}):
         if before.get(key) != after.get(key):

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from .stored import Run
-from .table import groups, heading, speedups
+from .table import groups, speedups
 
 _FASTER, _SLOWER, _INK = "#2a78b8", "#d1603d", "#222222"
 
@@ -35,5 +35,5 @@ def draw(run: Run, path: Path) -> None:
     axes.grid(color="#e6e6e6")
     axes.spines[:].set_visible(False)
     axes.set_xlabel("Speed-up over the fastest peer. A dot is a case; a bar, the geometric mean.")
-    figure.suptitle(f"shapesafe on {heading(run)}")
+    figure.suptitle(f"shapesafe on {run.heading()}")
     figure.savefig(path, dpi=120)

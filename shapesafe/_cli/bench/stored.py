@@ -32,6 +32,23 @@ class Run:
             date, settings.quick, machine.describe(settings.device), machine.versions(), results
         )
 
+    def heading(self) -> str:
+        described = f"{self.machine['name']}, {self.machine['threads']} threads"
+        return f"{described}, torch {self.versions['torch']}{', quick run' * self.quick}"
+
+    def added_to(self, old: "Run") -> "Run":
+        """This run's results, and those of `old` that it has not measured."""
+        same = (old.quick, old.machine, old.versions) == (self.quick, self.machine, self.versions)
+        origin = f"{old.heading()}, shapesafe {old.versions.get('shapesafe')}, {old.date[:10]}"
+        merged = {
+            result.key: dataclasses.replace(
+                result, earlier=result.earlier or (None if same else origin)
+            )
+            for result in old.results
+        }
+        merged.update((r.key, r) for r in self.results if r.timings or r.key not in merged)
+        return dataclasses.replace(self, results=list(merged.values()))
+
 
 def save(run: Run, path: Path) -> None:
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
@@ -106,6 +123,7 @@ def _read_result(record: Any) -> Result:
         _field(record, "moved_bytes", int),
         [_read_timing(timing) for timing in _field(record, "timings", list)],
         _field(record, "skipped", str, optional=True),
+        _field(record, "earlier", str, optional=True),
     )
 
 

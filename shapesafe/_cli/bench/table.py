@@ -1,4 +1,4 @@
-"""Prints a run: one table for each group of cases."""
+"""Prints a run: a table for each group of cases, and a summary."""
 
 import itertools
 import statistics
@@ -10,10 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from ..._weights.checkpoint.text import printable
-from .case import Result, Timing
+from .case import MOST_SPREAD, Result, Timing
 from .stored import Run
 
-_COLUMNS = ("case", "contender", "median", "spread", "host", "GB/s", "of limit", "speed-up", "peak")
+COLUMNS = ("Case", "shapesafe", "Host", "Fastest peer", "Speed-up", "Of limit", "Peak")
+SUMMARY_COLUMNS = ("Cases", "Count", "Geometric mean", "Worst", "Best")
+_DETAILS = ("case", "contender", "median", "spread", "host", "GB/s", "of limit", "speed-up", "peak")
 
 
 def groups(run: Run) -> Iterator[tuple[str, list[Result]]]:
@@ -28,31 +30,47 @@ def speedups(results: Sequence[Result]) -> list[float]:
     return [speedup for speedup in found if speedup is not None]
 
 
-def summary(results: Sequence[Result]) -> str:
+def summary(title: str, results: Sequence[Result]) -> list[str]:
+    """A row under `SUMMARY_COLUMNS`."""
     ratios = speedups(results)
-    if len(ratios) < 2:
-        return ""
-    mean = statistics.geometric_mean(ratios)
-    return f"geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, best {max(ratios):.2f}x"
+    figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+    return [title, str(len(ratios)), *(f"{figure:.2f}×" for figure in figures)]
 
 
-def heading(run: Run) -> str:
-    described = f"{run.machine['name']}, {run.machine['threads']} threads"
-    return f"{described}, torch {run.versions['torch']}{', quick run' * run.quick}"
-
-
-def show(run: Run) -> None:
-    print(printable(heading(run)))
+def show(run: Run, every_contender: bool = False) -> None:
+    print(printable(run.heading()))
     against = "eager PyTorch (a quick run leaves out torch.compile)" if run.quick else "its peers"
     print(f"A speed-up is against the fastest of {against}.")
     for title, results in groups(run):
-        print_table(title, _COLUMNS, list(itertools.chain(*map(_rows, results))), labels=2)
+        measured = [result for result in results if result.timings]
+        if every_contender:
+            print_table(title, _DETAILS, list(itertools.chain(*map(_rows, measured))), labels=2)
+        else:
+            print_table(title, COLUMNS, [line(result) for result in measured], labels=1)
         for result in results:
             if result.skipped:
                 opening = result.name if result.failed else f"Skipped {result.name}:"
                 print(printable(f"{opening} {result.skipped}."))
-        if summary(results):
-            print(f"{title}: {summary(results)}")
+    rows = [summary(title, results) for title, results in groups(run) if speedups(results)]
+    if rows:
+        print_table("Summary", SUMMARY_COLUMNS, rows, labels=1)
+    if any(result.spread > MOST_SPREAD for result in run.results):
+        print(f"\n? marks a case whose spread is over {MOST_SPREAD:.0%}.")
+
+
+def line(result: Result) -> list[str]:
+    """The best backend against the fastest peer, under `COLUMNS`."""
+    ours, peer = result.with_role("ours")[0], result.fastest_peer
+    share = result.share_of_limit(ours)
+    return [
+        result.name,
+        f"{seconds(ours.median)} ±{ours.spread:.0%}",
+        seconds(ours.host) if ours.host else "",
+        f"{seconds(peer.pace)} ({peer.name})" if peer else "",
+        f"{result.speedup(ours):.2f}×{' ?' * (result.spread > MOST_SPREAD)}" if peer else "",
+        f"{share:.0%}" if share else "",
+        size(ours.peak_bytes) if ours.peak_bytes else "",
+    ]
 
 
 def print_table(title: str, columns: Sequence[str], rows: list[list[str]], labels: int) -> None:
@@ -76,7 +94,7 @@ def _rows(result: Result) -> Iterator[list[str]]:
             "" if i else result.name,
             label(timing),
             seconds(timing.median),
-            f"±{spread(timing):.0%}" if timing.samples > 1 else "",
+            f"±{timing.spread:.0%}" if timing.samples > 1 else "",
             seconds(timing.host) if timing.host else "",
             f"{result.moved_bytes / timing.median / 1e9:.1f}" if result.moved_bytes else "",
             f"{share:.0%}" if share and timing.role != "limit" else "",
@@ -87,11 +105,6 @@ def _rows(result: Result) -> Iterator[list[str]]:
 
 def label(timing: Timing) -> str:
     return f"shapesafe {timing.name}" if timing.role == "ours" else timing.name
-
-
-def spread(timing: Timing) -> float:
-    """Half of the distance between the quartiles, as a share of the median."""
-    return (timing.high - timing.low) / 2 / timing.median
 
 
 def seconds(value: float) -> str:

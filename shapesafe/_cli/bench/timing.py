@@ -1,12 +1,12 @@
-"""Times functions against each other: checked first, then interleaved."""
+"""Times a contest in a loop: checked first, then interleaved."""
 
+import functools
 import gc
 import math
-import random
+import os
 import statistics
 import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +17,18 @@ from ..._kernels import all_kernels
 from ..._runtime.backends import available_backends, use_backend
 from ..._runtime.kernel import launches
 from ..._runtime.launch import backend_for
-from .case import Settings, Timing, WrongResult
+from .case import Call, Contest, Settings, Timing, WrongResult
+from .clocks import Clock, GpuClock, cpu_clock
 from .memory import peak_bytes
-
-Call = Callable[[], Any]
+from .processes import Worker
+from .rounds import interleave
 
 # A sample is a batch of calls that lasts about this long: far above the clock's own cost, and
 # short enough that a disturbance hits few samples.
 _SAMPLE_SECONDS = 0.004
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
+
+_HUGE_FROM = 32 << 20  # As kFreshBytes in csrc/runtime/pages.cpp.
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,20 @@ class _Contender:
     def scope(self) -> AbstractContextManager[None]:
         return use_backend(self.name) if self.role == "ours" else nullcontext()
 
+    def sample(self, clock: Clock, count: int) -> tuple[float, float]:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self.scope():
+                self.call()  # The last contender left its state in the caches and the free memory.
+                return clock(self.call, count)
+        finally:
+            if collecting:
+                gc.enable()
 
-def assert_equal(result: Any, expected: Any) -> None:
-    torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under torch.compile, for static shapes, clear of earlier cases' recompilations."""
-    torch.compiler.reset()
-    return torch.compile(function, dynamic=False, fullgraph=True)
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=dynamic, fullgraph=True)
 
 
 def working_backends(device: torch.device) -> list[str]:
@@ -63,44 +71,56 @@ def _serves_every_kernel(backend: str, device: torch.device) -> bool:
         return False
 
 
-def race(
-    settings: Settings,
-    ours: Call,
-    peers: Mapping[str, Call],
-    *,
-    limit: Call | None = None,
-    asides: Mapping[str, Call] | None = None,
-    check: Callable[[Any, Any], None] = assert_equal,
-    launches_kernel: bool = True,
-    seconds: float = 1.0,
-) -> list[Timing]:
-    """Time `ours` on every backend of the device, beside the others, for about `seconds`.
-
-    `check(result, expected)` holds each backend and peer to the first peer's result. With
-    `launches_kernel=False`, `ours` runs on the best backend alone, and need not reach it.
-    """
+def race(settings: Settings, build: Callable[[], Contest]) -> list[Timing]:
+    """Time the contest that `build` makes. It must pickle if the output is of 32 MB or more."""
     device = settings.device
-    backends = working_backends(device)
-    peers = {
-        name: call for i, (name, call) in enumerate(peers.items()) if not i or _runs(name, call)
-    }
-    contenders = [
-        *(_Contender(b, "ours", ours) for b in (backends if launches_kernel else backends[:1])),
-        *(_Contender(name, "peer", call) for name, call in peers.items()),
-        *(_Contender(name, "aside", call) for name, call in (asides or {}).items()),
-        *([_Contender("limit", "limit", limit)] if limit else []),
-    ]
-    _check_results(contenders, check, launches_kernel)
-    clock = _GpuClock(device) if device.type == "cuda" else _cpu_clock
-    budget = (min(seconds, 4) / 4, 3) if settings.quick else (seconds, _FEWEST_ROUNDS)
-    samples = _interleave(contenders, clock, *budget)
-    timings = []
-    for contender, taken in zip(contenders, samples, strict=True):
+    contest, contenders = _set_up(settings, build)
+    _check_results(contenders, contest)
+    clock = GpuClock(device) if device.type == "cuda" else cpu_clock
+    samplers = {(c.name, c.role): functools.partial(c.sample, clock) for c in contenders}
+    if _uses_huge_pages(settings, contest):
+        worker = _worker_with_huge_pages()
+        for name in worker.call(_hold_peers, settings, build):
+            samplers[f"{name}, huge pages", "peer"] = functools.partial(
+                worker.call, _sample_held_peer, name
+            )
+    once = [min(max(sampler(1)) for _ in range(2)) for sampler in samplers.values()]
+    batches = [math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-6)) for seconds in once]
+    round_seconds = sum(seconds * (n + 1) for seconds, n in zip(once, batches, strict=True))
+    budget, fewest = (
+        (min(contest.seconds, 4) / 4, 3) if settings.quick else (contest.seconds, _FEWEST_ROUNDS)
+    )
+    samples = interleave(
+        [functools.partial(f, n) for f, n in zip(samplers.values(), batches, strict=True)],
+        min(max(int(budget / round_seconds), fewest), _MOST_ROUNDS),
+    )
+    peaks = {}
+    for contender in contenders if contest.calls == 1 else ():
         with contender.scope():
-            peak = peak_bytes(contender.call, device)
-        host = statistics.median(host for _, host in taken) if device.type == "cuda" else None
-        timings.append(Timing.of(contender.name, contender.role, [t for t, _ in taken], host, peak))
+            peaks[contender.name, contender.role] = peak_bytes(contender.call, device)
+    timings = []
+    for key, taken in zip(samplers, samples, strict=True):
+        on_device, on_host = (
+            [t / contest.calls for t in part] for part in zip(*taken, strict=True)
+        )
+        host = statistics.median(on_host) if device.type == "cuda" else None
+        timings.append(Timing.of(*key, on_device, host, peaks.get(key)))
     return timings
+
+
+def _set_up(settings: Settings, build: Callable[[], Contest]) -> tuple[Contest, list[_Contender]]:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # Earlier cases would count as recompilations.
+    contest = build()
+    working = working_backends(settings.device)
+    backends = {"every": working, "best": working[:1]}.get(contest.backend, [contest.backend])
+    peers = [pair for i, pair in enumerate(contest.peers.items()) if not i or _runs(*pair)]
+    return contest, [
+        *(_Contender(backend, "ours", contest.ours) for backend in backends),
+        *(_Contender(name, "peer", call) for name, call in peers),
+        *(_Contender(name, "aside", call) for name, call in contest.asides.items()),
+        *([_Contender("limit", "limit", contest.limit)] if contest.limit else []),
+    ]
 
 
 def _runs(name: str, peer: Call) -> bool:
@@ -115,96 +135,49 @@ def _runs(name: str, peer: Call) -> bool:
     return True
 
 
-def _check_results(
-    contenders: list[_Contender], check: Callable[[Any, Any], None], launches_kernel: bool
-) -> None:
+def _check_results(contenders: list[_Contender], contest: Contest) -> None:
     peers = [contender for contender in contenders if contender.role == "peer"]
     expected = peers[0].call() if peers else None
     for contender in contenders:
         before = launches().get(contender.name)
         with contender.scope():
             result = contender.call()
-        if contender.role == "ours" and launches_kernel and launches()[contender.name] == before:
+        if (
+            contender.role == "ours"
+            and contest.launches_kernel
+            and launches()[contender.name] == before
+        ):
             raise WrongResult(f"the {contender.name} backend was forced, but did not run")
         if peers and contender.role in ("ours", "peer"):
             try:
-                check(result, expected)
+                contest.check(result, expected)
             except AssertionError as error:
                 raise WrongResult(f"{contender.name} gave a wrong result: {error}") from error
 
 
-Clock = Callable[[Call, int], tuple[float, float]]
+def _uses_huge_pages(settings: Settings, contest: Contest) -> bool:
+    return (
+        contest.output_bytes >= _HUGE_FROM
+        and (settings.device.type, sys.platform) == ("cpu", "linux")
+        and contest.backend != "torch"
+        and os.environ.get("SHAPESAFE_HUGE_PAGES") != "0"
+    )
 
 
-def _interleave(
-    contenders: list[_Contender], clock: Clock, seconds: float, fewest_rounds: int
-) -> list[list[tuple[float, float]]]:
-    """Each round times every contender once, in a new order, so that drift hits all alike."""
-    batches, round_seconds = [], 0.0
-    for contender in contenders:
-        with contender.scope():
-            once = min(max(clock(contender.call, 1)) for _ in range(3))
-        batches.append(math.ceil(_SAMPLE_SECONDS / max(once, 1e-6)))
-        round_seconds += once * (batches[-1] + 1)
-    rounds = min(max(int(seconds / round_seconds), fewest_rounds), _MOST_ROUNDS)
-    samples: list[list[tuple[float, float]]] = [[] for _ in contenders]
-    shuffler = random.Random(0)
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for _ in range(rounds):
-            for i in shuffler.sample(range(len(contenders)), len(contenders)):
-                with contenders[i].scope():
-                    # The last contender left its own state in the caches, and in the free memory.
-                    contenders[i].call()
-                    samples[i].append(clock(contenders[i].call, batches[i]))
-    finally:
-        if collecting:
-            gc.enable()
-    return samples
+@functools.cache
+def _worker_with_huge_pages() -> Worker:
+    """Torch reads this setting once, so it needs a process of its own."""
+    return Worker([], {"THP_MEM_ALLOC_ENABLE": "1"})
 
 
-def _cpu_clock(call: Call, count: int) -> tuple[float, float]:
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    each = (time.perf_counter() - start) / count
-    return each, each
+_held_peers: dict[str, _Contender] = {}  # In that worker.
 
 
-class _GpuClock:
-    """Times each call with events, after pushing its inputs out of the L2.
+def _hold_peers(settings: Settings, build: Callable[[], Contest]) -> list[str]:
+    _held_peers.clear()
+    _held_peers.update({c.name: c for c in _set_up(settings, build)[1] if c.role == "peer"})
+    return list(_held_peers)
 
-    The GPU is still busy with the eviction while the host prepares the call, so the events
-    measure the device's time. The host's is taken from another call, on an idle GPU.
-    """
 
-    _MOST_CALLS, _MOST_EVICTIONS = 10, 200
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)  # Four L2s.
-        self._eviction_seconds = math.inf
-        self(self._evictor.sum, 1)
-        self._eviction_seconds = self(self._evictor.sum, 3)[0]
-
-    def __call__(self, call: Call, count: int) -> tuple[float, float]:
-        events, host = [], 0.0
-        with torch.cuda.device(self._device):
-            for _ in range(min(count, self._MOST_CALLS)):
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                torch.cuda.synchronize()
-                lead = _cpu_clock(call, 1)[0]
-                host += lead
-                evictions = min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
-                for _ in range(evictions):
-                    self._evictor.sum()  # Reading leaves no dirty lines to write back.
-                start.record()
-                call()
-                end.record()
-                events.append((start, end))
-            torch.cuda.synchronize()
-        on_device = sum(start.elapsed_time(end) for start, end in events) / 1e3
-        # A call that launches nothing can fall within one tick of the events' clock.
-        return max(on_device / len(events), 1e-7), host / len(events)
+def _sample_held_peer(name: str, count: int) -> tuple[float, float]:
+    return _held_peers[name].sample(cpu_clock, count)

@@ -1,46 +1,19 @@
 """`cat` at real decoder shapes, against pad, slice or interpolate followed by `torch.cat`."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._align import add, cat
-from ..case import DTYPES, Case, Settings, Timing
+from ...._align import cat
+from ..case import Call, Case, Contest, Settings
+from ..first_calls import first_call_case
 from ..timing import compiled, race
-
-FIXES: dict[str, dict[str, Any]] = {
-    "crop": {},
-    "zeros": {"fill": 0},
-    "replicate": {},
-    "nearest": {"resize": "nearest"},
-}
-
-
-class Join(NamedTuple):
-    """A skip of this shape, and an upsampled tensor with as many channels that needs `fix`."""
-
-    fix: str
-    shape: tuple[int, ...]
-    dtype: str = "fp32"
-    channels_last: bool = False
-
-    def name(self) -> str:
-        layout = " channels-last" * self.channels_last
-        return f"{self.fix} {'x'.join(map(str, self.shape))} {self.dtype}{layout}"
-
-    def output_bytes(self) -> int:
-        return 2 * math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-    def up_shape(self) -> tuple[int, ...]:
-        if self.fix == "nearest":
-            return (*self.shape[:2], *((n + 1) // 2 for n in self.shape[2:]))
-        return (*self.shape[:2], *(n + (1 if self.fix == "crop" else -1) for n in self.shape[2:]))
-
+from .joins import FIXES, Function, Join, by_hand, contest, with_shapesafe
 
 JOINS = [
     # Audio
@@ -82,69 +55,138 @@ _GPU_JOINS = [
     Join("replicate", (8, 64, 301, 451), "bf16", True),
     Join("nearest", (64, 320, 45, 75), "fp16"),
 ]
+LINEAR = [
+    # SegFormer's head, DeepLabV3+, UPerNet's pyramid and its pooling, and DPT
+    Join("linear", (2, 256, 56, 56), scales=(8, 4, 2)),
+    Join("linear", (2, 256, 56, 56), "bf16", True, (8, 4, 2)),
+    Join("linear", (2, 128, 129, 129), scales=(4,), align_corners=True),
+    Join("linear", (2, 128, 75, 113), "fp16", scales=(4, 2)),
+    Join("linear", (4, 512, 16, 16), scales=(16, 8, 6, 3)),
+    Join("linear", (1, 256, 96, 96), "fp32", True, align_corners=True),
+    # U-Nets, from the bottom to the top
+    Join("linear", (8, 512, 15, 15)),
+    Join("linear", (4, 128, 61, 61), align_corners=True),
+    Join("linear", (4, 128, 61, 61), "bf16"),
+    Join("linear", (4, 128, 57, 57), "fp16", True),
+    Join("linear", (1, 64, 301, 451)),
+    # Audio, volumes, and shrinking
+    Join("linear", (8, 128, 1001)),
+    Join("linear", (1, 32, 39, 47, 39)),
+    Join("linear", (1, 32, 39, 47, 39), "bf16", True),
+    Join("linear", (4, 128, 45, 45), scales=(0.5,)),
+    Join("linear", (4, 128, 45, 45), "fp32", True, (0.5,)),
+]
+_GPU_LINEAR = [
+    Join("linear", (16, 256, 128, 128), "fp16", scales=(8, 4, 2)),
+    Join("linear", (16, 256, 128, 128), "bf16", True),
+]
 _QUICK = [JOINS[i] for i in (0, 4, 9, 11, 12, 14, 19, 23)]
 _SUMS = [JOINS[i] for i in (8, 10, 15, 16)]
+_COMPILED = [*(JOINS[i] for i in (0, 2, 5, 8, 10, 11, 12, 13, 16, 19, 22, 25)), LINEAR[7]]
+_FIRST = [JOINS[i] for i in (17, 18, 19, 20)]
+# Outputs of about 40 kB to 4 MB.
+_NEW_SHAPES = [
+    Join("crop", (1, 8, 25, 25)),
+    Join("crop", (1, 32, 45, 45)),
+    Join("crop", (2, 64, 63, 63)),
+    Join("zeros", (1, 16, 31, 31)),
+    Join("zeros", (1, 64, 63, 63)),
+    Join("replicate", (1, 8, 25, 25)),
+    Join("replicate", (2, 256, 13, 13)),
+    Join("replicate", (2, 128, 1001)),
+    Join("nearest", (1, 16, 31, 31)),
+    Join("nearest", (2, 64, 63, 63)),
+    Join("linear", (1, 32, 45, 45)),
+]
+_SHAPE_COUNT = 320  # More than any cache here holds, so that each call meets a new one.
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    joins = _QUICK if settings.quick else JOINS
-    if settings.device.type == "cuda":
-        joins = joins + _GPU_JOINS
+    on_gpu = settings.device.type == "cuda"
+    joins, linear = (_QUICK, [LINEAR[0], LINEAR[7]]) if settings.quick else (JOINS, LINEAR)
+    if on_gpu:
+        joins, linear = _GPU_JOINS + joins, _GPU_LINEAR + linear
     if settings.shapes:
         joins = [Join(fix, shape, settings.dtype) for shape in settings.shapes for fix in FIXES]
-    for backward in (False, True):
-        for join in joins:
-            size = join.output_bytes()
-            moved = size + size // 2 + math.prod(join.up_shape()) * DTYPES[join.dtype].itemsize
-            group = "forward and backward" if backward else "forward"
-            measure = functools.partial(_measure_join, settings, join, backward)
-            yield Case(join.name(), group, 0 if backward else moved, measure, 8 * size)
-    if not settings.shapes:
-        for join in [] if settings.quick else _SUMS:
-            size = join.output_bytes() // 2
-            measure = functools.partial(_measure_join, settings, join, False, adds=True)
-            yield Case(join.name(), "add", 0, measure, 8 * size)
-        yield from _call_cases(settings)
+        linear = [Join("linear", shape, settings.dtype) for shape in settings.shapes]
+    for prefix, chosen in {"": joins, "linear, ": linear}.items():
+        yield from _group(settings, f"{prefix}forward", chosen, "eager")
+        yield from _group(settings, f"{prefix}forward and backward", chosen, "eager", backward=True)
+    if settings.shapes:
+        return
+    for join in _NEW_SHAPES[::3] if settings.quick else _NEW_SHAPES:
+        measure = partial(race, settings, partial(_new_shapes, settings, join))
+        yield Case(join.name(), "new shapes", 0, measure, headline=join is _NEW_SHAPES[0])
+    yield from _call_cases(settings)
+    if settings.quick:
+        return
+    yield from _group(settings, "add", _SUMS, "eager", adds=True)
+    for how in "static", "dynamic":
+        yield from _group(settings, f"compiled, {how}", _COMPILED, how)
+    yield from _group(settings, "compiled, with backward", _COMPILED[::2], "static", backward=True)
+    if not on_gpu:
+        yield from _group(settings, "torch backend", JOINS + LINEAR[::3], "fallback")
+        yield from _group(settings, "torch backend, with backward", JOINS[::2], "fallback", True)
+        for join in _FIRST:
+            build = partial(contest, settings, join, "once")
+            yield first_call_case(settings, join.name(), build, join.output_bytes())
 
 
-def by_hand(fix: str, adds: bool = False) -> Callable[[Tensor, Tensor], Tensor]:
-    def join(up: Tensor, skip: Tensor) -> Tensor:
-        sizes = skip.shape[2:]
-        if fix == "crop":
-            up = up[(slice(None), slice(None), *[slice(n) for n in sizes])]
-        elif fix == "nearest":
-            up = F.interpolate(up, size=sizes)
-        else:
-            up = F.pad(up, (0, 1) * len(sizes), "constant" if fix == "zeros" else fix)
-        return up + skip if adds else torch.cat([up, skip], 1)
+def _group(
+    settings: Settings,
+    group: str,
+    joins: Sequence[Join],
+    how: str,
+    backward: bool = False,
+    adds: bool = False,
+) -> Iterator[Case]:
+    for join in joins:
+        measure = partial(race, settings, partial(contest, settings, join, how, backward, adds))
+        moved = 0 if backward or adds else join.moved_bytes()
+        headline = join in _GPU_JOINS or join in _GPU_LINEAR
+        yield Case(join.name(), group, moved, measure, 8 * join.output_bytes(), headline=headline)
 
-    return join
 
+def _new_shapes(settings: Settings, join: Join) -> Contest:
+    """Shapes round the join's. They view the same memory, as a loader's reused buffers would."""
+    batch, channels, *sizes = join.shape
+    steps = range(-8, 9, 2) if len(sizes) > 1 else range(-80, 81, 2)
+    varied = (
+        join._replace(
+            shape=(
+                batch,
+                channels + more,
+                *(max(n + s, 3) for n, s in zip(sizes, step, strict=True)),
+            )
+        )
+        for more in itertools.count(-1)
+        for step in itertools.product(steps, repeat=len(sizes))
+    )
+    distinct: dict[Join, None] = {}
+    while len(distinct) < _SHAPE_COUNT:
+        distinct[next(varied)] = None
+    most = max(math.prod(shape) for each in distinct for shape in each.input_shapes())
+    memories = [join.make((most,), settings.device) for _ in range(2)]
+    inputs = [
+        [
+            m[: math.prod(s)].view(s).detach()
+            for m, s in zip(memories, each.input_shapes(), strict=True)
+        ]
+        for each in distinct
+    ]
 
-def _measure_join(
-    settings: Settings, join: Join, backward: bool, adds: bool = False
-) -> list[Timing]:
-    def make(shape: tuple[int, ...]) -> Tensor:
-        # Small integers, so that gradients are equal in whatever order they are summed.
-        x = torch.randint(-8, 8, shape, dtype=DTYPES[join.dtype], device=settings.device)
-        return x.movedim(1, -1).contiguous().movedim(-1, 1) if join.channels_last else x
+    def over_all(function: Function) -> Call:
+        def call() -> Tensor:
+            for up, skip in inputs[:-1]:
+                function(up, skip)
+            return function(*inputs[-1])
 
-    up, skip = (make(shape).requires_grad_(backward) for shape in (join.up_shape(), join.shape))
-    output = make((join.shape[0], 2 * join.shape[1], *join.shape[2:]))
-    options = FIXES[join.fix]
+        return call
 
-    def bind(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Any]:
-        if backward:
-            return lambda: torch.autograd.grad(function(up, skip), (up, skip), output)
-        return lambda: function(up, skip)
-
-    peers = {"eager": bind(by_hand(join.fix, adds))}
+    peers = {"eager": over_all(by_hand(join))}
     if not settings.quick:
-        peers["compiled"] = bind(compiled(by_hand(join.fix, adds)))
-    if adds:
-        return race(settings, lambda: add(up, skip, like=skip, **options), peers)
-    ours = bind(lambda up, skip: cat([up, skip], 1, like=skip, **options))
-    return race(settings, ours, peers, limit=None if backward else output.clone)
+        peers["compiled"] = over_all(compiled(by_hand(join), dynamic=True))
+    return Contest(over_all(with_shapesafe(join)), peers, backend="best", calls=_SHAPE_COUNT)
 
 
 def _call_cases(settings: Settings) -> Iterator[Case]:
@@ -169,7 +211,15 @@ def _call_cases(settings: Settings) -> Iterator[Case]:
     }
     for group, calls in {"tiny calls": mended, "matching shapes": matching}.items():
         for name, (ours, eager) in calls.items():
-            measure = functools.partial(
-                race, settings, ours, {"eager": eager}, launches_kernel=calls is mended
+            fixes = calls is mended
+            build = partial(
+                Contest,
+                ours,
+                {"eager": eager},
+                backend="every" if fixes else "best",
+                launches_kernel=fixes,
             )
-            yield Case(name, group, 0, measure)
+            yield Case(name, group, 0, partial(race, settings, build), headline=name == "tiny crop")
+    # Its time is what a new shape costs the host.
+    build = partial(_new_shapes, settings, Join("crop", (1, 2, 9, 9)))
+    yield Case("tiny crop, new shapes", "tiny calls", 0, partial(race, settings, build))

@@ -1,6 +1,8 @@
 """Masks against hand-written `arange` comparisons, eager and compiled."""
 
 import importlib.util
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,11 +12,14 @@ import torch
 from torch import Tensor
 
 from ...._masks import AttentionMask, Packing, attention_mask, document_mask, length_mask
-from ..case import DTYPES, Case, Settings, Timing, WrongResult
-from ..timing import Call, assert_equal, compiled, race
+from ..case import DTYPES, Call, Case, Contest, Settings, Timing, WrongResult, assert_equal
+from ..first_calls import first_call_case
+from ..timing import compiled, race
 
 _SIZES = [(16, 214), (32, 512), (16, 2048), (8, 4096)]
 _GPU_SIZES = [(32, 4096)]  # Four times the L2 of an L20, even as bool.
+_COMPILED = [(16, 214, "bool"), (32, 512, "bool"), (32, 512, "fp16")]
+_FIRST = [(16, 2048, "bool"), (8, 2048, "fp32")]
 _WINDOW, _DOCUMENTS = 128, 8
 
 
@@ -35,11 +40,21 @@ def cases(settings: Settings) -> Iterator[Case]:
     for batch, width in sizes[::3]:
         for form in "length_mask", "sdpa", "additive":
             moved = batch * width * (4 if form == "additive" else 1)
-            measure = partial(_padding, settings, form, batch, width)
+            measure = partial(race, settings, partial(_padding, settings, form, batch, width))
             yield Case(f"{form} {batch}x{width}", "padding masks", moved, measure)
+    for form in "length_mask", "causal bool", "causal fp32":
+        measure = partial(race, settings, partial(_new_widths, settings, form))
+        yield Case(f"{form} 16x32 to 16x351", "new widths", 0, measure)
+    if not settings.quick:
+        for how, (batch, width, dtype) in itertools.product(["static", "dynamic"], _COMPILED):
+            yield _per_query_case(settings, "causal", batch, width, dtype, how)
+        for batch, width, dtype in [] if on_gpu else _FIRST:
+            build = partial(_per_query, settings, "causal", batch, width, DTYPES[dtype], "once")
+            size = batch * width * width * DTYPES[dtype].itemsize
+            yield first_call_case(settings, f"causal {batch}x{width} {dtype}", build, size)
     if not settings.quick:  # FlexAttention's module takes seconds to import.
         for pattern in "causal", "documents":
-            measure = partial(_flex, settings, pattern, 8192)
+            measure = partial(race, settings, partial(_flex, settings, pattern, 8192))
             yield Case(f"flex {pattern} 2x8192", "block masks", 0, measure, 3 << 30)
     for count in [10_000] if settings.quick else [10_000, 100_000]:
         yield Case(f"Packing {count:,}", "packing", 0, partial(_packing, settings, count))
@@ -98,28 +113,71 @@ def _peers(settings: Settings, function: Callable[..., Any], given: Tensor) -> d
     return peers
 
 
-def _per_query_case(settings: Settings, pattern: str, batch: int, width: int, name: str) -> Case:
-    dtype, device = DTYPES[name], settings.device
-    shape = batch, 1, width, width
+def _per_query_case(
+    settings: Settings, pattern: str, batch: int, width: int, name: str, how: str = "eager"
+) -> Case:
+    build = partial(_per_query, settings, pattern, batch, width, DTYPES[name], how)
+    moved = batch * width * width * DTYPES[name].itemsize
+    group = "per-query masks" if how == "eager" else f"compiled, {how}"
+    title, headline = f"{pattern} {batch}x{width} {name}", (batch, width) in _GPU_SIZES
+    return Case(title, group, moved, partial(race, settings, build), 6 * moved, headline=headline)
 
-    def measure() -> list[Timing]:
-        lengths, given = _inputs(pattern, batch, width, device)
 
-        def ours() -> Tensor:
-            mask = _describe(pattern, lengths, width)
-            return mask.sdpa() if dtype == torch.bool else mask.additive(dtype)
+def _with_shapesafe(pattern: str, lengths: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    mask = _describe(pattern, lengths, width)
+    return mask.sdpa() if dtype == torch.bool else mask.additive(dtype)
 
-        return race(
-            settings,
-            ours,
-            _peers(settings, lambda given: _by_hand(pattern, given, width, dtype), given),
-            limit=lambda: torch.empty(shape, dtype=dtype, device=device).fill_(1),
-            asides=_transformers(settings, pattern, lengths, width, dtype),
-            check=_assert_same_mask,
+
+def _per_query(
+    settings: Settings, pattern: str, batch: int, width: int, dtype: torch.dtype, how: str
+) -> Contest:
+    """`how` is "eager", "static" or "dynamic" compilation of both sides, or "once"."""
+    device, shape = settings.device, (batch, 1, width, width)
+    lengths, given = _inputs(pattern, batch, width, device)
+    ours = partial(_with_shapesafe, pattern, lengths, width, dtype)
+    common: dict[str, Any] = {
+        "check": _assert_same_mask,
+        "output_bytes": math.prod(shape) * dtype.itemsize,
+    }
+    if how == "once":
+        return Contest(ours, {"eager": partial(_by_hand, pattern, given, width, dtype)}, **common)
+    if how != "eager":
+        ours, peer = (
+            partial(compiled(function, how == "dynamic"), pattern, x, width, dtype)
+            for function, x in [(_with_shapesafe, lengths), (_by_hand, given)]
         )
+        return Contest(ours, {"compiled": peer}, backend="best", launches_kernel=False, **common)
+    return Contest(
+        ours,
+        _peers(settings, lambda given: _by_hand(pattern, given, width, dtype), given),
+        limit=lambda: torch.empty(shape, dtype=dtype, device=device).fill_(1),
+        asides=_transformers(settings, pattern, lengths, width, dtype),
+        **common,
+    )
 
-    moved = batch * width * width * dtype.itemsize
-    return Case(f"{pattern} {batch}x{width} {name}", "per-query masks", moved, measure, 6 * moved)
+
+def _new_widths(settings: Settings, form: str) -> Contest:
+    """Each call has another width, as batches padded to their longest sequence do."""
+    inputs = [(_lengths(16, width, settings.device), width) for width in range(32, 352)]
+    ours: Callable[..., Tensor] = length_mask
+    theirs: Callable[..., Tensor] = _length_mask_by_hand
+    if form != "length_mask":
+        dtype = DTYPES[form.split()[1]]
+        ours, theirs = (partial(f, "causal", dtype=dtype) for f in (_with_shapesafe, _by_hand))
+
+    def over_all(function: Callable[..., Tensor]) -> Tensor:
+        for lengths, width in inputs[:-1]:
+            function(lengths, width)
+        return function(*inputs[-1])
+
+    peers: dict[str, Call] = {"eager": partial(over_all, theirs)}
+    if not settings.quick:
+        peers["compiled"] = partial(over_all, compiled(theirs, dynamic=True))
+    return Contest(partial(over_all, ours), peers, backend="best", calls=len(inputs))
+
+
+def _length_mask_by_hand(lengths: Tensor, width: int) -> Tensor:
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
 def _assert_same_mask(result: Tensor, expected: Tensor) -> None:
@@ -157,7 +215,7 @@ def _transformers(
     return {"transformers": call}
 
 
-def _padding(settings: Settings, form: str, batch: int, width: int) -> list[Timing]:
+def _padding(settings: Settings, form: str, batch: int, width: int) -> Contest:
     device = settings.device
     lengths, lowest = _lengths(batch, width, device), torch.finfo(torch.float32).min
     ours, by_hand = {
@@ -176,10 +234,10 @@ def _padding(settings: Settings, form: str, batch: int, width: int) -> list[Timi
             ),
         ),
     }[form]
-    return race(settings, ours, _peers(settings, by_hand, lengths))
+    return Contest(ours, _peers(settings, by_hand, lengths))
 
 
-def _flex(settings: Settings, pattern: str, width: int) -> list[Timing]:
+def _flex(settings: Settings, pattern: str, width: int) -> Contest:
     from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
     lengths, given = _inputs(pattern, 2, width, settings.device)
@@ -196,11 +254,11 @@ def _flex(settings: Settings, pattern: str, width: int) -> list[Timing]:
             for table in f"{axis}_num_blocks", f"{axis}_indices":
                 assert_equal(getattr(result, table), getattr(expected, table))
 
-    return race(
-        settings,
+    return Contest(
         lambda: _describe(pattern, lengths, width).flex(),
         _peers(settings, by_torch, given),
         check=check,
+        backend="best",
         launches_kernel=False,
     )
 
@@ -211,4 +269,7 @@ def _packing(settings: Settings, count: int) -> list[Timing]:
     if tokens != lengths.sum():
         raise WrongResult("Packing lost or repeated a sequence")
     on_host = replace(settings, device=lengths.device)
-    return race(on_host, lambda: Packing(lengths, 512), {}, launches_kernel=False)
+    return race(
+        on_host,
+        lambda: Contest(lambda: Packing(lengths, 512), {}, backend="best", launches_kernel=False),
+    )

@@ -1,30 +1,56 @@
 """Whole models, with shapesafe and with the hand-written fix. Most of their time is not ours."""
 
 import copy
-import functools
+import importlib.util
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...._align import cat
 from ...._masks import Packing, attention_mask
 from ...._models import patch
-from ..case import Case, Settings, Timing
+from ..case import Case, Contest, Settings, assert_equal
 from ..networks import Tagger, UNet
-from ..timing import assert_equal, race
+from ..timing import compiled, race
 
-_close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
+_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
+
+# Nets of segmentation_models_pytorch, with their encoders.
+_SEGMENTERS = {
+    "Segformer": "mit_b0",
+    "UPerNet": "resnet18",
+    "DeepLabV3Plus": "resnet18",
+    "FPN": "resnet18",
+    "PSPNet": "resnet18",
+    "Unet": "resnet18",
+}
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    yield Case("training step, 2x3x125x189", "U-Net", 0, lambda: _training_step(settings))
-    yield Case("patched pass, 1x3x256x256", "cost of patch", 0, lambda: _patched_pass(settings))
-    if not settings.quick:
-        yield Case("32 sentences, padded", "NER inference", 0, lambda: _tagging(settings, False))
-    yield Case("32 sentences, packed", "NER inference", 0, lambda: _tagging(settings, True))
+    def case(name: str, group: str, build: Callable[..., Contest], *args: object) -> Case:
+        return Case(name, group, 0, partial(race, settings, partial(build, settings, *args)))
+
+    yield case("training step, 2x3x125x189", "U-Net", _unet, True, None)
+    yield case("patched pass, 1x3x256x256", "cost of patch", _patched_pass)
+    yield case("32 sentences, packed", "NER inference", _tagging, True)
+    if settings.quick:
+        return
+    yield case("32 sentences, padded", "NER inference", _tagging, False)
+    for name, trains, dynamic in [
+        ("inference", False, False),
+        ("inference, dynamic", False, True),
+        ("training step", True, False),
+    ]:
+        yield case(f"{name}, 2x3x125x189", "compiled U-Net", _unet, trains, dynamic)
+    absent = not importlib.util.find_spec("segmentation_models_pytorch")
+    for name in _SEGMENTERS:
+        found = case(f"{name} training step, 2x3x224x224", "fast_resize", _segmenter, name)
+        yield replace(found, skipped="it needs segmentation_models_pytorch" if absent else None)
 
 
 def _pad_to_skip(up: Tensor, skip: Tensor) -> Tensor:
@@ -35,45 +61,74 @@ def _pad_to_skip(up: Tensor, skip: Tensor) -> Tensor:
     return torch.cat([up, skip], 1)
 
 
-def _training_step(settings: Settings) -> list[Timing]:
-    ours = UNet(lambda up, skip: cat([up, skip], 1, like=skip)).to(settings.device)
-    theirs = copy.deepcopy(ours)
-    theirs.join = _pad_to_skip
+def _training_step(
+    model: Callable[[Tensor], Tensor], weights: nn.Module, image: Tensor
+) -> Callable[[], Tensor]:
+    # A rate of zero does an optimizer's work, and keeps the two models comparable.
+    optimizer = torch.optim.SGD(weights.parameters(), lr=0.0)
+
+    def run() -> Tensor:
+        torch.manual_seed(0)  # For dropout.
+        loss = (model(image) - image).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return run
+
+
+def _unet(settings: Settings, trains: bool, dynamic: bool | None) -> Contest:
+    """Both sides are compiled, unless `dynamic` is None."""
+    net = UNet(lambda up, skip: cat([up, skip], 1, like=skip)).to(settings.device)
+    by_hand = copy.deepcopy(net)
+    by_hand.join = _pad_to_skip
     image = torch.rand(2, 3, 125, 189, device=settings.device)
 
-    def step(model: UNet) -> Callable[[], Tensor]:
-        # A rate of zero does an optimizer's work, and keeps the two models comparable.
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    def bind(weights: UNet) -> Callable[[], Tensor]:
+        model = weights if dynamic is None else compiled(weights, dynamic)
+        return (
+            _training_step(model, weights, image)
+            if trains
+            else partial(torch.no_grad()(lambda x: model(x)), image)
+        )
 
-        def run() -> Tensor:
-            loss = (model(image) - image).square().mean()
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss.detach()
-
-        return run
-
-    return race(
-        settings, step(ours), {"F.pad and torch.cat": step(theirs)}, check=_close, seconds=12
+    eager = dynamic is None
+    return Contest(
+        bind(net),
+        {"F.pad and torch.cat": bind(by_hand)},
+        check=_close,
+        backend="every" if eager else "best",
+        launches_kernel=eager,
+        seconds=12,
     )
 
 
-@torch.no_grad()
-def _patched_pass(settings: Settings) -> list[Timing]:
+def _segmenter(settings: Settings, name: str) -> Contest:
+    import segmentation_models_pytorch as smp
+
+    theirs = getattr(smp, name)(_SEGMENTERS[name], encoder_weights=None, classes=3)
+    ours = patch(copy.deepcopy(theirs.to(settings.device)), fast_resize=True)
+    image = torch.rand(2, 3, 224, 224, device=settings.device)
+    peers = {"unpatched": _training_step(theirs, theirs, image)}
+    return Contest(
+        _training_step(ours, ours, image), peers, check=_close, backend="best", seconds=30
+    )
+
+
+def _patched_pass(settings: Settings) -> Contest:
     """At a size that needs no mending, so that the mode's own cost is all that differs."""
-    model = UNet().to(settings.device)
+    model = UNet().to(settings.device).requires_grad_(False)
     patched, image = patch(copy.deepcopy(model)), torch.rand(1, 3, 256, 256, device=settings.device)
     peers = {"unpatched": lambda: model(image)}
     check = _close if image.is_cuda else assert_equal  # cuDNN does not promise the same bits twice.
-    return race(
-        settings, lambda: patched(image), peers, check=check, launches_kernel=False, seconds=8
+    return Contest(
+        lambda: patched(image), peers, check=check, backend="best", launches_kernel=False, seconds=8
     )
 
 
-@torch.no_grad()
-def _tagging(settings: Settings, packed: bool) -> list[Timing]:
-    device, model = settings.device, Tagger().to(settings.device).eval()
+def _tagging(settings: Settings, packed: bool) -> Contest:
+    device, model = settings.device, Tagger().to(settings.device).eval().requires_grad_(False)
     # Skewed as news sentences are: most are short, and a few set the batch's width.
     draw = random.Random(0)
     sizes = [min(int(draw.lognormvariate(3, 0.6)) + 3, 128) for _ in range(32)]
@@ -94,8 +149,7 @@ def _tagging(settings: Settings, packed: bool) -> list[Timing]:
         mask = packing.mask.to(device)
         return packing.unpack(model(packing.pack(tokens), mask.position_ids(), mask.sdpa()))
 
-    return race(
-        settings,
+    return Contest(
         in_packs if packed else padded,
         {"padded, arange mask": by_arange},
         check=lambda result, expected: _close(result[real], expected[real]),

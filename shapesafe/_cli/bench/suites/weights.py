@@ -10,7 +10,6 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import os
-import random
 import shutil
 import sys
 import tempfile
@@ -26,7 +25,8 @@ from ..case import Case, Settings, Timing, WrongResult
 from ..loads import loaders, probe
 from ..loads.loaders import Load, Loader
 from ..loads.models import Model, write_checkpoint
-from ..loads.server import Server
+from ..processes import Worker
+from ..rounds import interleave
 from ..timing import working_backends
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -40,7 +40,7 @@ _LLAMA = replace(_DECODER, kind="llama")
 _FIVE_GB = Model("decoder", layers=11, width=4096)
 _SEVEN_B = Model("decoder", layers=32, width=4096)
 # What each library imports on first use counts as importing, ours as the peers'.
-_IMPORTS = [probe.__name__, "shapesafe._weights.fill"]
+_IMPORTS = [probe.__name__, "shapesafe._cli.bench.loads.warm_meta", "shapesafe._weights.fill"]
 _TRANSFORMERS = ["transformers:BertModel", "transformers:LlamaForCausalLM"]
 
 
@@ -54,22 +54,22 @@ class _Contender:
 
 
 class _Workshop:
-    """The servers and checkpoints that cases share. They go when the last case does."""
+    """The workers and checkpoints that cases share. They go when the last case does."""
 
     def __init__(self) -> None:
-        self._servers: dict[tuple[str, ...], Server] = {}
+        self._workers: dict[tuple[str, ...], Worker] = {}
         self._paths: dict[tuple[Model, torch.dtype], str] = {}
         self._folder = tempfile.mkdtemp(prefix="shapesafe-bench-")
-        weakref.finalize(self, _clean_up, self._servers, self._folder)
+        weakref.finalize(self, _clean_up, self._workers, self._folder)
 
-    def server(self, model: Model, loader: Loader | None = None) -> Server:
+    def worker(self, model: Model, loader: Loader | None = None) -> Worker:
         """One that has imported what this load needs and no more, as a user's script would."""
         imports = tuple(_TRANSFORMERS) if model.from_transformers else ()
         if (model.from_transformers or loader is loaders.with_accelerate) and _has("accelerate"):
             imports += ("accelerate",)
-        if imports not in self._servers:
-            self._servers[imports] = Server([*_IMPORTS, *imports])
-        return self._servers[imports]
+        if imports not in self._workers:
+            self._workers[imports] = Worker([*_IMPORTS, *imports])
+        return self._workers[imports]
 
     def checkpoints(self, models: Sequence[Model], dtype: torch.dtype) -> list[str]:
         """Their paths. Any other is deleted, so the suite needs room for one case only."""
@@ -78,14 +78,14 @@ class _Workshop:
         for model in models:
             if (model, dtype) not in self._paths:
                 path = os.path.join(tempfile.mkdtemp(dir=self._folder), "model.safetensors")
-                self.server(model).call(write_checkpoint, model, dtype, path)
+                self.worker(model).call_in_new_process(write_checkpoint, model, dtype, path)
                 self._paths[model, dtype] = path
         return [self._paths[model, dtype] for model in models]
 
 
-def _clean_up(servers: dict[tuple[str, ...], Server], folder: str) -> None:
-    for server in servers.values():
-        server.close()
+def _clean_up(workers: dict[tuple[str, ...], Worker], folder: str) -> None:
+    for worker in workers.values():
+        worker.close()
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -119,7 +119,14 @@ def cases(settings: Settings) -> Iterator[Case]:
         rounds = min(rounds, 2) if settings.quick else rounds
         measure = partial(_measure, workshop, load, stored, contenders, rounds)
         name = name or f"{model.kind}, {dtypes}, {held / 1e6:,.0f} MB"
-        return Case(name, group, read, measure, needed_bytes=2 * read + held)
+        return Case(
+            name,
+            group,
+            read,
+            measure,
+            2 * read + held,
+            headline=model is decoder and group != "eager",
+        )
 
     def against_peers(model: Model, stored: torch.dtype, dtype: torch.dtype) -> Case:
         others = [] if model.from_transformers else backends[1:]
@@ -181,30 +188,32 @@ def _measure(
     paths = workshop.checkpoints(models, stored)
     loads = [replace(load, model=m, path=path) for m, path in zip(models, paths, strict=True)]
     expected = {
-        one: workshop.server(one.model).call(probe.expected_digest, one) for one in set(loads)
+        one: workshop.worker(one.model).call_in_new_process(probe.expected_digest, one)
+        for one in set(loads)
     }
-    samples: list[list[probe.Sample]] = [[] for _ in contenders]
-    shuffler = random.Random(0)
-    for turn in range(rounds):
-        # A new order each round, so that drift hits all alike.
-        for i in shuffler.sample(range(len(contenders)), len(contenders)):
-            contender = contenders[i]
-            task = probe.probe, contender.loader, loads[i], contender.backend
-            server = workshop.server(models[i], contender.loader)
-            if rounds > 2:  # Or the time would depend on how much memory the last contender freed.
-                server.call(*task, False)
-            check = turn == 0 and contender.role != "limit"
-            sample = server.call(*task, check)
-            if check and sample.digest != expected[loads[i]]:
-                raise WrongResult(f"{contender.name} loaded other weights than the file's")
-            samples[i].append(sample)
+
+    def sample(contender: _Contender, one: Load) -> probe.Sample:
+        task = probe.probe, contender.loader, one, contender.backend
+        worker = workshop.worker(one.model, contender.loader)
+        if rounds > 2:  # Or the time would depend on how much memory the last contender freed.
+            worker.call_in_new_process(*task, False)
+        taken = worker.call_in_new_process(*task, contender.role != "limit")
+        if taken.digest not in (None, expected[one]):
+            raise WrongResult(f"{contender.name} loaded other weights than the file's")
+        return taken
+
+    samples = interleave(
+        [partial(sample, *pair) for pair in zip(contenders, loads, strict=True)], rounds
+    )
     return [_timing(*pair) for pair in zip(contenders, samples, strict=True)]
 
 
 def _record(workshop: _Workshop, device: torch.device) -> list[Timing]:
     contender = _Contender("deferred_init", "ours", loaders.deferred_only)
     task = probe.probe, contender.loader, Load(_SEVEN_B, "", BF16, device), None, False
-    return [_timing(contender, [workshop.server(_SEVEN_B).call(*task) for _ in range(3)])]
+    return [
+        _timing(contender, [workshop.worker(_SEVEN_B).call_in_new_process(*task) for _ in range(3)])
+    ]
 
 
 def _timing(contender: _Contender, samples: Sequence[probe.Sample]) -> Timing:
