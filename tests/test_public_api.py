@@ -58,6 +58,8 @@ SIGNATURES = {
     "unpatch": ("(model)"),
     "use_backend": ("(name)"),
 }
+# Keywords that later versions added, with their defaults.
+ADDED = {name: {"align_corners": False} for name in ("add", "align", "cat", "fit")}
 # Users catch these or get them back, and do not construct them.
 OTHERS = {"AttentionMask", "MaterializeError", "Report", "ShapeError"}
 OTHERS |= {"FallbackWarning"}
@@ -70,6 +72,11 @@ def public(names):
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signature(name):
     found = inspect.signature(operator.attrgetter(name)(shapesafe))
+    released = dict(found.parameters)
+    for keyword, default in ADDED.get(name, {}).items():
+        added = released.pop(keyword)
+        assert (added.kind, added.default) == (added.KEYWORD_ONLY, default)
+    found = found.replace(parameters=released.values())
     bare = [
         parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()
     ]

@@ -3,8 +3,7 @@
 
 #include <type_traits>
 
-#include "runtime/floats.h"
-#include "runtime/simd.h"
+#include "runtime/vectors.h"
 
 namespace shapesafe::align {
 
@@ -56,7 +55,8 @@ struct Avx2 {
   template <typename Out, typename A, typename B>
   SHAPESAFE_AVX2 static void add(Out* out, const A* a, const B* b, int64_t count) {
     int64_t i = 0;
-    for (; i + 8 <= count; i += 8) store8(out + i, _mm256_add_ps(load8(a + i), load8(b + i)));
+    for (; i + 8 <= count; i += 8)
+      avx2::store8(out + i, _mm256_add_ps(avx2::load8(a + i), avx2::load8(b + i)));
     for (; i < count; ++i) out[i] = round<Out>(load(a[i]) + load(b[i]));
   }
 
@@ -64,8 +64,8 @@ struct Avx2 {
   SHAPESAFE_AVX2 static void add_pairs(Out* out, const In* in, int64_t count) {
     int64_t i = 0;
     for (; i + 8 <= count; i += 8) {
-      const __m256 sums = _mm256_hadd_ps(load8(in + 2 * i), load8(in + 2 * i + 8));
-      store8(out + i, _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(sums), 0xd8)));
+      const __m256 sums = _mm256_hadd_ps(avx2::load8(in + 2 * i), avx2::load8(in + 2 * i + 8));
+      avx2::store8(out + i, _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(sums), 0xd8)));
     }
     for (; i < count; ++i) out[i] = round<Out>(load(in[2 * i]) + load(in[2 * i + 1]));
   }
@@ -73,7 +73,7 @@ struct Avx2 {
   template <typename Out, typename In>
   SHAPESAFE_AVX2 static void convert(Out* out, const In* in, int64_t count) {
     int64_t i = 0;
-    for (; i + 8 <= count; i += 8) store8(out + i, load8(in + i));
+    for (; i + 8 <= count; i += 8) avx2::store8(out + i, avx2::load8(in + i));
     for (; i < count; ++i) out[i] = round<Out>(load(in[i]));
   }
 
@@ -85,40 +85,8 @@ struct Avx2 {
     } else if constexpr (std::is_same_v<T, float>) {
       return _mm_castps_si128(_mm_add_ps(_mm_castsi128_ps(a), _mm_castsi128_ps(b)));
     } else {
-      return narrow8<T>(_mm256_add_ps(widen8<T>(a), widen8<T>(b)));
+      return avx2::narrow8<T>(_mm256_add_ps(avx2::widen8<T>(a), avx2::widen8<T>(b)));
     }
-  }
-
- private:
-  template <typename T>
-  SHAPESAFE_AVX2 static __m256 widen8(__m128i bits) {
-    if constexpr (std::is_same_v<T, Half>) return _mm256_cvtph_ps(bits);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
-  }
-
-  template <typename T>
-  SHAPESAFE_AVX2 static __m128i narrow8(__m256 values) {
-    if constexpr (std::is_same_v<T, Half>)
-      return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-    const __m256i bits = _mm256_castps_si256(values);
-    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
-    const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-    const __m256i rounded = _mm256_blendv_epi8(_mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16),
-                                               _mm256_set1_epi32(0x7fc0), nan);
-    return _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
-  }
-
-  template <typename T>
-  SHAPESAFE_AVX2 static __m256 load8(const T* from) {
-    if constexpr (std::is_same_v<T, float>) return _mm256_loadu_ps(from);
-    return widen8<T>(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-  }
-
-  template <typename T>
-  SHAPESAFE_AVX2 static void store8(T* to, __m256 values) {
-    if constexpr (std::is_same_v<T, float>) return _mm256_storeu_ps(to, values);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), narrow8<T>(values));
   }
 };
 

@@ -70,7 +70,7 @@ void add(const CpuPlan& plan, void* out, const void* const* inputs, int threads)
 }  // namespace
 
 void run_cpu(const CpuPlan& plan, void* out, const void* const* inputs, int threads) {
-  advise_output(out, plan.total * plan.width);
+  if (plan.mode != Mode::kLinear) prepare_output(out, plan.total * plan.width, threads);
   if (plan.op == Op::kCopy) return copy(plan, out, inputs, threads);
   if (plan.op == Op::kFold) return fold(plan, out, inputs[0], threads);
   add(plan, out, inputs, threads);

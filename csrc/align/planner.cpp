@@ -120,6 +120,18 @@ bool align_shapes(const Call& call, std::vector<Sizes>& aligned) {
   return true;
 }
 
+bool can_interpolate(const Call& call, const std::vector<Sizes>& aligned, py::handle dtype) {
+  for (size_t i = 0; i < aligned.size(); ++i) {
+    const int64_t changed =
+        std::inner_product(aligned[i].begin(), aligned[i].end(), call.shapes[i].begin(), int64_t{0},
+                           std::plus<>(), std::not_equal_to<>());
+    if (changed > 3) return false;
+  }
+  return call.function != Call::kAdd &&
+         attribute(dtype, SHAPESAFE_NAME("is_floating_point")).ptr() == Py_True &&
+         to_integer(attribute(dtype, SHAPESAFE_NAME("itemsize"))) > 1;
+}
+
 // Of the axes from the innermost in memory, the one at `place`.
 int64_t inner_axis(int64_t place, int64_t rank, bool channels_last) {
   if (!channels_last || place == rank - 1) return rank - 1 - place;
@@ -203,6 +215,7 @@ bool read_shapes(const Items& operands, Call& call) {
 py::object plan_call(py::handle plan_type, py::handle rule_for, py::handle function,
                      py::handle described, py::handle dim, py::handle like, py::handle given) {
   const Items operands(described), options(given), rule(options[OptionsField::kRule]);
+  const bool is_linear = is_text(rule[RuleField::kMode], "linear");
   Call call{is_text(function, "cat")     ? Call::kCat
             : is_text(function, "add")   ? Call::kAdd
             : is_text(function, "align") ? Call::kAlign
@@ -215,12 +228,15 @@ py::object plan_call(py::handle plan_type, py::handle rule_for, py::handle funct
             options[OptionsField::kDims],
             options[OptionsField::kTolerance],
             options[OptionsField::kMultiple],
-            is_text(rule[RuleField::kMode], "nearest")};
+            is_linear || is_text(rule[RuleField::kMode], "nearest")};
   if (!read_shapes(operands, call)) return py::none();
   if (call.function == Call::kCat && (call.dim = normal_axis(dim, call.rank)) < 0)
     return py::none();
   std::vector<Sizes> aligned = call.shapes;
   if (!align_shapes(call, aligned)) return py::none();
+  if (is_linear && !can_interpolate(call, aligned, Items(operands[0])[Description::kDtype])) {
+    return py::none();
+  }
 
   auto checked = py::reinterpret_borrow<py::object>(options[OptionsField::kRule]);
   if (is_text(rule[RuleField::kMode], "constant")) {

@@ -1,4 +1,5 @@
-// `describe_in_python` of shapesafe/_runtime/tensors.py, in half the time.
+// What shapesafe/_runtime/tensors.py calls. `describe` is its `describe_in_python`, but quicker.
+#include "runtime/pages.h"
 #include "runtime/python.h"
 
 namespace shapesafe {
@@ -51,7 +52,13 @@ py::object describe(py::handle types, py::handle freed, py::handle sequence) {
   return std::move(found);
 }
 
-const Bindings bindings([](py::module_& module) { module.def("describe", &describe); });
+const Bindings bindings([](py::module_& module) {
+  module.def("describe", &describe);
+  module.def("prepare_output", [](uintptr_t data, int64_t bytes, int threads) {
+    const ReleaseGilIfLarge release(bytes);
+    prepare_output(reinterpret_cast<void*>(data), bytes, threads);
+  });
+});
 
 }  // namespace
 }  // namespace shapesafe

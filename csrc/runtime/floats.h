@@ -68,7 +68,7 @@ SHAPESAFE_HD Half narrow<Half>(float value) {
   return half;
 }
 
-// In the order of FLOATS in shapesafe/_kernels/align/plan.py.
+// In the order of FLOATS in shapesafe/_runtime/tensors.py.
 enum class Number : int32_t { kNone = -1, kHalf, kBFloat16, kFloat, kDouble };
 
 // Calls `visit` with a value of that type.

@@ -5,9 +5,9 @@
 #include <immintrin.h>
 #define SHAPESAFE_X86 1
 // Marks a function that may be called only where has_avx2().
-#define SHAPESAFE_AVX2 __attribute__((target("avx2,f16c")))
+#define SHAPESAFE_AVX2 __attribute__((target("avx2,f16c,fma")))
 // The same, for an entry point: portable code that it calls is inlined, and so compiled for AVX2.
-#define SHAPESAFE_AVX2_ENTRY __attribute__((target("avx2,f16c"), flatten))
+#define SHAPESAFE_AVX2_ENTRY __attribute__((target("avx2,f16c,fma"), flatten))
 #endif
 
 namespace shapesafe {
@@ -17,7 +17,8 @@ inline bool avx2_allowed = true;
 
 inline bool has_avx2() {
 #ifdef SHAPESAFE_X86
-  static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+  static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
+                                __builtin_cpu_supports("fma");
   return supported && avx2_allowed;
 #else
   return false;

@@ -150,7 +150,7 @@ void run_cpu(const Plan& plan, int threads) {
     if (!row_fits(plan, row)) throw std::runtime_error(kOutOfRange);
   }
   const int64_t bytes = plan.bytes();
-  advise_output(plan.out, bytes);
+  prepare_output(plan.out, bytes, threads);
   parallel_for(ceil_div(bytes, kLineBytes), bytes, threads, [&](int64_t first, int64_t last) {
     first *= kLineBytes;
     last = smaller(last * kLineBytes, bytes);

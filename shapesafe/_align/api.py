@@ -22,6 +22,7 @@ def cat(
     anchor: str = "center",
     fill: Number | str = "replicate",
     resize: str | None = None,
+    align_corners: bool = False,
     tolerance: float | None = None,
     out: Tensor | None = None,
     axis: int | None = None,
@@ -35,14 +36,15 @@ def cat(
         dims: The axes that may change. By default 2 and up, when joining on axis 1.
         anchor: What stays in place: "start", "center" or "end".
         fill: What a pad holds: a number, "replicate" or "reflect".
-        resize: "nearest" resizes, instead of cropping or padding.
+        resize: "nearest" or "linear" resizes, instead of cropping or padding.
+        align_corners: As in `F.interpolate`, for resize="linear".
         tolerance: The most that an axis may change. With a target, by default a third.
 
     >>> up, skip = torch.ones(1, 8, 16, 20), torch.ones(1, 4, 15, 20)
     >>> cat([up, skip], 1, like=skip).shape
     torch.Size([1, 12, 15, 20])
     """
-    options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     if axis is not None:
         if dim != 0:
             raise TypeError("cat() takes dim or axis, not both.")
@@ -61,6 +63,7 @@ def add(
     anchor: str = "center",
     fill: Number | str = "replicate",
     resize: str | None = None,
+    align_corners: bool = False,
     tolerance: float | None = None,
 ) -> Tensor:
     """`a + b`, after cropping or padding them to one size. The options are `cat`'s.
@@ -70,7 +73,7 @@ def add(
     >>> add(torch.ones(1, 4, 6, 6), torch.ones(1, 4, 5, 5)).shape
     torch.Size([1, 4, 5, 5])
     """
-    options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     (plan,) = plan_call("add", (a, b), None, like, options)
     return torch.add(a, b) if plan is None else run(plan, (a, b))
 
@@ -83,6 +86,7 @@ def align(
     anchor: str = "center",
     fill: Number | str = "replicate",
     resize: str | None = None,
+    align_corners: bool = False,
     tolerance: float | None = None,
 ) -> tuple[Tensor, ...]:
     """Crop or pad tensors to one size on `dims`. The options are `cat`'s.
@@ -92,7 +96,7 @@ def align(
     >>> [x.shape for x in align(torch.ones(1, 8, 16, 16), torch.ones(1, 1, 15, 17))]
     [torch.Size([1, 8, 15, 17]), torch.Size([1, 1, 15, 17])]
     """
-    options = parse_options(like, size, dims, anchor, fill, resize, tolerance)
+    options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     plans = plan_call("align", tensors, None, like, options) if tensors else ()
     return tuple([x if p is None else run(p, (x,)) for p, x in zip(plans, tensors, strict=True)])
 
@@ -107,6 +111,7 @@ def fit(
     anchor: str = "center",
     fill: Number | str = 0,
     resize: str | None = None,
+    align_corners: bool = False,
 ) -> Tensor:
     """Crop or pad `x` to a size, to another tensor's, or up to a multiple. It has no tolerance.
 
@@ -121,7 +126,7 @@ def fit(
         raise ValueError("fit() takes exactly one target: size, like= or multiple=.")
     if isinstance(size, str):
         raise ValueError(f"size={size!r} means nothing for one tensor. Give sizes, or like=.")
-    options = parse_options(like, size, dims, anchor, fill, resize, None)
+    options = parse_options(like, size, dims, anchor, fill, resize, None, align_corners)
     if multiple is not None:
         multiple = parse_integers("multiple", multiple, least=1)
         options = Options(options.rule, None, options.dims, None, multiple)

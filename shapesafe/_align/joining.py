@@ -13,9 +13,10 @@ from .._runtime import extension
 from .._runtime.tensors import KERNEL_TYPES, extent_of, kernel_can_take
 from .._runtime.torch_private.shortcuts import torch_cat
 from .._runtime.torch_private.tracing import function_mode_is_active, is_tracing
-from .execute import run, write
+from .execute import run
 from .options import DEFAULTS, Options
 from .planning import MOST_OPERANDS, plan_call
+from .writing import write
 
 # Whether a cat plainly has nothing to change, found sooner than its operands can be described.
 _sizes_agree: Callable[..., bool] = (
@@ -74,7 +75,7 @@ def run_cat(
         _check_out(out, tensors)
         if isinstance(plan, Plan) and _can_write_to(out, plan):
             torch.autograd.graph.increment_version(out)
-            return write(plan, out, tensors)
+            return write(plan, tensors, out)
     return torch_cat([run(plan, tensors)], dim, out=out)  # It resizes and casts.
 
 

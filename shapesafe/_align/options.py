@@ -30,7 +30,14 @@ DEFAULTS = Options(Rule(_CENTER, _REPLICATE))
 
 
 def parse_options(
-    like: Any, size: Any, dims: Any, anchor: Any, fill: Any, resize: Any, tolerance: Any
+    like: Any,
+    size: Any,
+    dims: Any,
+    anchor: Any,
+    fill: Any,
+    resize: Any,
+    tolerance: Any,
+    align_corners: Any,
 ) -> Options:
     if like is not None:
         if not isinstance(like, Tensor):
@@ -45,11 +52,16 @@ def parse_options(
     if dims is not None:
         dims = parse_integers("dims", dims)
         dims = dims if isinstance(dims, tuple) else (dims,)
-    elif anchor is _CENTER and fill is _REPLICATE and size is resize is tolerance is None:
+    elif (
+        anchor is _CENTER
+        and fill is _REPLICATE
+        and size is resize is tolerance is None
+        and align_corners is False
+    ):
         return DEFAULTS
     if tolerance is not None:
         tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
-    return Options(_parse_rule(anchor, fill, resize), size, dims, tolerance)
+    return Options(_parse_rule(anchor, fill, resize, align_corners), size, dims, tolerance)
 
 
 def parse_integers(name: str, given: Any, least: int | None = None) -> Any:
@@ -78,7 +90,7 @@ def _parse_integer(name: str, given: Any, least: int | None) -> Any:
     return given
 
 
-def _parse_rule(anchor: Any, fill: Any, resize: Any) -> Rule:
+def _parse_rule(anchor: Any, fill: Any, resize: Any, align_corners: Any) -> Rule:
     if not isinstance(anchor, str) or anchor not in ("start", "center", "end"):
         raise ValueError(f'anchor must be "start", "center" or "end", not {anchor!r}.')
     if isinstance(fill, str):
@@ -92,14 +104,18 @@ def _parse_rule(anchor: Any, fill: Any, resize: Any) -> Rule:
         # Under dynamic compilation a float has no repr, and no cache is used.
         exact = isinstance(value, int) or torch.compiler.is_compiling()
         rule = Rule(anchor, "constant", value, "" if exact else repr(value))
-    if resize is None:
-        return rule
-    if not isinstance(resize, str) or resize != "nearest":
+    if resize is not None and (not isinstance(resize, str) or resize not in ("nearest", "linear")):
+        fix = "For other kinds of resizing, call torch.nn.functional.interpolate first."
+        if isinstance(resize, str) and resize in ("bilinear", "trilinear"):
+            fix = 'Pass "linear": it interpolates on every axis that changes, up to three.'
+        raise ValueError(f'resize must be None, "nearest" or "linear", not {resize!r}. {fix}')
+    if align_corners is not None and not isinstance(align_corners, bool):
+        raise TypeError(f"align_corners must be True or False, not {align_corners!r}.")
+    if align_corners and resize != "linear":
         raise ValueError(
-            f'resize must be None or "nearest", not {resize!r}. For other kinds of resizing, '
-            "call torch.nn.functional.interpolate first."
+            'align_corners=True needs resize="linear". Pass that too, or leave it out.'
         )
-    return Rule("start", "nearest")
+    return rule if resize is None else Rule("start", resize, 0, "", bool(align_corners))
 
 
 def _parse_tolerance(tolerance: Any, has_target: bool) -> float:

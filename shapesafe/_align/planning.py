@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .._kernels.align.plan import PASSED_OVER, Change, Plan, Rule, lay_out
+from .._kernels.resize.plan import MOST_AXES
 from .._runtime import extension
 from .._runtime.fills import fill_for
-from .._runtime.symbolic import known
-from .._runtime.tensors import Description, describe
+from .._runtime.symbolic import changed_axes
+from .._runtime.tensors import FLOATS, Description, describe
 from .._runtime.torch_private.tracing import is_tracing
+from . import refusals
 from .call import Call, Sizes
 from .options import Options
 from .target import aligned_shapes, is_zero
@@ -45,7 +47,7 @@ def cached(planner: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def plan_change(change: Change, operands: tuple[Description, ...]) -> Plan | Change:
-    """The change itself, if its operands must be cast, resolved or expanded first."""
+    """The change itself, if its operands must be cast, resolved, expanded or resized first."""
     devices = list(dict.fromkeys(device for _, _, _, device, _ in operands))
     if len(devices) > 1:
         raise ValueError(
@@ -54,7 +56,9 @@ def plan_change(change: Change, operands: tuple[Description, ...]) -> Plan | Cha
         )
     if any(dtype != change.dtype or is_lazy for _, _, dtype, _, is_lazy in operands):
         return change
-    if change.op == "add" and change.aligned[0] != change.aligned[1]:
+    if change.op == "add" and (
+        change.aligned[0] != change.aligned[1] or change.rule.mode == "linear"
+    ):
         return change
     return lay_out(change, operands)
 
@@ -139,14 +143,21 @@ def _change(
     for other in dtypes[1:]:
         dtype = dtype if other == dtype else torch.promote_types(dtype, other)
     rule = _rule_for(rule, dtype)
-    for old, new in zip(shapes, aligned, strict=True):
-        if new is not PASSED_OVER and not is_same(old, new):
-            return Change(op, dim, rule, tuple(aligned), dtype)
-    return None
-
-
-def is_same(old: Sizes, new: Sizes) -> bool:
-    return all(known(n == m) for n, m in zip(old, new, strict=True))
+    changes = False
+    for i, (old, new, own) in enumerate(zip(shapes, aligned, dtypes, strict=True)):
+        if new is PASSED_OVER:
+            continue
+        # jit.trace gives sizes as tensors, and no later look at them could tell which are kept.
+        pairs = zip(old, new, strict=True)
+        aligned[i] = tuple([None if isinstance(n, Tensor) and n is m else m for n, m in pairs])
+        axes = changed_axes(old, aligned[i])
+        if axes and rule.mode == "linear":
+            if own not in FLOATS or dtype not in FLOATS:
+                raise refusals.not_floats(old, dtype if own in FLOATS else own)
+            if len(axes) > MOST_AXES:
+                raise refusals.too_many_axes(old, axes)
+        changes = changes or bool(axes)
+    return Change(op, dim, rule, tuple(aligned), dtype) if changes else None
 
 
 def _rule_for(rule: Rule, dtype: torch.dtype) -> Rule:

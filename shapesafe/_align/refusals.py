@@ -123,6 +123,21 @@ def not_dense(shape: Sizes) -> TypeError:
     )
 
 
+def not_floats(shape: Sizes, dtype: Any) -> TypeError:
+    return TypeError(
+        f'resize="linear" takes float16, bfloat16, float32 and float64, but the tensor of shape '
+        f'{_show(shape)} would be resized as {dtype}. For labels or a mask, pass resize="nearest". '
+        "For an image, convert it first, with .float()."
+    )
+
+
+def too_many_axes(shape: Sizes, axes: list[int]) -> ValueError:
+    return ValueError(
+        f'resize="linear" changes up to three axes, but the tensor of shape {_show(shape)} would '
+        f"change on axes {tuple(axes)}. Resize it in two calls, each with its own dims=."
+    )
+
+
 def in_graph(axis: int) -> str:
     """A graph's check cannot name the sizes, which are not known until it runs."""
     return (

@@ -123,7 +123,7 @@ def _target_size(call: Call, operands: list[int], axis: int, place: int) -> Any:
             target = (larger if options.size == "max" else smaller)(target, shape[axis])
     else:
         target = _entry(options.size, place)
-    unlimited = call.function == "fit" or options.rule.mode == "nearest"
+    unlimited = call.function == "fit" or options.rule.mode in ("nearest", "linear")
     if options.tolerance == math.inf or (unlimited and options.tolerance is None):
         return target
     for shape in shapes:

@@ -7,19 +7,26 @@ from torch import Tensor
 
 from .._kernels.align.plan import PASSED_OVER, Change
 from .._kernels.align.remap import concatenate, fold, remap
+from .._kernels.resize.reference import resized, transposed
+from .._runtime.symbolic import changed_axes
 from . import refusals
-from .planning import is_same
 
 
 def run(change: Change, tensors: Sequence[Tensor]) -> Tensor:
+    rule = change.rule
     if change.op == "fold":
-        return fold(tensors[0], change.aligned[0], change.rule)
+        if rule.mode != "linear":
+            return fold(tensors[0], change.aligned[0], rule)
+        return transposed(tensors[0], change.aligned[0], rule.align_corners).to(change.dtype)
     parts = []
     for x, shape in zip(tensors, change.aligned, strict=True):
-        if shape is not PASSED_OVER and not is_same(tuple(x.shape), shape):
+        if shape is not PASSED_OVER and changed_axes(x.shape, shape):
             if x.layout != torch.strided or x.is_quantized:
                 raise refusals.not_dense(tuple(x.shape))
-            x = remap(x.to(change.dtype), shape, change.rule)
+            if rule.mode == "linear":
+                x = resized(x.to(change.dtype), shape, rule.align_corners).to(change.dtype)
+            else:
+                x = remap(x.to(change.dtype), shape, rule)
         parts.append(x)
     if change.op == "add":
         return torch.add(parts[0], parts[1])

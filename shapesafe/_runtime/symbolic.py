@@ -1,5 +1,6 @@
 """Questions about sizes that a tracer may have made symbolic. None of them adds a guard."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,11 @@ def known(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def changed_axes(old: Sequence[Any], new: Sequence[Any]) -> list[int]:
+    """Those that are not known to keep their size. A new size of None keeps it."""
+    return [a for a in range(len(old)) if new[a] is not None and not known(old[a] == new[a])]
 
 
 def larger(a: Any, b: Any) -> Any:

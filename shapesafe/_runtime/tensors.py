@@ -20,6 +20,10 @@ Shape = tuple[int, ...]
 # negative view. C++ makes these on every call, so they are bare tuples. Unpack one to read it.
 Description = tuple[Shape, Shape, torch.dtype, torch.device, bool]
 
+# The dtypes that kernels do arithmetic on, numbered as `Number` in csrc/runtime/floats.h.
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOAT_CODES = {dtype: code for code, dtype in enumerate(FLOATS)}
+
 KERNEL_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _FREED = (
@@ -76,6 +80,12 @@ def new_output(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.d
     if device.type == "cuda" and device.index == current_gpu():
         return empty_on_current_gpu(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def prepare_pages(out: Tensor) -> None:
+    """For a dense output that several launches fill. A kernel that fills all of one does this."""
+    if out.is_cpu and extension.module is not None:
+        extension.module.prepare_output(out.data_ptr(), out.nbytes, extension.cpu_threads())
 
 
 def current_stream(x: Tensor) -> int:

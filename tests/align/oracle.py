@@ -45,3 +45,13 @@ def fitted(x, shape, anchor="center", fill="replicate", resize=None):
     if x.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Older torch cannot index these.
         return flat.long().index_select(0, index).view(shape).to(x.dtype)
     return flat.index_select(0, index).view(shape)
+
+
+def interpolated(x, sizes, align_corners=False):
+    """`x` with each axis of `sizes` resized linearly, one after another."""
+    for axis, size in sizes.items():
+        rows = x.movedim(axis, -1)
+        flat = rows.reshape(1, -1, rows.shape[-1])
+        flat = F.interpolate(flat, size, mode="linear", align_corners=align_corners)
+        x = flat.view(*rows.shape[:-1], size).movedim(-1, axis)
+    return x

@@ -130,10 +130,11 @@ def random_call(rng):
         rng.choice([None, None, None, -1, (2, 3), (-1, -2), (1, 2), (0, 0)]),
         "center",
         rng.choice([0.5, "replicate"]),
-        rng.choice([None, "nearest"]),
+        rng.choice([None, None, "nearest", "linear"]),
         None
         if function == "fit"
         else rng.choice([None, None, 0, 1, *[2, math.inf] * bool(target)]),
+        False,
     )._replace(multiple=sizes() if target == "multiple" else None)
     dim = rng.choice([1, 1, 1, 0, -1, 5]) if function == "cat" else None
     return function, describe(tensors), dim, None if like is None else like.shape, options

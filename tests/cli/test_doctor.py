@@ -10,7 +10,7 @@ def test_lists_the_versions_and_the_backends(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("python", "torch", "triton", "cuda"))
-    assert printed.count("working: align, convert, span") >= 2
+    assert printed.count("working: align, convert, resize, span") >= 2
 
 
 def test_a_wrong_result_is_a_failure(monkeypatch, capsys):

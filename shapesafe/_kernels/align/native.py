@@ -6,18 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from ..._runtime import extension
-from ..._runtime.tensors import current_stream
-from .plan import FLOATS, Plan
-
-# As `Number` in csrc/runtime/floats.h.
-_NUMBERS = {dtype: number for number, dtype in enumerate(FLOATS)}
+from ..._runtime.tensors import FLOAT_CODES, current_stream
+from .plan import Plan
 
 
 def takes(plan: Plan) -> Any:
     """The extension's form of the plan, or None. csrc/align/layout.cpp says what it leaves."""
     module = extension.module
     if module not in plan.prepared:
-        number = _NUMBERS.get(plan.dtype, -1)
+        number = FLOAT_CODES.get(plan.dtype, -1)
         plan.prepared[module] = module.align_prepare(plan, number, plan.fill_bytes())
     return plan.prepared[module]
 

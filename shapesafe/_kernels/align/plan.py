@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._runtime.fills import Number, element_bytes
+from ..._runtime.symbolic import larger
 from ..._runtime.tensors import Description, Shape
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # The shape of an operand that torch.cat passes over, whatever the others' rank.
 PASSED_OVER = (0,)
@@ -21,6 +20,7 @@ class Rule(NamedTuple):
     mode: str  # "constant", "replicate", "reflect", "nearest" or "linear"
     value: Number = 0
     spelling: str = ""  # Of a float value, since 0.0 and -0.0 are one key to a cache.
+    align_corners: bool = False
 
 
 class Change(NamedTuple):
@@ -88,7 +88,7 @@ def _dense_strides(shape: Sequence[int], order: Shape) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step = step * larger(shape[axis], 1)
     return tuple(strides)
 
 

@@ -1,28 +1,167 @@
-"""The align kernel in plain PyTorch: the reference, and the fallback."""
+"""The align kernel in plain PyTorch: the reference, and the fallback.
 
-from collections.abc import Sequence
+It is all that an install with no compiler has, so it writes straight into the output where it can,
+and works out its views once for each plan.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .plan import Plan
+from ..._runtime.tensors import FLOATS, Shape
+from ..._runtime.torch_private.shortcuts import torch_cat
+from ..interpolation import interpolate, interpolate_transposed
+from .plan import Plan, Rule, front_of
 from .remap import fold, remap
 
 
+class _View:
+    """A box within any tensor that has these strides."""
+
+    __slots__ = ("offset", "shape", "strides")
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> None:
+        self.shape, self.strides, self.offset = list(shape), list(strides), offset
+
+    def narrow(self, axis: int, start: int, length: int) -> "_View":
+        view = _View(self.shape, self.strides, self.offset + start * self.strides[axis])
+        view.shape[axis] = length
+        return view
+
+    def cropped(self, shape: Shape, anchor: str) -> "_View":
+        """No larger than `shape` on any axis."""
+        view = self
+        for axis, (own, size) in enumerate(zip(self.shape, shape, strict=True)):
+            if own > size:
+                view = view.narrow(axis, front_of(anchor, own - size), size)
+        return view
+
+    def of(self, x: Tensor) -> Tensor:
+        return x.as_strided(self.shape, self.strides, x.storage_offset() + self.offset)
+
+
+# One step of a plan, given the output and the operands.
+Step = Callable[[Tensor, Sequence[Tensor]], object]
+
+
 def run(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    if __name__ not in plan.prepared:
+        plan.prepared[__name__] = _steps(plan) if out.numel() else []
+    for step in plan.prepared[__name__]:
+        step(out, tensors)
+
+
+def _steps(plan: Plan) -> list[Step]:
     if plan.op == "fold":
-        out.copy_(fold(tensors[0], plan.shape, plan.rule))
-        return
+        return [partial(_fold, plan.rule)]
     if plan.op == "add":
-        a, b = (remap(x.detach(), plan.shape, plan.rule) for x in tensors)
-        torch.add(a, b, out=out)
-        return
-    begin = 0
-    for i, (x, shape) in enumerate(zip(tensors, plan.aligned, strict=True)):
-        if 0 in shape:
-            continue
-        place = out
-        if plan.dim is not None:
-            place, begin = out.narrow(plan.dim, begin, shape[plan.dim]), begin + shape[plan.dim]
+        return [partial(_add, plan.rule)]
+    sources = [_View(*operand[:2]) for operand in plan.operands]
+    crops = [
+        None if tuple(x.shape) == shape else x.cropped(shape, plan.rule.anchor)
+        for x, shape in zip(sources, plan.aligned, strict=True)
+    ]
+    only_crops = plan.rule.mode not in ("nearest", "linear") and all(
+        x is None or tuple(x.shape) == shape for x, shape in zip(crops, plan.aligned, strict=True)
+    )
+    if only_crops and plan.dim is not None:
+        return [partial(_concatenate, crops, plan.dim)]
+    steps, place, begin = [], _View(plan.shape, plan.strides), 0
+    for i, shape in enumerate(plan.aligned):
+        if plan.dim is not None and 0 not in shape:
+            place = _View(plan.shape, plan.strides).narrow(plan.dim, begin, shape[plan.dim])
+            begin += shape[plan.dim]
         if plan.writes(i):
-            place.copy_(remap(x.detach(), shape, plan.rule))
+            steps += _steps_for(i, sources[i], place, plan.rule)
+    return steps
+
+
+def _steps_for(operand: int, source: _View, place: _View, rule: Rule) -> list[Step]:
+    if rule.mode in ("nearest", "reflect") and source.shape != place.shape:
+        return [partial(_remap, operand, place, rule)]
+    source = source.cropped(tuple(place.shape), rule.anchor)
+    filled = place.cropped(tuple(source.shape), rule.anchor)
+    steps: list[Step] = [partial(_copy, operand, source, filled)]
+    # The pads grow from the inside out, so that each may repeat what the ones before it wrote.
+    for axis in sorted(range(len(place.shape)), key=place.strides.__getitem__):
+        size, gap = filled.shape[axis], place.shape[axis] - filled.shape[axis]
+        front = front_of(rule.anchor, gap)
+        for start, width, edge in (-front, front, 0), (size, gap - front, size - 1):
+            margin = filled.narrow(axis, start, width)
+            if width and rule.mode == "constant":
+                steps.append(partial(_fill, margin, rule))
+            elif width:
+                steps.append(partial(_copy, None, filled.narrow(axis, edge, 1), margin))
+        filled = filled.narrow(axis, -front, size + gap)
+    return steps
+
+
+def _concatenate(
+    crops: list[_View | None], dim: int, out: Tensor, tensors: Sequence[Tensor]
+) -> None:
+    torch_cat(
+        [x if v is None else v.of(x) for v, x in zip(crops, tensors, strict=True)], dim, out=out
+    )
+
+
+def _copy(
+    operand: int | None, source: _View, to: _View, out: Tensor, tensors: Sequence[Tensor]
+) -> None:
+    to.of(out).copy_(source.of(out if operand is None else tensors[operand]))
+
+
+def _fill(to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    to.of(out).fill_(rule.value)
+
+
+def _remap(operand: int, to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    to.of(out).copy_(_remapped(tensors[operand], tuple(to.shape), rule))
+
+
+def _add(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    a, b = (_remapped(x, out.shape, rule) for x in tensors)
+    torch.add(a, b, out=out)
+
+
+def _remapped(x: Tensor, shape: Shape, rule: Rule) -> Tensor:
+    if _torch_interpolates(x, shape, rule):
+        return interpolate(x, shape, "nearest", None)
+    return remap(x.detach(), shape, rule)
+
+
+def _torch_interpolates(x: Tensor, shape: Shape, rule: Rule) -> bool:
+    """Its kernels are quicker than indexing. Under autocast they might round."""
+    changed = sum(old != new for old, new in zip(x.shape, shape, strict=True))
+    is_exact = x.dtype in FLOATS and not torch.is_autocast_enabled(x.device.type)
+    return rule.mode == "nearest" and 1 <= changed <= 3 and is_exact and x.is_cpu
+
+
+def _fold(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+    (gradient,) = tensors
+    if _torch_interpolates(gradient, out.shape, rule):
+        out.copy_(interpolate_transposed(gradient, out.shape, "nearest", None))
+    elif rule.mode == "replicate" and all(map(int.__ge__, gradient.shape, out.shape)):
+        _fold_edges(out, gradient, rule.anchor)
+    else:
+        out.copy_(fold(gradient, out.shape, rule))
+
+
+def _fold_edges(out: Tensor, gradient: Tensor, anchor: str) -> None:
+    """Only the faces of a replicated tensor have sums, so the rest needs no wider type."""
+    out.copy_(remap(gradient, out.shape, Rule(anchor, "constant")))
+    for axis, (size, grown) in enumerate(zip(out.shape, gradient.shape, strict=True)):
+        front = front_of(anchor, grown - size)
+        back = grown - size - front
+        faces = (
+            [(0, 0, front + 1), (size - 1, grown - back - 1, back + 1)]
+            if size > 1
+            else [(0, 0, grown)]
+        )
+        for edge, start, width in faces:
+            if width > 1:
+                face = out.narrow(axis, edge, 1)
+                face.copy_(
+                    fold(gradient.narrow(axis, start, width), face.shape, Rule(anchor, "replicate"))
+                )

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.symbolic import known
+from ..._runtime.symbolic import changed_axes, known
 from ..._runtime.torch_private.shortcuts import torch_cat
+from ..interpolation import gather_transposed
 from .plan import Rule, front_of
 
 
 def remap(x: Tensor, shape: Sequence[Any], rule: Rule) -> Tensor:
     """`x` at another shape. The result may be a view."""
-    axes = [axis for axis in range(x.dim()) if not known(x.shape[axis] == shape[axis])]
+    axes = changed_axes(x.shape, shape)
     crops = [a for a in axes if rule.mode != "nearest" and known(x.shape[a] > shape[a])]
     for axis in crops:
         x = x.narrow(axis, front_of(rule.anchor, x.shape[axis] - shape[axis]), shape[axis])
@@ -127,15 +128,8 @@ def _fold_axis(gradient: Tensor, axis: int, size: int, rule: Rule) -> Tensor:
         return torch_cat(
             [first.sum(axis, keepdim=True), middle, last.sum(axis, keepdim=True)], axis
         )
-    sources, order = source_indices(size, grown, rule, gradient.device).sort(stable=True)
-    bounds = torch.searchsorted(sources, torch.arange(size + 1, device=gradient.device))
-    trailing = [-1] + [1] * (gradient.dim() - 1 - axis)
-    total = gradient.new_zeros(())
-    for copy in range(most_copies(size, grown, rule)):
-        place = bounds[:-1] + copy
-        part = gradient.index_select(axis, order[place.clamp(max=grown - 1)])
-        total = total + torch.where((place < bounds[1:]).reshape(trailing), part, 0)
-    return total
+    sources = source_indices(size, grown, rule, gradient.device)
+    return gather_transposed(gradient, axis, sources, size, most_copies(size, grown, rule))
 
 
 def most_copies(old: int, new: int, rule: Rule) -> int:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime.tensors import FLOATS
 from . import triton_device
 from .layout import Axis, Source, period_of, sources_of
-from .plan import FLOATS, Plan
+from .plan import Plan
 from .remap import most_copies, nearest_scale
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

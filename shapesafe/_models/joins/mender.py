@@ -19,11 +19,13 @@ from ..._align.target import is_one
 from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.shortcuts import torch_cat
+from .resizing import fast_interpolate
 
 _CATS = (torch_cat, torch.concat, torch.concatenate)
 # A strict export gives the mode the operator, and not the method.
 _ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__, operator.add)
 _IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__, operator.iadd)
+_INTERPOLATE = torch.nn.functional.interpolate
 _JOINS = (*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS)
 
 _PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
@@ -37,6 +39,7 @@ class Settings:
     options: dict[str, Any]
     dims: tuple[int, ...] | None
     warned: set[tuple[str, int]]  # By file and line.
+    fast_resize: bool = False
 
 
 class Mender(TorchFunctionMode):
@@ -53,6 +56,10 @@ class Mender(TorchFunctionMode):
                 result = mend(self.settings, func, args, kwargs or {})
             except ShapeError as error:
                 raise ShapeError(f"{error}\n{_PATCHED_CURE}") from None
+            if result is not None:
+                return result
+        elif func is _INTERPOLATE and self.settings.fast_resize:
+            result = fast_interpolate(*args, **(kwargs or {}))
             if result is not None:
                 return result
         return func(*args, **kwargs) if kwargs else func(*args)

@@ -28,6 +28,7 @@ _OPTIONS = {
     "anchor": "center",
     "fill": "replicate",
     "resize": None,
+    "align_corners": False,
     "tolerance": None,
 }
 
@@ -40,7 +41,8 @@ _subclasses: "weakref.WeakValueDictionary[tuple[type, str], type]" = weakref.Wea
 def patch(model: Model, **options: Any) -> Model:
     """Make a model mend its own `cat`, `stack` and `+`, with `cat`'s options. Changes it in place.
 
-    A call that torch accepts is left alone. Each call site that is mended warns once.
+    A call that torch accepts is left alone. Each call site that is mended warns once. With
+    `fast_resize=True`, the model's own `F.interpolate` calls run on shapesafe's kernels too.
 
     >>> class Join(torch.nn.Module):
     ...     def forward(self, up, skip):
@@ -51,14 +53,18 @@ def patch(model: Model, **options: Any) -> Model:
     _check_module("patch", model)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("A TorchScript model runs no Python to patch. Patch it, then trace it.")
+    fast_resize = options.pop("fast_resize", False)
+    if not isinstance(fast_resize, bool):
+        raise TypeError(f"fast_resize must be True or False, not {fast_resize!r}.")
     for name in options.keys() - _OPTIONS.keys():
-        raise TypeError(f"patch() has no option {name!r}. It takes {', '.join(_OPTIONS)}.")
+        known = ", ".join([*_OPTIONS, "fast_resize"])
+        raise TypeError(f"patch() has no option {name!r}. It takes {known}.")
     parsed = parse_options(**(_OPTIONS | options))
     if options.get("like") is not None or parsed.size not in (None, "min", "max"):
         raise ValueError('One size cannot suit every join of a model. Pass size="min" or "max".')
-    settings = Settings(options, parsed.dims, set())
+    settings = Settings(options, parsed.dims, set(), fast_resize)
     # Every module enters the mode itself, since checkpointing calls it again during backward.
-    classes = [(module, _patched_class(module)) for module in model.modules()]
+    classes = [(module, _patched_class(module, fast_resize)) for module in model.modules()]
     for module, patched in classes:
         if patched is not None:
             module.__class__ = patched
@@ -81,7 +87,7 @@ def _check_module(function: str, model: Any) -> None:
         raise TypeError(f"{function}() takes a torch.nn.Module, not a {type(model).__name__}.")
 
 
-def _patched_class(module: nn.Module) -> type | None:
+def _patched_class(module: nn.Module, fast_resize: bool) -> type | None:
     """None for torch's own layers, which join nothing that could need mending."""
     original = type(module)
     if hasattr(original, _ORIGINAL):
@@ -94,6 +100,8 @@ def _patched_class(module: nn.Module) -> type | None:
     for method in ("forward", "__call__"):
         if not (getattr(getattr(original, method), "__module__", None) or "").startswith("torch."):
             return _subclass(original, method)
+    if fast_resize and isinstance(module, nn.Upsample):
+        return _subclass(original, "forward")
     return _subclass(original, "suspend") if isinstance(module, _FUSED) else None
 
 

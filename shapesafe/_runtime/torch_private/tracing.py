@@ -32,6 +32,11 @@ def is_tracing() -> bool:
     )
 
 
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode autograd is at work."""
+    return functorch_is_active() or forward_ad._current_level >= 0
+
+
 def without_transforms(x: Tensor) -> Tensor:
     """The tensor that torch.func's wrappers hide. It has an axis more for each vmap."""
     while _is_wrapped(x):

@@ -1,0 +1,83 @@
+// The resize kernel's plan, and the weights that the CPU and CUDA share.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "runtime/floats.h"
+
+namespace shapesafe::resize {
+
+// As `Axis` in shapesafe/_kernels/resize/plan.py. Strides count elements.
+struct Axis {
+  int64_t size, source_size, source_stride, out_stride;
+
+  bool changes() const { return size != source_size; }
+};
+
+// As `Plan` there.
+struct Plan {
+  Number number;
+  bool transposed, align_corners;
+  std::vector<Axis> batch;
+  std::array<Axis, 3> resized;  // Outermost first. Those that are not needed have one element.
+  Axis lanes;
+};
+
+// Elements [first, end) of an axis.
+template <typename Index>
+struct Span {
+  Index first, end;
+
+  SHAPESAFE_HD Index size() const { return end - first; }
+};
+
+// Interpolation of `inputs` values to `outputs`. A position among the inputs is a whole number of
+// `unit`s for each element, so the weights are exact at any size.
+template <typename Index>
+struct Map {
+  Index step, origin, unit, inputs, outputs;
+
+  // `Index` must hold 2 * (inputs + 1) * (outputs + 1).
+  static Map of(const Plan& plan, const Axis& axis) {
+    const int64_t n = plan.transposed ? axis.size : axis.source_size;
+    const int64_t m = plan.transposed ? axis.source_size : axis.size;
+    const int64_t step = plan.align_corners ? larger<int64_t>(n - 1, 1) : 2 * n;
+    const int64_t origin = plan.align_corners ? 0 : n - m;
+    const int64_t unit = plan.align_corners ? larger<int64_t>(m - 1, 1) : 2 * m;
+    return {static_cast<Index>(step), static_cast<Index>(origin), static_cast<Index>(unit),
+            static_cast<Index>(n), static_cast<Index>(m)};
+  }
+
+  SHAPESAFE_HD Index position(Index output) const {
+    return smaller(larger(output * step + origin, Index{0}), (inputs - 1) * unit);
+  }
+
+  // What an input gives to an output, in units. It is positive for the pairs in the spans below.
+  SHAPESAFE_HD Index share(Index output, Index input) const {
+    const Index distance = position(output) - input * unit;
+    return unit - (distance < 0 ? -distance : distance);
+  }
+
+  SHAPESAFE_HD Span<Index> inputs_of(Index output) const {
+    const Index at = position(output), first = at / unit;
+    return {first, first + 1 + (first * unit != at)};
+  }
+
+  // It may be empty, where the interpolation shrinks.
+  SHAPESAFE_HD Span<Index> outputs_of(Index input) const {
+    return {input == 0 ? 0 : count_below((input - 1) * unit + 1),
+            input == inputs - 1 ? outputs : count_below((input + 1) * unit)};
+  }
+
+ private:
+  // How many outputs lie before a position.
+  SHAPESAFE_HD Index count_below(Index at) const {
+    return smaller(ceil_div(larger(at - origin, Index{0}), step), outputs);
+  }
+};
+
+void run_cpu(const Plan& plan, void* out, const void* source, int threads);
+void run_cuda(const Plan& plan, void* out, const void* source, uintptr_t stream);
+
+}  // namespace shapesafe::resize
