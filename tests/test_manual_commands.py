@@ -78,7 +78,8 @@ def test_it_runs(line):
 
 
 def shapesafe(arguments):
-    assert main(arguments) == 0
+    with pytest.raises(SystemExit, match=r"^0$"):
+        raise SystemExit(main(arguments))
 
 
 def python(arguments):

@@ -109,6 +109,8 @@ def test_private_torch_names_still_exist():
         names |= private_names(module) | {f"torch.{path}" for path in looked_up}
     assert len(names) > 10
     for name in names:
+        if "_is_exporting" in name and torch.__version__ < "2.11":
+            continue
         if "_cuda_" not in name or torch.version.cuda:  # A CPU build of torch has no such names.
             eval(name, {"torch": torch})
 

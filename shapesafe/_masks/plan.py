@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._kernels.span import SPAN, reference
 from .._kernels.span.plan import Pattern, Plan, Rows, Values
+from .._runtime.compiling import graph_keeps_kernel
 from .._runtime.launch import launch
 from .._runtime.tensors import new_output
 
@@ -40,10 +41,7 @@ def build_dense(
     stride = _aligned_width(keys, values.dtype) if padded and for_kernel else keys
     plan = Plan(batch, heads, queries, keys, stride, pattern, values)
     if not for_kernel or 0 in shape:
-        if for_kernel:
-            reference.assert_rows_fit(rows, keys, device)
-        mask = reference.dense(plan, rows, device)
-        return mask.expand(batch, heads, queries, keys).contiguous().view(shape)
+        return _build_traced(plan, spans).view(shape)
     plane = queries * stride
     strides = (plane, plane, stride, 1)[-len(shape) :]
     out = new_output(
@@ -51,6 +49,21 @@ def build_dense(
     )
     launch(SPAN, device, plan, rows, out)
     return out if stride == keys else out[..., :keys]
+
+
+def _build_traced(plan: Plan, spans: Spans) -> Tensor:
+    batch, heads, queries, keys, _, _, values = plan
+    if spans.for_kernel:  # The mask is empty, so no kernel will check the rows.
+        reference.assert_rows_fit(spans.rows, keys, spans.device)
+    tensors = [x for x in spans.rows if isinstance(x, Tensor)]
+    if tensors and graph_keeps_kernel(
+        tensors, batch * heads * queries * keys * values.dtype.itemsize
+    ):
+        from . import compiled
+
+        return compiled.record(plan, spans.rows)
+    mask = reference.dense(plan, spans.rows, spans.device)
+    return mask.expand(batch, heads, queries, keys).contiguous()
 
 
 def _aligned_width(keys: int, dtype: torch.dtype) -> int:

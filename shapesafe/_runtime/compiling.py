@@ -9,10 +9,7 @@ from torch import Tensor
 from . import extension
 from .symbolic import known
 from .tensors import KERNEL_TYPES
-from .torch_private.tracing import is_transforming
-
-# Torch 2.6 cannot tell compiling from exporting.
-_is_exporting = getattr(torch.compiler, "is_exporting", None)
+from .torch_private.tracing import is_transforming, may_be_exporting
 
 # Below this, calling an operator costs more than the kernel gains on what Inductor would fuse.
 _LEAST_BYTES = 256 << 10
@@ -22,8 +19,7 @@ def graph_keeps_kernel(tensors: Sequence[Tensor], output_bytes: Any) -> bool:
     """Exported graphs stay plain PyTorch. On a GPU, Inductor's own fused kernels are left to it."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and _is_exporting is not None
-        and not _is_exporting()
+        and not may_be_exporting()
         and extension.module is not None
         and not is_transforming()
         and not known(output_bytes < _LEAST_BYTES)

@@ -12,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.flop_counter import FlopCounterMode
 
 from shapesafe import Packing, attention_mask, conv_lengths, document_mask, length_mask
+from shapesafe._runtime.kernel import launches
+from tests.support.compiling import needs_operators
 from tests.support.tensors import assert_identical
 
 WIDTHS = (5, 6, 9, 12)
@@ -276,3 +278,21 @@ def test_a_mask_keeps_its_lengths_under_a_mode_or_a_transform():
         assert mask.position_ids(1).tolist() == [[1, 2, 1], [1, 1, 1]]
     gradient = torch.func.grad(lambda x: (x * ~mask.key_padding()).sum())(torch.ones(2, 3))
     assert gradient.tolist() == expected
+
+
+@needs_operators
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_large_compiled_mask_keeps_the_kernel(dynamic):
+    def masks(lengths, like):
+        mask = attention_mask(lengths, like=like, start=lengths // 4, window=(9, None))
+        documents = document_mask(torch.stack([lengths, lengths // 4], 1), like=like, causal=True)
+        return mask.sdpa(), mask.additive(torch.bfloat16), documents.mha(2)
+
+    torch.compiler.reset()
+    compiled = torch.compile(masks, dynamic=dynamic, fullgraph=True, backend="aot_eager")
+    inputs, before = (torch.tensor([300, 0, 17]), torch.empty(3, 400)), launches("span")["cpu"]
+    results = compiled(*inputs)
+    assert launches("span")["cpu"] == before + 3
+    torch.testing.assert_close(results, masks(*inputs), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        compiled(torch.tensor([400, 0, 17]), inputs[1])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-# Earlier versions tell Dynamo that it is always exporting, or cannot tell it at all.
 needs_operators = pytest.mark.skipif(
-    torch.__version__ < "2.10", reason="this torch cannot tell compiling from exporting"
+    torch.__version__ < "2.11", reason="this torch cannot tell compiling from exporting"
 )

@@ -18,6 +18,7 @@ is_zero_tensor = private("Tensor._is_zerotensor")
 _has_dispatch_key = private("_C._dispatch_tls_is_dispatch_key_included")
 _is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor")
 _unwrapped = private("_C._functorch.get_unwrapped")
+_KNOWS_EXPORTS = torch.__version__ >= "2.11" and hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_tracing() -> bool:
@@ -35,6 +36,11 @@ def is_tracing() -> bool:
 def is_transforming() -> bool:
     """Whether torch.func or forward-mode autograd is at work."""
     return functorch_is_active() or forward_ad._current_level >= 0
+
+
+def may_be_exporting() -> bool:
+    """In the Dynamo of torch 2.11, the public `is_exporting()` is always True."""
+    return not _KNOWS_EXPORTS or torch.compiler._is_exporting_flag
 
 
 def without_transforms(x: Tensor) -> Tensor:
