@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.align.plan import PASSED_OVER, Change, Plan
+from .._kernels.align.plan import Change, Plan, is_passed_over
 from .._runtime.backends import forced_backend
 from .._runtime.compiling import graph_keeps_kernel
 from .._runtime.symbolic import changed_axes
@@ -55,7 +55,7 @@ def _run_change(change: Change, tensors: Sequence[Tensor]) -> Tensor:
 def _suits_operator(change: Change, tensors: Sequence[Tensor]) -> bool:
     """The operator neither broadcasts nor passes over an operand."""
     if not torch.compiler.is_dynamo_compiling() or any(
-        shape is PASSED_OVER for shape in change.aligned
+        is_passed_over(change.dim, shape) for shape in change.aligned
     ):
         return False
     if change.op == "add" and (change.rule.mode == "linear" or changed_axes(*change.aligned)):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from .._kernels.align.plan import Change, Plan, Rule, front_of
+from .._kernels.align.plan import Change, Plan, Rule, front_of, is_passed_over
 from .._runtime.symbolic import changed_axes, known
 from .._runtime.tensors import Shape
 
@@ -25,7 +25,7 @@ def gradients_of(
     parts: Sequence[Tensor] = [gradient] * len(shapes)
     if dim is not None:
         parts = gradient.split_with_sizes(
-            [x[dim] if len(x) > 1 or dim == 0 else 0 for x in change.aligned], dim
+            [0 if is_passed_over(dim, x) else x[dim] for x in change.aligned], dim
         )
     return [
         _undo(part, aligned, shape, rule, run) if need else None

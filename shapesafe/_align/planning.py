@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.align.plan import PASSED_OVER, Change, Plan, Rule, lay_out
+from .._kernels.align.plan import PASSED_OVER, Change, Plan, Rule, is_passed_over, lay_out
 from .._kernels.resize.plan import MOST_AXES
 from .._runtime import extension
 from .._runtime.fills import fill_for
@@ -145,7 +145,7 @@ def _change(
     rule = _rule_for(rule, dtype)
     changes = False
     for i, (old, new, own) in enumerate(zip(shapes, aligned, dtypes, strict=True)):
-        if new is PASSED_OVER:
+        if is_passed_over(dim, new):
             continue
         # jit.trace gives sizes as tensors, and no later look at them could tell which are kept.
         pairs = zip(old, new, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._kernels.align.plan import PASSED_OVER, Change
+from .._kernels.align.plan import Change, is_passed_over
 from .._kernels.align.remap import concatenate, fold, remap
 from .._kernels.resize.reference import resized, transposed
 from .._runtime.symbolic import changed_axes
@@ -20,7 +20,7 @@ def run(change: Change, tensors: Sequence[Tensor]) -> Tensor:
         return transposed(tensors[0], change.aligned[0], rule.align_corners).to(change.dtype)
     parts = []
     for x, shape in zip(tensors, change.aligned, strict=True):
-        if shape is not PASSED_OVER and changed_axes(x.shape, shape):
+        if not is_passed_over(change.dim, shape) and changed_axes(x.shape, shape):
             if x.layout != torch.strided or x.is_quantized:
                 raise refusals.not_dense(tuple(x.shape))
             if rule.mode == "linear":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._runtime.fills import Number, element_bytes
-from ..._runtime.symbolic import larger
+from ..._runtime.symbolic import known, larger
 from ..._runtime.tensors import Description, Shape
 
 # The shape of an operand that torch.cat passes over, whatever the others' rank.
@@ -65,13 +65,19 @@ class Plan(NamedTuple):
 
 def lay_out(change: Change, operands: tuple[Description, ...]) -> Plan:
     """The output is dense, and channels-last where torch's would be."""
-    shape = list(next(x for x in change.aligned if change.dim is None or x != PASSED_OVER))
+    shape = list(next(x for x in change.aligned if not is_passed_over(change.dim, x)))
     if change.dim is not None:
-        shape[change.dim] = sum(x[change.dim] for x in change.aligned if x != PASSED_OVER)
+        shape[change.dim] = sum(
+            x[change.dim] for x in change.aligned if not is_passed_over(change.dim, x)
+        )
     deciding = operands[:1] if change.op == "add" else operands
     channels_last = all(is_channels_last(*operand[:2]) for operand in deciding)
     strides = _dense_strides(shape, memory_order(len(shape), channels_last))
     return Plan(*change, operands[0][3], operands, tuple(shape), strides, {})
+
+
+def is_passed_over(dim: int | None, aligned: Shape) -> bool:
+    return dim is not None and len(aligned) == 1 and known(aligned[0] == 0)
 
 
 def front_of(anchor: str, gap: Any) -> Any:
