@@ -113,7 +113,7 @@ def _changes(
     else:
         places = [i for i, shape in enumerate(shapes) if len(shape) != 1 or not is_zero(shape[0])]
         given = tuple([shapes[i] for i in places])
-        if not given or not -len(given[0]) <= dim < len(given[0]) or 0 in map(len, given):
+        if not given or not -len(given[0]) <= dim < len(given[0]) or 0 in [len(x) for x in given]:
             return (None,)  # torch.cat has its own errors for these.
         dim %= len(given[0])
         aligned = [PASSED_OVER] * len(shapes)

@@ -104,6 +104,8 @@ def export(example):
 
 
 def onnx(example):
+    if torch.__version__ < "2.7":
+        pytest.skip("this torch cannot put its own F.interpolate in ONNX with dynamic sizes")
     onnxruntime = pytest.importorskip("onnxruntime")
     model = torch.onnx.export(export(example), dynamo=True).model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
