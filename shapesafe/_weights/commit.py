@@ -12,12 +12,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from . import torch_private
+from .._runtime.torch_private.dispatch import no_subclass_function
+from .._runtime.torch_private.dtensor import shard_state, with_local_shard
+from .._runtime.torch_private.modules import load_result, post_load_hooks
+from .._runtime.torch_private.tensor_objects import (
+    PARAMETER_FLAG,
+    can_share_data,
+    identity_of,
+    is_wrapper,
+    reattach_gradient_hooks,
+    swap_impl,
+)
 from .deferred import original_class
 from .inventory import ATTRIBUTE, ITEM, VIEW, Modules, Place, Slot
 from .shadow import is_fsdp_hook, table_for
 from .staging import view_of
-from .torch_private import is_wrapper
 
 _ABSENT = object()
 
@@ -39,34 +48,34 @@ class _Swap:
     def __init__(self, tensor: Tensor, value: Tensor, is_sharded: bool) -> None:
         self.tensor = tensor
         self.kind = type(tensor)
-        self.old = torch_private.identity_of(tensor)
+        self.old = identity_of(tensor)
         self.carrier = value.detach()
         self.shard = None
         if is_sharded:
-            self.carrier = torch_private.with_local_shard(tensor, self.carrier)
-            self.shard = torch_private.shard_state(tensor), torch_private.shard_state(self.carrier)
+            self.carrier = with_local_shard(tensor, self.carrier)
+            self.shard = shard_state(tensor), shard_state(self.carrier)
         if tensor.requires_grad:
             self.carrier.requires_grad_()
 
     def do(self) -> None:
         tensor = self.tensor
-        torch_private.swap_impl(tensor, self.carrier)
-        torch_private.reattach_gradient_hooks(tensor)
+        swap_impl(tensor, self.carrier)
+        reattach_gradient_hooks(tensor)
         kind = original_class(tensor)
         if kind is not self.kind:
             tensor.__class__ = kind
             if kind is nn.Parameter:
-                vars(tensor).pop(torch_private.PARAMETER_FLAG, None)
+                vars(tensor).pop(PARAMETER_FLAG, None)
         if self.shard is not None:
             self._set(self.shard[1])
 
     def undo(self) -> None:
         tensor = self.tensor
-        if torch_private.identity_of(tensor) != self.old:
-            torch_private.swap_impl(tensor, self.carrier)
+        if identity_of(tensor) != self.old:
+            swap_impl(tensor, self.carrier)
         if type(tensor) is not self.kind:
             if type(tensor) is nn.Parameter:
-                setattr(tensor, torch_private.PARAMETER_FLAG, True)
+                setattr(tensor, PARAMETER_FLAG, True)
             tensor.__class__ = self.kind
         if self.shard is not None:
             self._set(self.shard[0])
@@ -126,7 +135,7 @@ class Commit:
         self.changes: list[Change] = []
         self.rebinds: list[Change] = []
         self.has_begun = False
-        with torch_private.no_subclass_function():
+        with no_subclass_function():
             for slot in slots:
                 if slot in values:
                     self._prepare(slot, values[slot])
@@ -140,7 +149,7 @@ class Commit:
         self.fsdp_hooks = [
             (hook, module)
             for _, module in (modules if is_sharded else ())
-            for hook in torch_private.post_load_hooks(module).values()
+            for hook in post_load_hooks(module).values()
             if is_fsdp_hook(hook)
         ]
 
@@ -156,7 +165,7 @@ class Commit:
             elif id(tensor) not in done:
                 done.add(id(tensor))
                 is_plain = not (tensor.is_meta or slot.is_sharded)
-                if is_plain and torch_private.can_share_data(tensor, value):
+                if is_plain and can_share_data(tensor, value):
                     self.changes.append(_SetData(tensor, value))
                 else:
                     self.changes.append(_Swap(tensor, value, slot.is_sharded))
@@ -178,7 +187,7 @@ class Commit:
 
     def do(self) -> None:
         self.has_begun = True
-        with torch_private.no_subclass_function():
+        with no_subclass_function():
             for change in self.changes:
                 change.do()
         self._tell_fsdp()
@@ -189,7 +198,7 @@ class Commit:
         """Does not stop for another Ctrl-C."""
         while self.has_begun:
             try:
-                with torch_private.no_subclass_function():
+                with no_subclass_function():
                     while self.changes:
                         self.changes[-1].undo()
                         self.changes.pop()
@@ -201,7 +210,7 @@ class Commit:
     def _tell_fsdp(self) -> None:
         """FSDP keeps a padded view of each shard, which these hooks of its own renew."""
         for hook, module in self.fsdp_hooks:
-            hook(module, torch_private.load_result([]))
+            hook(module, load_result([]))
 
 
 def _always(value: Any) -> Callable[[], Any]:

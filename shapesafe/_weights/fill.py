@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import torch_private
+from .._runtime.torch_private.dispatch import no_subclass_function
 from .checkpoint import open_checkpoint
 from .checkpoint.text import some
 from .commit import Commit
@@ -75,7 +75,7 @@ def _prepare(
     modules: Modules, source: Any, options: Options, peers: Peers, report: Report, dry_run: bool
 ) -> Commit | None:
     """All that can be done without touching the model. The files are closed when it returns."""
-    with torch_private.no_subclass_function():
+    with no_subclass_function():
         slots, outsiders = take_inventory(modules)
     if outsiders:
         report._notes.append(

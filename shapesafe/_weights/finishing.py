@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from . import stream, torch_private
+from .._runtime.torch_private.dispatch import no_subclass_function
+from .._runtime.torch_private.dtensor import local_shard, with_local_shard
+from .._runtime.torch_private.modules import (
+    load_result,
+    post_load_hooks,
+    pre_forward_hooks,
+    pruned_name,
+)
+from . import stream
 from .checkpoint.text import some
 from .deferred import replay
 from .errors import MaterializeError
@@ -23,13 +31,10 @@ from .shadow import Shadow, blamed_on, is_fsdp_hook
 def recomputed_by(place: Place) -> Callable[[nn.Module], Tensor] | None:
     """For the `weight` that old weight norm and pruning compute before each pass: how they do."""
     if place.kind == ATTRIBUTE:
-        for hook in torch_private.pre_forward_hooks(place.module).values():
+        for hook in pre_forward_hooks(place.module).values():
             if isinstance(hook, WeightNorm) and hook.name == place.leaf:
                 return hook.compute_weight
-            if (
-                isinstance(hook, BasePruningMethod)
-                and torch_private.pruned_name(hook) == place.leaf
-            ):
+            if isinstance(hook, BasePruningMethod) and pruned_name(hook) == place.leaf:
                 return hook.apply_mask
     return None
 
@@ -64,7 +69,7 @@ def finish(
         (prefix, module, hook)
         for prefix, module in modules
         if unused is not None
-        for hook in torch_private.post_load_hooks(module).values()
+        for hook in post_load_hooks(module).values()
         if not is_fsdp_hook(hook)
     ]
     if not (derived or hooked or extra_state):
@@ -79,7 +84,7 @@ def finish(
         value = values[slot].detach() if slot in values else slot.tensor.detach()
         value = value.clone() if slot not in values or slot.origin == KEPT else value
         if slot.is_sharded and slot in values:
-            return torch_private.with_local_shard(slot.tensor, value)
+            return with_local_shard(slot.tensor, value)
         return value
 
     shadow = Shadow(stand_in)
@@ -91,8 +96,8 @@ def finish(
     # Children first, as in `load_state_dict`.
     for prefix, module, hook in sorted(hooked, key=lambda item: -item[0].count(".")):
         with blamed_on(prefix, module, "A post-load hook"):
-            shadow.hook(hook)(shadow.of(module), torch_private.load_result(list(unused or ())))
-    with torch_private.no_subclass_function():
+            shadow.hook(hook)(shadow.of(module), load_result(list(unused or ())))
+    with no_subclass_function():
         for slot in slots:
             now = shadow.at(slot.places[0])
             if now is not None and slot.origin != DERIVED:
@@ -110,7 +115,7 @@ def _adopt(slot: Slot, now: Tensor, values: dict[Slot, Tensor]) -> None:
         raise MaterializeError(f"A load hook put '{slot.name}' back on the meta device.")
     old = slot.tensor
     if slot.is_sharded:
-        now, old = torch_private.local_shard(now), torch_private.local_shard(old)
+        now, old = local_shard(now), local_shard(old)
     if slot in values or now.layout is not torch.strided or not torch.equal(now, old):
         values[slot] = now.detach()
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import torch_private
+from .._runtime.torch_private.dispatch import no_torch_function
 from .deferred import Ref, blank, is_defined, recording, ref_of
 from .deferred.operators import constant
 from .inventory import Modules, Slot
@@ -97,7 +97,7 @@ def values_from(
                 getattr(copy, name)(*arguments)
 
     values = {}
-    with torch_private.no_torch_function():
+    with no_torch_function():
         for slot in slots:
             for tensor in map(shadow.at, slot.places):
                 if tensor is None:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import torch_private
+from .._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES, tables_of, unsaved_buffers
+from .._runtime.torch_private.tensor_objects import identity_of, is_wrapper
 from .deferred.history import is_dense
 from .errors import MaterializeError
 from .holdings import SCALARS, Holdings
-from .torch_private import is_wrapper
 
 if TYPE_CHECKING:
     from .matching import Source
@@ -92,7 +92,7 @@ def named_modules(model: nn.Module) -> Modules:
 
     def visit(prefix: str, module: nn.Module) -> None:
         found.append((prefix, module))
-        children = torch_private.tables_of(module)[2]
+        children = tables_of(module)[2]
         if len(children):
             ancestors.add(id(module))
             for name, child in children.items():
@@ -135,7 +135,7 @@ def take_inventory(modules: Modules) -> tuple[list[Slot], list[str]]:
             )
         slot = fresh = Slot(place, isinstance(tensor, dtensor))
         if tensor.layout is torch.strided and not is_wrapper(tensor):
-            storage = torch_private.identity_of(tensor.untyped_storage())
+            storage = identity_of(tensor.untyped_storage())
             first = by_storage.setdefault(storage, fresh)
             if first is not fresh:
                 views = shared.setdefault(storage, {layout_of(first.tensor): first})
@@ -163,7 +163,7 @@ def _left_on_meta(held: Modules, modules: Modules, filled: dict[int, Slot]) -> l
 
 def _own_tensors(model: nn.Module) -> Iterator[Tensor]:
     for _, module in named_modules(model):
-        for table in torch_private.tables_of(module)[:2]:
+        for table in tables_of(module)[:2]:
             yield from (tensor for tensor in table.values() if tensor is not None)
 
 
@@ -193,22 +193,22 @@ def _places(modules: Modules, held: Modules) -> Iterator[Place]:
     items: list[Place] = []
     holdings = Holdings()
     for prefix, module in modules:
-        parameters, buffers, _ = torch_private.tables_of(module)
+        parameters, buffers, _ = tables_of(module)
         for leaf, tensor in parameters.items():
             if tensor is not None:
                 yield Place(prefix + leaf, module, leaf, PARAMETER, tensor)
         for leaf, tensor in buffers.items():
             if tensor is not None:
-                kind = UNSAVED_BUFFER if leaf in torch_private.unsaved_buffers(module) else BUFFER
+                kind = UNSAVED_BUFFER if leaf in unsaved_buffers(module) else BUFFER
                 yield Place(prefix + leaf, module, leaf, kind, tensor)
         for leaf, value in vars(module).items():
-            if leaf in torch_private.MODULE_FIELDS or type(value) in SCALARS:
+            if leaf in MODULE_FIELDS or type(value) in SCALARS:
                 continue
             if isinstance(value, Tensor):
                 yield Place(prefix + leaf, module, leaf, ATTRIBUTE, value)
             elif isinstance(value, nn.Module):
                 held.append((prefix + leaf, value))
-            elif leaf not in torch_private.RNN_CACHES:
+            elif leaf not in RNN_CACHES:
                 for path, item in holdings.under(value):
                     if isinstance(item, Tensor):
                         items.append(Place(prefix + leaf + path, module, leaf, ITEM, item))

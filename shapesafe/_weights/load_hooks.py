@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import stream, torch_private
+from .._runtime.torch_private.dispatch import no_torch_function
+from .._runtime.torch_private.modules import (
+    load_own_state,
+    overrides_loading,
+    pre_load_hooks,
+    tables_of,
+    unsaved_buffers,
+)
+from . import stream
 from .checkpoint import Entry
 from .deferred import Ref, is_defined, produced_by, recording, ref_of, steps_of
 from .deferred.history import record_of
@@ -39,12 +47,11 @@ def run_load_hooks(
     modules: Modules, keys: Keys, seeds: torch.Generator
 ) -> list[tuple[nn.Module, str, Any]]:
     """Let the hooks rewrite `keys.state`. Gives the attributes that they set on their modules."""
-    overriding = {k for k in {type(m) for _, m in modules} if torch_private.overrides_loading(k)}
+    overriding = {k for k in {type(m) for _, m in modules} if overrides_loading(k)}
     hooked = {
         prefix
         for prefix, module in modules
-        if type(module) in overriding
-        or not all(map(is_fsdp_hook, torch_private.pre_load_hooks(module).values()))
+        if type(module) in overriding or not all(map(is_fsdp_hook, pre_load_hooks(module).values()))
     }
     if not hooked:
         return []
@@ -77,7 +84,7 @@ class _Run:
         for key, value in state.items():
             if key.startswith(prefix):
                 groups[key[len(prefix) :].partition(".")[0]][key] = value
-        for name, child in torch_private.tables_of(module)[2].items():
+        for name, child in tables_of(module)[2].items():
             if f"{prefix}{name}." in self.on_the_way:
                 groups[name] = self.descend(f"{prefix}{name}.", child, groups[name])
         return {key: value for group in groups.values() for key, value in group.items()}
@@ -88,18 +95,18 @@ class _Run:
                 read = _Read(value)
                 state[key] = produced_by(read, value.entry.shape, read.dtype)
         copy = self.shadow.of(module)
-        hooks = torch_private.pre_load_hooks(module).values()
+        hooks = pre_load_hooks(module).values()
         bound = [self.shadow.hook(hook) for hook in hooks if not is_fsdp_hook(hook)]
-        torch_private.pre_load_hooks(copy).clear()
+        pre_load_hooks(copy).clear()
         before = {leaf: _moment(tensor) for leaf, tensor in _saved_tensors(copy).items()}
         metadata = self.keys.metadata(prefix)
         errors: list[str] = []
         with blamed_on(prefix, module, "A load hook"), recording(self.seeds, watched=False):
-            if torch_private.overrides_loading(type(module)):
-                torch_private.pre_load_hooks(copy).update(enumerate(bound))
+            if overrides_loading(type(module)):
+                pre_load_hooks(copy).update(enumerate(bound))
                 # Extra state is set later, from real values.
                 vars(copy)["set_extra_state"] = lambda state: None
-                errors = torch_private.load_own_state(copy, state, prefix, metadata)
+                errors = load_own_state(copy, state, prefix, metadata)
                 del vars(copy)["set_extra_state"]
             else:
                 for hook in bound:
@@ -121,8 +128,8 @@ class _Run:
 
 
 def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
-    parameters, buffers, _ = torch_private.tables_of(module)
-    unsaved = torch_private.unsaved_buffers(module)
+    parameters, buffers, _ = tables_of(module)
+    unsaved = unsaved_buffers(module)
     pairs = (*parameters.items(), *buffers.items())
     return {leaf: t for leaf, t in pairs if t is not None and leaf not in unsaved}
 
@@ -149,7 +156,7 @@ def _copied_into(tensor: Tensor) -> Any:
 
 
 def _source_of(tensor: Tensor) -> Source | None:
-    with torch_private.no_torch_function():
+    with no_torch_function():
         return _source_at(ref_of(tensor)) if tensor.is_meta else Source((), Entry.of(tensor))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import torch_private
+from .._runtime.torch_private.modules import tables_of
 from .errors import MaterializeError
 from .inventory import Modules, sharded_class
 
@@ -28,7 +28,7 @@ class Peers:
         meshes = {
             id(tensor.device_mesh): tensor.device_mesh
             for _, module in modules
-            for table in torch_private.tables_of(module)[:2]
+            for table in tables_of(module)[:2]
             for tensor in table.values()
             if isinstance(tensor, kind)
         }

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import refusals, torch_private
+from .._runtime.torch_private.dispatch import no_torch_function
+from .._runtime.torch_private.modules import is_counter
+from .._runtime.torch_private.tensor_objects import is_wrapper
+from . import refusals
 from .checkpoint import Checkpoint, scale_layout
 from .checkpoint.text import some
 from .deferred import Ref, has_record, is_defined, ref_of
@@ -24,7 +27,6 @@ from .options import Options
 from .report import Report, components
 from .sharding import recorded_shard
 from .spellings import unwrapped
-from .torch_private import is_wrapper
 
 
 class Plan:
@@ -140,7 +142,7 @@ class Plan:
                 self.problems.setdefault(slot, reason)
 
     def _recorded(self, slot: Slot) -> Ref | None:
-        with torch_private.no_torch_function():
+        with no_torch_function():
             if slot.is_sharded:
                 return recorded_shard(slot)
             tensor = slot.tensor
@@ -207,7 +209,7 @@ def _keys_of(value: Any) -> tuple[str, ...]:
 
 
 def _is_counter(slot: Slot) -> bool:
-    return torch_private.is_counter(slot.places[0].module, slot.places[0].leaf)
+    return is_counter(slot.places[0].module, slot.places[0].leaf)
 
 
 def _changes_kind(slot: Slot, dtype: torch.dtype) -> bool:

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import torch_private
+from .._runtime.torch_private.dispatch import no_torch_function
+from .._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES, tables_of
+from .._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, make_subclass
 from .deferred import blank, copy_of, has_record, original_class, produced_by
 from .errors import MaterializeError
 from .inventory import BUFFER, ITEM, PARAMETER, UNSAVED_BUFFER, Place
-from .torch_private import is_wrapper
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 # transformers' initialisers skip a tensor that has this attribute.
-_STALE_MARKS = ("_is_hf_initialized", torch_private.PARAMETER_FLAG)
+_STALE_MARKS = ("_is_hf_initialized", PARAMETER_FLAG)
 
 
 class Shadow:
@@ -67,14 +68,14 @@ class Shadow:
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if self._keep_ties and id(tensor) in self.stand_ins:
             return self.stand_ins[id(tensor)]
-        with torch_private.no_torch_function():
+        with no_torch_function():
             made = self._make(tensor)
             if isinstance(tensor, nn.Parameter):
                 if is_wrapper(made) or is_wrapper(tensor):
                     made = nn.Parameter(made, tensor.requires_grad)
                 else:
                     kind = original_class(tensor)
-                    made = torch_private.make_subclass(kind, made, tensor.requires_grad)
+                    made = make_subclass(kind, made, tensor.requires_grad)
         vars(made).update((k, v) for k, v in vars(tensor).items() if k not in _STALE_MARKS)
         self.stand_ins[id(tensor)] = self._made[id(made)] = made
         return made
@@ -91,7 +92,7 @@ class Shadow:
         if place.kind == ITEM or id(place.module) not in self._copies:
             return None
         copy = self.of(place.module)
-        parameters, buffers, _ = torch_private.tables_of(copy)
+        parameters, buffers, _ = tables_of(copy)
         for table in (parameters, buffers, vars(copy)):
             if place.leaf in table:
                 value = table[place.leaf]
@@ -103,7 +104,7 @@ class Shadow:
         for module, copy in self._copies.values():
             old = vars(module)
             for name, value in vars(copy).items():
-                if name in torch_private.MODULE_FIELDS or name in torch_private.RNN_CACHES:
+                if name in MODULE_FIELDS or name in RNN_CACHES:
                     continue
                 if name in old and _is_same(value, old[name]):
                     continue
@@ -144,7 +145,7 @@ def stand_in_with_value(tensor: Tensor) -> Tensor:
 
 def table_for(place: Place) -> Any:
     """The dict of the module's in which `place.leaf` is a key."""
-    parameters, buffers, _ = torch_private.tables_of(place.module)
+    parameters, buffers, _ = tables_of(place.module)
     if place.kind == PARAMETER:
         return parameters
     return buffers if place.kind in (BUFFER, UNSAVED_BUFFER) else vars(place.module)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.torch_private.dtensor import local_shard
 from .._runtime.torch_private.tracing import version_of
-from . import torch_private
 from .deferred import Ref, has_record, ref_of, steps_of
 from .deferred.shard import DeferredShard, drawn_in_parts
 from .errors import MaterializeError
@@ -32,7 +32,7 @@ def region_of(slot: Slot) -> Region | None:
     if not slot.is_sharded:
         return None
     tensor: Any = slot.tensor
-    mesh, local = tensor.device_mesh, torch_private.local_shard(tensor)
+    mesh, local = tensor.device_mesh, local_shard(tensor)
     coordinate = mesh.get_coordinate()
     cuts = [(p, at) for at, p in enumerate(tensor.placements) if not p.is_replicate()]
     # A strided shard is FSDP's cut of what tensor parallelism had cut already.
@@ -68,7 +68,7 @@ def cut(value: Tensor, region: Region) -> Tensor:
 
 def recorded_shard(slot: Slot) -> Ref | None:
     """How this rank's shard is made: `fully_shard`'s slicing was recorded with the rest."""
-    local = torch_private.local_shard(slot.tensor)
+    local = local_shard(slot.tensor)
     if not has_record(local):
         return None
     ref = ref_of(local)

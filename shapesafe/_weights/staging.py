@@ -7,7 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from . import stream, torch_private
+from .._runtime.torch_private.dispatch import no_subclass_function
+from .._runtime.torch_private.dtensor import local_shard
+from .._runtime.torch_private.tensor_objects import is_wrapper
+from . import stream
 from .checkpoint import Entry
 from .checkpoint.text import printable
 from .deferred import Ref, have_same_bits, replay
@@ -17,7 +20,6 @@ from .inventory import INITIALIZED, KEPT, LOADED, VIEW, Slot
 from .matching import Source
 from .options import Options
 from .sharding import cut, region_of
-from .torch_private import is_wrapper
 
 
 def stage(slots: list[Slot], options: Options, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
@@ -45,7 +47,7 @@ def stage(slots: list[Slot], options: Options, seeds: Mapping[int, int]) -> dict
                 strict=True,
             )
         )
-    with torch_private.no_subclass_function():
+    with no_subclass_function():
         for slot, value in values.items():
             if slot.origin != KEPT and value.stride() != _strides_of(slot):
                 values[slot] = _laid_out_as(slot, value)
@@ -127,9 +129,9 @@ def _converted(slot: Slot, value: Tensor, options: Options) -> Tensor:
 
 def _kept(slot: Slot, options: Options) -> Tensor | None:
     """None if the slot needs no change at all."""
-    old = torch_private.local_shard(slot.tensor) if slot.is_sharded else slot.tensor
+    old = local_shard(slot.tensor) if slot.is_sharded else slot.tensor
     is_in_place = old.device == options.device and old.dtype == slot.new_dtype
-    with torch_private.no_subclass_function():
+    with no_subclass_function():
         if is_in_place and not any(place.tensor.is_meta for place in slot.places):
             return None
         return _laid_out_as(slot, _converted(slot, old.detach(), options))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import torch_private
+from .._runtime.torch_private.dispatch import no_torch_function
+from .._runtime.torch_private.tensor_objects import identity_of
 from .errors import MaterializeError
 from .inventory import Modules, Slot, layout_of
 from .shadow import Shadow, blamed_on
@@ -22,7 +23,7 @@ def join_tied(modules: Modules, slots: list[Slot]) -> list[Slot]:
         return slots
     shadow = Shadow(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     owners = [(prefix, m, shadow.of(m)) for prefix, m in modules if type(m) in kinds]
-    with torch_private.no_torch_function():
+    with no_torch_function():
         # By object too: transformers ties a head's bias, and then gives it new `data`.
         made_for = {
             key: (slot, place.tensor)
@@ -39,7 +40,7 @@ def join_tied(modules: Modules, slots: list[Slot]) -> list[Slot]:
             copy.tie_weights()
 
     merged: dict[Slot, Slot] = {}
-    with torch_private.no_torch_function():
+    with no_torch_function():
         for slot, place in [(each, place) for each in slots for place in each.places]:
             now = shadow.at(place)
             if now is None:
@@ -66,7 +67,7 @@ def join_tied(modules: Modules, slots: list[Slot]) -> list[Slot]:
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
-    return torch_private.identity_of(tensor.untyped_storage()), layout_of(tensor)
+    return identity_of(tensor.untyped_storage()), layout_of(tensor)
 
 
 def _final(merged: dict[Slot, Slot], slot: Slot) -> Slot:

@@ -1,12 +1,12 @@
-"""The private attributes of torch's objects that filling relies on still mean what they did."""
+"""The private attributes of torch's objects that loading relies on still mean what they did."""
 
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.utils import prune
 
+from shapesafe._runtime.torch_private import dispatch, modules, tensor_objects
 from shapesafe._runtime.torch_private.tracing import version_of
-from shapesafe._weights import torch_private
 
 
 def test_a_modules_tables_and_hooks():
@@ -15,44 +15,44 @@ def test_a_modules_tables_and_hooks():
     module.register_buffer("unsaved", torch.ones(1), persistent=False)
     module.register_load_state_dict_pre_hook(print)
     module.register_load_state_dict_post_hook(repr)
-    parameters, buffers, children = torch_private.tables_of(module)
+    parameters, buffers, children = modules.tables_of(module)
     assert ("weight" in parameters, "unsaved" in buffers, "child" in children) == (True,) * 3
-    assert torch_private.unsaved_buffers(module) == {"unsaved"}
-    (hook,) = torch_private.pre_load_hooks(module).values()
+    assert modules.unsaved_buffers(module) == {"unsaved"}
+    (hook,) = modules.pre_load_hooks(module).values()
     assert (hook.hook, hook.with_module, hook.module()) == (print, True, module)
-    assert list(torch_private.post_load_hooks(module).values()) == [repr]
-    (pruner,) = torch_private.pre_forward_hooks(prune.identity(module.child, "bias")).values()
-    assert torch_private.pruned_name(pruner) == "bias"
+    assert list(modules.post_load_hooks(module).values()) == [repr]
+    (pruner,) = modules.pre_forward_hooks(prune.identity(module.child, "bias")).values()
+    assert modules.pruned_name(pruner) == "bias"
 
 
 def test_which_modules_load_in_their_own_way():
     kinds = (nn.Linear, nn.BatchNorm2d, nn.InstanceNorm1d)
-    assert [torch_private.overrides_loading(kind) for kind in kinds] == [False, False, True]
-    assert torch_private.is_counter(nn.SyncBatchNorm(1), "num_batches_tracked")
+    assert [modules.overrides_loading(kind) for kind in kinds] == [False, False, True]
+    assert modules.is_counter(nn.SyncBatchNorm(1), "num_batches_tracked")
     state = {"a.weight": torch.ones(3)}
-    assert "size mismatch" in torch_private.load_own_state(nn.PReLU(), state, "a.", {})[0]
-    assert torch_private.load_result(["key"]).unexpected_keys == ["key"]
-    assert torch_private.RNN_CACHES.issubset(vars(nn.GRU(1, 1)))
+    assert "size mismatch" in modules.load_own_state(nn.PReLU(), state, "a.", {})[0]
+    assert modules.load_result(["key"]).unexpected_keys == ["key"]
+    assert modules.RNN_CACHES.issubset(vars(nn.GRU(1, 1)))
 
 
 def test_a_tensors_flag_identity_and_version():
     a, b = torch.zeros(1), torch.ones(2)
-    setattr(a, torch_private.PARAMETER_FLAG, True)
+    setattr(a, tensor_objects.PARAMETER_FLAG, True)
     assert isinstance(a, nn.Parameter)
-    identity = torch_private.identity_of(b)
-    torch_private.swap_impl(a, b)
-    assert (torch_private.identity_of(a), a.shape) == (identity, (2,))
+    identity = tensor_objects.identity_of(b)
+    tensor_objects.swap_impl(a, b)
+    assert (tensor_objects.identity_of(a), a.shape) == (identity, (2,))
     assert version_of(a.add_(1)) == 1
 
 
 def test_an_operators_schema():
     aten = torch.ops.aten
-    assert torch_private.schema_of(aten.mul_.Tensor).arguments[0].alias_info.is_write
-    assert torch_private.is_composite(aten.reshape.default)
-    assert not torch_private.is_composite(aten.view.default)
+    assert dispatch.schema_of(aten.mul_.Tensor).arguments[0].alias_info.is_write
+    assert dispatch.is_composite(aten.reshape.default)
+    assert not dispatch.is_composite(aten.view.default)
 
 
 def test_what_is_overridden_or_read_only_where_it_exists():
-    assert torch.__version__ < "2.14" or torch_private.DispatchMode._should_skip_dynamo()
+    assert torch.__version__ < "2.14" or dispatch.DispatchMode._should_skip_dynamo()
     assert nn.BatchNorm1d(1).state_dict()._metadata[""] == {"version": 2}
     assert FakeTensorMode()._mode_key is not None

@@ -11,7 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import (
+    no_torch_function,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
+from ..._runtime.torch_private.tensor_objects import swap_impl
 from .history import map_arguments, record_of
 from .operators import CPU, Traits
 from .recorder import CURE, Recorder, make_live, value_of
@@ -46,12 +51,12 @@ class _Unrecorded:
     """Lifts the recorder, which is the innermost dispatch mode, for work of our own."""
 
     def __enter__(self) -> None:
-        self.guard = torch_private.no_torch_function()
+        self.guard = no_torch_function()
         self.guard.__enter__()
-        self.mode = torch_private.pop_dispatch_mode()
+        self.mode = pop_dispatch_mode()
 
     def __exit__(self, *error: Any) -> None:
-        torch_private.push_dispatch_mode(self.mode)
+        push_dispatch_mode(self.mode)
         self.guard.__exit__(*error)
 
 
@@ -83,7 +88,7 @@ def _set_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) 
         with _Unrecorded():
             if recorder.building and data.is_meta and not tensor.is_meta and not tensor.numel():
                 # A lazy module's placeholder. Setting `data` cannot move a tensor to meta.
-                torch_private.swap_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+                swap_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
                 recorder.meet(tensor)
                 return None
             data = recorder.as_data_of(tensor, data)

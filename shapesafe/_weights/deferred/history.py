@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from ..._runtime.torch_private.tensor_objects import set_conjugate_bit, set_negative_bit
 
 _ATTRIBUTE = "_shapesafe_record"
 # Orders steps, across all threads.
@@ -48,7 +48,8 @@ class Ref:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.stride)
         if any(self.bits):
-            torch_private.set_lazy_bits(tensor, *self.bits)
+            set_conjugate_bit(tensor, self.bits[0])
+            set_negative_bit(tensor, self.bits[1])
         return tensor
 
     def leading_bytes(self) -> int:

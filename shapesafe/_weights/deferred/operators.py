@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import is_composite, schema_of
 from .history import Step, is_dense, map_arguments, note_made, record_of, ref_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -61,7 +61,7 @@ class Traits(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def traits_of(operator: Any) -> Traits:
-    schema = torch_private.schema_of(operator)
+    schema = schema_of(operator)
     name = schema.name.removeprefix("aten::")
     tags = operator.tags
     written = tuple(
@@ -73,7 +73,7 @@ def traits_of(operator: Any) -> Traits:
     aliases = not written and any(item.alias_info is not None for item in schema.returns)
     return Traits(
         name=name,
-        is_composite=torch_private.is_composite(operator),
+        is_composite=is_composite(operator),
         is_view=aliases or torch.Tag.inplace_view in tags or name == "set_",
         written=written,
         overwrites=has_out or name in _OVERWRITES,

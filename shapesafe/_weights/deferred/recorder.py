@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import (
+    DispatchMode,
+    no_torch_function,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
 from .history import Ref, Step, found_in, map_arguments, note_made, now, record_of, ref_of
 from .operators import CPU, Traits, constant, meta_result, traits_of
 from .replay import is_defined, replay
@@ -39,7 +44,7 @@ def _is_live(tensor: Tensor) -> bool:
     return tensor.is_meta and record_of(tensor).live is not None
 
 
-class Recorder(torch_private.DispatchMode):
+class Recorder(DispatchMode):
     """Records operators on meta tensors. While `building`, it also defers new tensors."""
 
     def __init__(self, building: bool, seeds: torch.Generator | None = None) -> None:
@@ -56,17 +61,17 @@ class Recorder(torch_private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
-        with torch_private.no_torch_function():
+        with no_torch_function():
             return self._dispatch(func, traits_of(func), args, kwargs or {})
 
     def _dispatch(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if traits.is_composite:
             # In inference mode these arrive whole, and `to` or `reshape` may or may not copy.
-            torch_private.push_dispatch_mode(self)
+            push_dispatch_mode(self)
             try:
                 return func.decompose(*args, **kwargs)
             finally:
-                torch_private.pop_dispatch_mode()
+                pop_dispatch_mode()
         if traits.is_view:
             return self._view(func, traits, args, kwargs)
         tensors = found_in(Tensor, (*args, *kwargs.values()))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import schema_of
 from .history import Record, Ref, Step, found_in, map_arguments
 
 # All ones is NaN in every floating format, so arithmetic cannot hide it.
@@ -165,7 +165,7 @@ def _with_generator(operator: Any) -> Any:
     """The overload that is `operator` with a `generator` keyword, if torch has one."""
 
     def arguments(overload: Any) -> list[tuple[str, str, bool]]:
-        schema = torch_private.schema_of(overload)
+        schema = schema_of(overload)
         return [(item.name, str(item.type), item.kwarg_only) for item in schema.arguments]
 
     wanted = [item for item in arguments(operator) if item[0] != "generator"]

@@ -12,7 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import (
+    modes_lifted,
+    no_torch_function,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
 from .functions import DEVICE, IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
 from .history import has_record
 from .operators import CPU
@@ -54,13 +59,13 @@ class _Building(TorchFunctionMode):
 
     def _meet(self, tensor: Tensor) -> None:
         if id(tensor) not in self.recorder.met:
-            with torch_private.no_torch_function():
+            with no_torch_function():
                 if tensor.is_meta:
                     self.recorder.meet(tensor)
 
     def _whereabouts(self, func: Any, tensor: Tensor) -> Any:
         """To a module's own code a deferred tensor is on the CPU, so it skips no initialisation."""
-        with torch_private.no_torch_function():
+        with no_torch_function():
             answer, is_deferred = func(tensor), has_record(tensor)
         if not is_deferred:
             return answer
@@ -85,7 +90,7 @@ class _Building(TorchFunctionMode):
 
     def watch_all(self) -> None:
         copies = [value for memo in self.memos.values() for value in memo.values()]
-        with torch_private.no_torch_function():
+        with no_torch_function():
             for value in (*self.recorder.met.values(), *copies):
                 if isinstance(value, Tensor):
                     watch(value)
@@ -108,14 +113,14 @@ def recording(seeds: torch.Generator | None = None, *, watched: bool = True) -> 
         return
     recorder = Recorder(building=True, seeds=seeds)
     building = _Building(recorder)
-    torch_private.push_dispatch_mode(recorder)
+    push_dispatch_mode(recorder)
     try:
         active.recorder = recorder
         with building:
             yield
     finally:
         active.recorder = None
-        torch_private.pop_dispatch_mode()
+        pop_dispatch_mode()
         if watched:
             building.watch_all()
         building.outer_frames.clear()
@@ -126,7 +131,7 @@ def own_modes_lifted() -> Iterator[None]:
     """Make real tensors, even inside `deferred_init` or `torch.device("meta")`."""
     recorder, active.recorder = active.recorder, None
     try:
-        with torch_private.modes_lifted((Recorder, _Building)):
+        with modes_lifted(Recorder, _Building):
             yield
     finally:
         active.recorder = recorder

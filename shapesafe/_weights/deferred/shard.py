@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import modes_lifted, no_function_override, no_torch_function
+from ..._runtime.torch_private.tensor_objects import make_subclass
 from .history import Ref, Step, has_record, map_arguments, record_of
 from .operators import traits_of
 from .recorder import Recorder
@@ -23,7 +24,7 @@ def drawn_in_parts() -> None:
 class DeferredShard(Tensor):
     """One rank's part of a deferred tensor."""
 
-    __torch_function__ = torch_private.no_function_override
+    __torch_function__ = no_function_override
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -41,7 +42,7 @@ class DeferredShard(Tensor):
                 record_of(tensor).writes.append((Step(drawn_in_parts), 0))
             return shards[id(tensor)][1] if id(tensor) in shards else as_shard(tensor)
 
-        with torch_private.no_torch_function(), torch_private.modes_lifted((Recorder,)):
+        with no_torch_function(), modes_lifted(Recorder):
             args = map_arguments(unwrap, cls, args)
             kwargs = {name: map_arguments(unwrap, cls, v) for name, v in (kwargs or {}).items()}
             result = Recorder(building=False).__torch_dispatch__(func, (), args, kwargs)
@@ -49,4 +50,4 @@ class DeferredShard(Tensor):
 
 
 def as_shard(tensor: Tensor) -> Tensor:
-    return torch_private.make_subclass(DeferredShard, tensor) if has_record(tensor) else tensor
+    return make_subclass(DeferredShard, tensor) if has_record(tensor) else tensor

@@ -12,7 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import (
+    is_only_dispatch_mode,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
 from .history import Ref, Step, has_record, record_of
 from .operators import META
 from .recorder import Recorder, draw_seed
@@ -88,10 +92,10 @@ def try_shortcut(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any
         if "tensor" not in kwargs or getattr(func, "__name__", None) not in _INITIALISERS:
             return NotImplemented
         shortcut = _initialise
-    if not torch_private.is_only_dispatch_mode(recorder):
+    if not is_only_dispatch_mode(recorder):
         return NotImplemented
-    torch_private.pop_dispatch_mode()
+    pop_dispatch_mode()
     try:
         return shortcut(recorder, func, args, kwargs)
     finally:
-        torch_private.push_dispatch_mode(recorder)
+        push_dispatch_mode(recorder)

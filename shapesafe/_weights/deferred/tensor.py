@@ -12,7 +12,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import torch_private
+from ..._runtime.torch_private.dispatch import (
+    no_subclass_function,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
+from ..._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, make_subclass
 from .functions import IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
 from .history import found_in, has_record
 from .recorder import Recorder
@@ -40,7 +45,7 @@ class DeferredTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch_private.no_subclass_function():
+        with no_subclass_function():
             if func in _QUESTIONS:
                 return func(*args, **kwargs)
             if active.recorder is not None:
@@ -54,16 +59,16 @@ class DeferredTensor(Tensor):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Libraries remake a parameter as `type(p)(data, requires_grad)`."""
         kind: Any = nn.Parameter if cls is DeferredTensor else cls.__bases__[1]
-        with torch_private.no_subclass_function():
+        with no_subclass_function():
             plain = [arg.detach() if isinstance(arg, DeferredTensor) else arg for arg in args]
-            kwargs.pop(torch_private.PARAMETER_FLAG, None)
+            kwargs.pop(PARAMETER_FLAG, None)
             tensor = kind.__new__(kind, *plain, **kwargs)
             watch(tensor)
         return tensor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
-            with torch_private.no_subclass_function():
+            with no_subclass_function():
                 twin = _unwatched_twin(self)
                 memo.setdefault(id(memo), []).append(twin)  # Its id must not be used again.
                 copy = type(twin).__deepcopy__
@@ -75,30 +80,30 @@ class DeferredTensor(Tensor):
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with torch_private.no_subclass_function():
+        with no_subclass_function():
             return _unwatched_twin(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        with torch_private.no_subclass_function():
+        with no_subclass_function():
             return repr(_unwatched_twin(self))
 
 
 def _call_recorded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     recorder = Recorder(building=False)
-    torch_private.push_dispatch_mode(recorder)
+    push_dispatch_mode(recorder)
     try:
         if func == IS_META:
             record_skipped_initialiser(recorder, args[0], caller())
         special = SPECIAL_CALLS.get(func)
         return func(*args, **kwargs) if special is None else special(recorder, func, args, kwargs)
     finally:
-        torch_private.pop_dispatch_mode()
+        pop_dispatch_mode()
 
 
 def _unwatched_twin(tensor: Tensor) -> Tensor:
-    twin = torch_private.make_subclass(original_class(tensor), tensor, tensor.requires_grad)
+    twin = make_subclass(original_class(tensor), tensor, tensor.requires_grad)
     vars(twin).update(vars(tensor))
-    vars(twin).pop(torch_private.PARAMETER_FLAG, None)
+    vars(twin).pop(PARAMETER_FLAG, None)
     return twin
 
 
@@ -110,15 +115,11 @@ def _watched_class(kind: type) -> type:
 def watch(tensor: Tensor) -> None:
     """Record from now on what is done to `tensor`, if it has a history."""
     kind = type(tensor)
-    if (
-        issubclass(kind, DeferredTensor)
-        or torch_private.is_wrapper(tensor)
-        or not has_record(tensor)
-    ):
+    if issubclass(kind, DeferredTensor) or is_wrapper(tensor) or not has_record(tensor):
         return
     # One class serves both, because `nn.Parameter(x)` insists that `x.detach()` keeps x's class.
     if kind is nn.Parameter:
-        setattr(tensor, torch_private.PARAMETER_FLAG, True)
+        setattr(tensor, PARAMETER_FLAG, True)
     tensor.__class__ = DeferredTensor if kind in (Tensor, nn.Parameter) else _watched_class(kind)
 
 

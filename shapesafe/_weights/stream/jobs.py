@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._kernels.convert import Job, Scale
+from ..._runtime.torch_private.tensor_objects import is_wrapper
 from ..._runtime.torch_private.tracing import is_zero_tensor
 from ..checkpoint import printable, scale_layout
 from ..errors import MaterializeError
-from ..torch_private import is_wrapper
 from .regions import runs
 from .request import Request
 

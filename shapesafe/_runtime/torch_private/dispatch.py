@@ -1,0 +1,78 @@
+"""Torch's stacks of modes, and what its dispatcher knows of an operator."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from .lookup import private
+from .tracing import dispatch_mode_count
+
+with suppress(ImportError):  # Torch itself may wait until a default device is set.
+    import torch.utils._device  # noqa: F401
+
+
+def _as_class(found: Any) -> Any:
+    """In place of a lost class, one that gives `private`'s error when it is made or asked about."""
+
+    class Lost(type):
+        __call__ = __instancecheck__ = found
+
+    return found if isinstance(found, type) else Lost("Lost", (), {})
+
+
+DispatchMode = _as_class(private("utils._python_dispatch.TorchDispatchMode"))
+no_torch_function = private("_C.DisableTorchFunction")
+no_subclass_function = private("_C.DisableTorchFunctionSubclass")
+no_function_override = private("_C._disabled_torch_function_impl")
+# Unlike `with mode:`, this sets no process-wide flag, so other threads see nothing.
+push_dispatch_mode = private("_C._push_on_torch_dispatch_stack")
+pop_dispatch_mode = functools.partial(private("_C._pop_torch_dispatch_stack"), None)
+
+_DefaultDevice = _as_class(private("utils._device.DeviceContext"))
+_dispatch_mode_at = private("_C._get_dispatch_stack_at")
+_function_mode_count = private("_C._len_torch_function_stack")
+_function_mode_at = private("_C._get_function_stack_at")
+_push_function_mode = private("_C._push_on_torch_function_stack")
+_pop_function_mode = private("_C._pop_torch_function_stack")
+_has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
+
+
+def is_only_dispatch_mode(mode: Any) -> bool:
+    return dispatch_mode_count() == 1 and _dispatch_mode_at(0) is mode
+
+
+@contextmanager
+def modes_lifted(*kinds: type) -> Iterator[None]:
+    """Take this thread's modes of these kinds, and any default device, off torch's stacks."""
+    stacks = (
+        (_function_mode_count, _function_mode_at, _pop_function_mode, _push_function_mode),
+        (dispatch_mode_count, _dispatch_mode_at, pop_dispatch_mode, push_dispatch_mode),
+    )
+    with ExitStack() as undo:
+        for count, at, pop, push in stacks:
+            # Torch's own tracing modes, which carry a key, lie below all others and stay there.
+            modes = [m for m in map(at, range(count())) if getattr(m, "_mode_key", None) is None]
+            staying = [mode for mode in modes if not isinstance(mode, (*kinds, _DefaultDevice))]
+            if len(staying) < len(modes):
+                _restack(modes, staying, pop, push)
+                undo.callback(_restack, staying, modes, pop, push)
+        yield
+
+
+def _restack(
+    old: list[Any], new: list[Any], pop: Callable[[], Any], push: Callable[[Any], None]
+) -> None:
+    for _ in old:
+        pop()
+    for mode in new:
+        push(mode)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether `operator` is only a way of calling others."""
+    return _has_kernel(operator.name(), "CompositeImplicitAutograd")

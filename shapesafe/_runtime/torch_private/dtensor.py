@@ -1,0 +1,22 @@
+"""The part of a DTensor that this rank holds."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def local_shard(tensor: Any) -> Tensor:
+    return tensor._local_tensor
+
+
+def shard_state(tensor: Any) -> dict[str, Any]:
+    """What a DTensor keeps in slots, where swapping `__dict__` does not reach."""
+    return {"_local_tensor": tensor._local_tensor, "_spec": tensor._spec}
+
+
+def with_local_shard(like: Any, local: Tensor) -> Tensor:
+    """A DTensor laid out as `like`. `from_local` would move an offloaded shard to the GPU."""
+    spec = like._spec
+    described = spec.tensor_meta._replace(dtype=local.dtype)
+    spec = type(spec)(spec.mesh, spec.placements, tensor_meta=described)
+    return type(like)(local, spec, requires_grad=False)

@@ -1,0 +1,54 @@
+"""A module's tables and hooks, and its own step of `load_state_dict`."""
+
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+
+from .lookup import private
+
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+# An RNN's second list of its own parameters, which it keeps up to date itself.
+RNN_CACHES = frozenset(
+    {"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"}
+)
+
+# Each of a module. The first gives its own parameters, buffers and children, by name.
+tables_of = attrgetter("_parameters", "_buffers", "_modules")
+unsaved_buffers = attrgetter("_non_persistent_buffers_set")
+pre_load_hooks = attrgetter("_load_state_dict_pre_hooks")
+post_load_hooks = attrgetter("_load_state_dict_post_hooks")
+pre_forward_hooks = attrgetter("_forward_pre_hooks")
+# Of a pruning hook.
+pruned_name = attrgetter("_tensor_name")
+
+_Norms = private("nn.modules.batchnorm._NormBase", (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d))
+_IncompatibleKeys = private("nn.modules.module._IncompatibleKeys")
+# Batch norm's only supplies the count that `is_counter` names.
+_USUAL_LOADING = (
+    private("nn.Module._load_from_state_dict"),
+    private("nn.BatchNorm1d._load_from_state_dict"),
+)
+
+
+def overrides_loading(kind: type[nn.Module]) -> bool:
+    return kind._load_from_state_dict not in _USUAL_LOADING
+
+
+def is_counter(module: nn.Module, leaf: str) -> bool:
+    """Whether this is the batch count that old checkpoints lack, and that starts at zero."""
+    return leaf == "num_batches_tracked" and isinstance(module, _Norms)
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+) -> list[str]:
+    """Run the module's step of `load_state_dict`; gives the errors that it reports."""
+    errors: list[str] = []
+    module._load_from_state_dict(state, prefix, metadata, True, [], [], errors)
+    return errors
+
+
+def load_result(unexpected: list[str]) -> Any:
+    """What a post-load hook is given."""
+    return _IncompatibleKeys([], unexpected)

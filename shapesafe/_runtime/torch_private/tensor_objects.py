@@ -1,0 +1,32 @@
+"""A tensor's Python object, and the C++ one behind it."""
+
+import operator
+from typing import Any
+
+from torch import Tensor
+
+from .lookup import private
+
+make_subclass = private("Tensor._make_subclass")
+can_share_data = private("_has_compatible_shallow_copy_type")
+swap_impl = private("_C._swap_tensor_impl")
+set_conjugate_bit = private("_C._set_conj")
+set_negative_bit = private("_C._set_neg")
+# The address of the C++ object behind a tensor or a storage.
+identity_of = operator.attrgetter("_cdata")
+
+# `isinstance(x, nn.Parameter)` is true of any tensor with this attribute set.
+PARAMETER_FLAG = "_is_param"
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class handles operators itself, as DTensor and quantised tensors do."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def reattach_gradient_hooks(tensor: Any) -> None:
+    """After `swap_impl` the Python object still lists its hooks, but autograd does not."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
