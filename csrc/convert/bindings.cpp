@@ -55,6 +55,9 @@ const Bindings bindings([](py::module_& module) {
   module.def("convert_cuda",
              [](const std::vector<int64_t>& fields, uintptr_t flags, uintptr_t stream) {
                const std::vector<Job> jobs = read_table(fields);
+               for (const Job& job : jobs) {
+                 if (job.file >= 0) throw std::invalid_argument("the CUDA kernel reads no files");
+               }
                run_cuda(jobs.data(), jobs.size(), reinterpret_cast<int32_t*>(flags), stream);
              });
 #endif

@@ -107,7 +107,7 @@ class Loader {
       const char* values = job.file < 0 ? reinterpret_cast<const char*>(at) : scratch;
       if (cast(values, out + done * out_width, count, grid, piece.first + done)) {
         const std::lock_guard<std::mutex> lock(mutex_);
-        flags_[job.slot] = 1;
+        flags_[job.tag] = 1;
       }
     }
   }

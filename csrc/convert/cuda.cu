@@ -136,7 +136,7 @@ void run_cuda(const Job* jobs, int64_t count, int32_t* flags, uintptr_t stream) 
     const int64_t chunks = ceil_div<int64_t>(job->count * width_of(job->to), kChunkBytes);
     plan.thread_ends[plan.count] = chunks + (plan.count ? plan.thread_ends[plan.count - 1] : 0);
     plan.tasks[plan.count++] = {reinterpret_cast<const char*>(job->source),
-                                reinterpret_cast<char*>(job->out), job->count, flags + job->slot,
+                                reinterpret_cast<char*>(job->out), job->count, flags + job->tag,
                                 ScaleGrid::of(*job)};
     if (plan.count == Plan::kTasks) flush(plan, job->from, job->to, stream);
   }

@@ -13,7 +13,7 @@ struct Job {
   int64_t out;
   int64_t count;
   int64_t from, to;
-  int64_t slot;    // Which flag to raise.
+  int64_t tag;     // Which flag to raise.
   int64_t scales;  // The address of a row-major grid of floats, or 0.
   int64_t first;   // Where the run starts in the whole weight, which is `columns` wide.
   int64_t columns, block_rows, block_columns;
@@ -62,7 +62,7 @@ struct ReadFailure {
   int error = 0;
 };
 
-// Both set `flags[job.slot]` to 1 where a value is out of range. CUDA takes no files.
+// Both set `flags[job.tag]` to 1 where a value is out of range. CUDA takes no files.
 ReadFailure run_cpu(const Job* jobs, int64_t count, int32_t* flags, int threads);
 void run_cuda(const Job* jobs, int64_t count, int32_t* flags, uintptr_t stream);
 

@@ -40,7 +40,7 @@ inline void populate([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
   if (bytes < kWorthACall) return;
   const uintptr_t address = reinterpret_cast<uintptr_t>(data), first = address & -page;
-  // A staging buffer is mapped already, and asking costs far less than walking its pages.
+  // Reused memory is mapped already, and asking costs far less than walking its pages.
   unsigned char resident = 0;
   mincore(reinterpret_cast<void*>((address + bytes / 2) & -page), 1, &resident);
   if (resident & 1) return;

@@ -1,7 +1,5 @@
 """`shapesafe inspect`: what a checkpoint holds, from its headers alone."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections import Counter
@@ -13,13 +11,10 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from .._weights.checkpoint import (
-    Checkpoint,
-    describe_quantisation,
-    open_checkpoint,
-    printable,
-    some,
-)
+from .._weights.checkpoint.contents import Checkpoint
+from .._weights.checkpoint.opening import open_checkpoint
+from .._weights.checkpoint.quantisation import describe_quantisation
+from .._weights.checkpoint.text import printable, some
 
 _MOST_COMPONENTS = 24
 _MOST_PARTS = 8

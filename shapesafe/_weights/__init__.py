@@ -1,4 +1,4 @@
-"""Fills a model that was built with no memory: read, match, fill."""
+"""Fills a model that was built with no memory. driver.py runs the stages, a folder for each."""
 
 from .api import deferred_init, materialize
 from .errors import MaterializeError

@@ -1,10 +1,9 @@
 """The public functions. Their machinery is imported on first use, to keep `import` quick."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -30,7 +29,7 @@ def deferred_init() -> Iterator[None]:
     >>> model.weight.tolist()
     [1.0, 1.0]
     """
-    from .deferred import recording
+    from .deferred.session import recording
 
     with recording():
         yield
@@ -79,13 +78,8 @@ def materialize(
             f"model must be a torch.nn.Module; got {type(model).__name__}. For a pipeline, pass "
             "each of its modules in turn."
         )
-    from .fill import fill
+    from .driver import load_model
     from .options import check_options
 
-    # Checked inside `fill`, where one rank's mistake reaches the others.
-    return fill(
-        model,
-        source,
-        lambda: check_options(device, dtype, prefix, rename, init, mmap, progress),
-        dry_run=bool(dry_run),
-    )
+    check = partial(check_options, device, dtype, prefix, rename, init, mmap, progress)
+    return load_model(model, source, check, bool(dry_run))

@@ -1,7 +1,5 @@
 """The one error that loading raises."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

@@ -1,7 +1,5 @@
 """Checks `materialize`'s keyword arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 

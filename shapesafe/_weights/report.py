@@ -1,8 +1,9 @@
 """What a load did, or would do."""
 
-from __future__ import annotations
-
 from collections import Counter
+from collections.abc import Sequence
+
+from .checkpoint.text import printable, some
 
 
 class Report:
@@ -30,8 +31,6 @@ class Report:
         self._notes: list[str] = []
 
     def __repr__(self) -> str:
-        from .checkpoint.text import printable, some
-
         groups = ("loaded", "tied", "kept", "initialized", "missing", "unused")
         counts = [f"{len(getattr(self, name))} {name}" for name in groups if getattr(self, name)]
         lines = [f"Report: {', '.join(counts) or 'no tensors'}"]
@@ -47,7 +46,7 @@ class Report:
         return vars(self) == vars(other) if isinstance(other, Report) else NotImplemented
 
 
-def components(names: list[str]) -> list[str]:
+def components(names: Sequence[str]) -> Sequence[str]:
     """A few names as they are; many as their first segments, with counts."""
     if len(names) <= 4:
         return names

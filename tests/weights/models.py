@@ -90,6 +90,10 @@ def random_state(model):
     }
 
 
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
 def saved(folder, state, name="model.safetensors"):
     save_file({key: value.clone().contiguous() for key, value in state.items()}, folder / name)
     return folder / name
@@ -124,3 +128,23 @@ def refusal(model, *args, error=MaterializeError, **kwargs):
         materialize(model, *args, **kwargs)
     assert fingerprint(model) == before
     return caught.value
+
+
+def mixed_model():
+    """Has deferred, plain meta, real and wrongly untied tensors."""
+    parts = [built(deferred_init, nn.BatchNorm1d, 2), built(on_meta, nn.GRUCell, 1, 1, bias=False)]
+    return nn.ModuleList([*parts, nn.Linear(2, 2), built(with_accelerate, Tied)])
+
+
+def mixed_state():
+    state = random_state(
+        nn.ModuleList([nn.BatchNorm1d(2), nn.GRUCell(1, 1, False), nn.Linear(2, 2), Tied()])
+    )
+    return state | {"3.head.weight": state["3.embed.weight"]}
+
+
+def raising(error):
+    def fail(*args, **kwargs):
+        raise error("injected")
+
+    return fail

@@ -17,7 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 from shapesafe import MaterializeError, deferred_init, materialize
-from shapesafe._weights import commit, stream
+from shapesafe._weights.commit import staging
+from shapesafe._weights.commit.transaction import Transaction
 from tests.support.tensors import assert_identical
 from tests.weights.models import built, on_meta
 
@@ -214,7 +215,7 @@ def works_on_top_of_tensor_parallelism(folder):
 @scenario
 def a_failure_on_one_rank_is_an_error_on_all(folder):
     good = folder / "net.safetensors"
-    do = commit.Commit.do
+    do = Transaction.do
 
     def interrupted(self):
         do(self)
@@ -223,8 +224,8 @@ def a_failure_on_one_rank_is_an_error_on_all(folder):
     failures = [
         ({"source": folder / "absent"}, None, MaterializeError),
         ({"dtype": "wrong"}, None, ValueError),
-        ({}, mock.patch.object(stream, "load", side_effect=MemoryError), MemoryError),
-        ({}, mock.patch.object(commit.Commit, "do", interrupted), KeyboardInterrupt),
+        ({}, mock.patch.object(staging, "load", side_effect=MemoryError), MemoryError),
+        ({}, mock.patch.object(Transaction, "do", interrupted), KeyboardInterrupt),
     ]
     model = sharded(built(deferred_init, Net))
     for index, (options, patch, expected) in enumerate(failures):

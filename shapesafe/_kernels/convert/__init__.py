@@ -1,13 +1,35 @@
 """The convert kernel: casts, scales and range-checks many tensors in one pass.
 
-Each backend is `run(jobs, flags)`. It does every job, and sets `flags[job.slot]` (int32) to 1 where
+Each backend is `run(plan, flags)`. It does every job, and sets `flags[job.tag]` (int32) to 1 where
 a job met a finite value that its output cannot hold.
 """
 
-from ..._runtime.kernel import Kernel
-from .plan import Job, ReadError, Scale
-from .sample import sample
+import torch
+from torch import Tensor
 
-CONVERT = Kernel("convert", __name__, ("cpu", "cuda", "triton", "torch"), sample, tolerance=0)
+from ..._runtime.kernel import Kernel, Run
+from .plan import Job, Scale, plans_for
 
-__all__ = ["CONVERT", "Job", "ReadError", "Scale"]
+
+def _sample(run: Run, device: torch.device) -> list[Tensor]:
+    """The outputs and flags of a copy, a cast that overflows and a scaled cast, as bytes."""
+    length = 2048 + 37  # Past one Triton block, with a tail that is no whole chunk.
+    noise = (torch.arange(4 * length, device="cpu") * 167 % 256).to(device, torch.uint8)
+    grid = torch.arange(1, 41, dtype=torch.float32, device="cpu").to(device) / 7
+    casts = [
+        # Finite, so that Triton, which is given no copies to do, gets the same bits by a cast.
+        (noise % 120, torch.float8_e5m2, torch.float8_e5m2, None),
+        (noise, torch.float32, torch.float16, None),
+        (noise, torch.float8_e4m3fn, torch.bfloat16, Scale(grid, 120, 2, 32)),
+    ]
+    jobs = [
+        Job(source, 0, dtype, torch.zeros(length, dtype=to, device=device), 0, length, tag, scale)
+        for tag, (source, dtype, to, scale) in enumerate(casts)
+    ]
+    flags = torch.zeros(len(jobs), dtype=torch.int32, device=device)
+    for plan in plans_for(jobs):
+        run(plan, flags)
+    return [x.view(torch.uint8) for x in (flags, *(job.out for job in jobs))]
+
+
+CONVERT = Kernel("convert", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=0)

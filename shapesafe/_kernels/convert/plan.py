@@ -1,14 +1,13 @@
-"""The convert kernel's plan: a list of jobs."""
+"""The convert kernel's plan: jobs of one kind."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-# The casts that the compiled kernels do, numbered as in formats.h. Others take the reference.
+# The formats that the compiled kernels cast among, numbered as in formats.h.
 BYTES = 0
 FORMATS = {
     torch.float32: 1,
@@ -17,15 +16,36 @@ FORMATS = {
     torch.float8_e4m3fn: 4,
     torch.float8_e5m2: 5,
 }
-
 # The integer type that carries the bits of a value of each width.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Processors disagree on the sign and payload of a NaN, so each format has only one.
+NAN_BITS = {
+    torch.float64: 0x7FF8 << 48,
+    torch.float32: 0x7FC00000,
+    torch.float16: 0x7E00,
+    torch.bfloat16: 0x7FC0,
+    torch.float8_e4m3fn: 0x7F,
+    torch.float8_e5m2: 0x7F,
+    torch.float8_e4m3fnuz: 0x80,
+    torch.float8_e5m2fnuz: 0x80,
+}
+# Jobs are cut, and placed in a buffer, at multiples of this, which keeps GPU accesses whole.
+ALIGNMENT = 16
+
+# What a job does. A rare cast is from or to a dtype outside FORMATS.
+COPY, CAST, RARE_CAST = "copy", "cast", "rare cast"
+# Where its source lies, seen from its output.
+FILE, SAME_DEVICE, OTHER_DEVICE = "file", "same device", "other device"
 
 
 class File(Protocol):
     def fileno(self) -> int: ...
 
     def read_into(self, buffer: memoryview, offset: int) -> int: ...
+
+
+class ReadError(Exception):
+    """Its `args` are a job's tag, and the errno of its failed read: 0 if the file ended early."""
 
 
 class Scale(NamedTuple):
@@ -37,11 +57,10 @@ class Scale(NamedTuple):
     block_columns: int
 
 
-@dataclass(slots=True, eq=False)
-class Job:
-    """Convert `count` values of `dtype`, from byte `offset` of `source`, into `out` from `start`.
+class Job(NamedTuple):
+    """Convert `length` values of `dtype`, from byte `offset` of `source`, into `out` from `start`.
 
-    Tensors are contiguous and taken as flat. Only the cpu backend takes a file as `source`.
+    Tensors are contiguous and taken as flat. Only an `out` on the CPU may have a file as `source`.
     """
 
     source: Tensor | File
@@ -49,33 +68,20 @@ class Job:
     dtype: torch.dtype
     out: Tensor
     start: int
-    count: int
-    slot: int
+    length: int
+    tag: int  # The job's place among the flags.
     scale: Scale | None = None
-    # Where the first value lies in the whole weight, which decides its scale.
-    first: int = 0
+    first: int = 0  # Where the first value lies in the whole weight, which decides its scale.
 
     @property
     def nbytes(self) -> int:
         """The size of the source's values."""
-        return self.count * self.dtype.itemsize
+        return self.length * self.dtype.itemsize
 
-    @property
-    def is_copy(self) -> bool:
-        return self.scale is None and self.dtype == self.out.dtype
-
-    @property
-    def is_compiled(self) -> bool:
-        """Whether the C++, CUDA and Triton kernels do this job themselves."""
-        return self.is_copy or (self.dtype in FORMATS and self.out.dtype in FORMATS)
-
-    def part(self, skip: int, count: int) -> Job:
-        """The job for `count` of the values, after the first `skip`."""
+    def part(self, skip: int, length: int) -> "Job":
+        """The job for `length` of the values, after the first `skip`."""
         offset, start = self.offset + skip * self.dtype.itemsize, self.start + skip
-        first = self.first + skip
-        return Job(
-            self.source, offset, self.dtype, self.out, start, count, self.slot, self.scale, first
-        )
+        return self._replace(offset=offset, start=start, length=length, first=self.first + skip)
 
     def source_values(self) -> Tensor:
         assert isinstance(self.source, Tensor)
@@ -83,7 +89,7 @@ class Job:
         return data[self.offset : self.offset + self.nbytes].view(self.dtype)
 
     def out_values(self) -> Tensor:
-        return _flat(self.out)[self.start : self.start + self.count]
+        return _flat(self.out)[self.start : self.start + self.length]
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -91,10 +97,49 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-class ReadError(Exception):
-    """A job's file ended early (`code` is 0), or reading it failed with the errno `code`."""
+class Plan(NamedTuple):
+    """Jobs that are alike in what decides which backend can do them."""
 
-    def __init__(self, slot: int, code: int) -> None:
-        super().__init__(slot, code)
-        self.slot = slot
-        self.code = code
+    work: str
+    location: str
+    jobs: list[Job]
+
+
+def plans_for(jobs: Iterable[Job]) -> list[Plan]:
+    """One for each kind of job, with its jobs in their order."""
+    kinds = defaultdict(list)
+    for job in jobs:
+        source, dtype = job.source, job.out.dtype
+        if job.scale is None and job.dtype == dtype:
+            work = COPY
+        else:
+            work = CAST if job.dtype in FORMATS and dtype in FORMATS else RARE_CAST
+        if isinstance(source, Tensor):
+            location = SAME_DEVICE if source.device == job.out.device else OTHER_DEVICE
+        else:
+            location = FILE
+        kinds[work, location].append(job)
+    return [Plan(*kind, group) for kind, group in kinds.items()]
+
+
+def batches(jobs: Iterable[Job], capacity: int) -> Iterator[tuple[list[Job], int]]:
+    """Lists of jobs whose sources, each aligned, fit in `capacity` bytes; and the bytes used."""
+    batch: list[Job] = []
+    used = 0
+    for job in jobs:
+        width = job.dtype.itemsize
+        while used + job.length * width > capacity:
+            length = (capacity - used) // (width * ALIGNMENT) * ALIGNMENT
+            if length:
+                batch.append(job.part(0, length))
+                job = job.part(length, job.length - length)
+            yield batch, used + length * width
+            batch, used = [], 0
+        batch.append(job)
+        used += aligned(job.length * width)
+    if batch:
+        yield batch, used
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,47 +1,45 @@
 """The convert kernel in plain PyTorch: what every backend must equal, and the fallback."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .plan import BITS, Job, Scale
+from .copying import copy, gather, reader_threads
+from .plan import BITS, COPY, FILE, NAN_BITS, Job, Plan, Scale, batches
 
+# What is read from a file before it is cast.
+BUFFER_BYTES = 8 << 20
 # Values converted at once, which bounds the temporaries: on a CPU they then stay in the cache.
 _CPU_STEP, _GPU_STEP = 1 << 18, 1 << 23
-
-# Processors disagree on the sign and payload of a NaN, so each format has only one.
-NAN_BITS = {
-    torch.float64: 0x7FF8 << 48,
-    torch.float32: 0x7FC00000,
-    torch.float16: 0x7E00,
-    torch.bfloat16: 0x7FC0,
-    torch.float8_e4m3fn: 0x7F,
-    torch.float8_e5m2: 0x7F,
-    torch.float8_e4m3fnuz: 0x80,
-    torch.float8_e5m2fnuz: 0x80,
-}
 _WITH_INFINITY = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2)
 
 
-def run(jobs: Sequence[Job], flags: Tensor) -> None:
+def run(plan: Plan, flags: Tensor) -> None:
+    with reader_threads() as threads:
+        if plan.work == COPY:
+            copy(plan.jobs, threads)
+        elif plan.location == FILE:
+            buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+            for batch, _ in batches(plan.jobs, BUFFER_BYTES):
+                _cast(gather(batch, buffer, buffer, threads), flags)
+        else:
+            _cast(plan.jobs, flags)
+
+
+def _cast(jobs: Sequence[Job], flags: Tensor) -> None:
     step = _CPU_STEP if flags.is_cpu else _GPU_STEP
     for job in jobs:
-        if job.is_copy:
-            job.out_values().view(torch.uint8).copy_(job.source_values().view(torch.uint8))
-            continue
-        for skip in range(0, job.count, step):
-            out_of_range = _convert(job.part(skip, min(step, job.count - skip)))
+        for skip in range(0, job.length, step):
+            out_of_range = _convert(job.part(skip, min(step, job.length - skip)))
             if out_of_range is not None:
-                flags[job.slot].bitwise_or_(out_of_range.any())
+                flags[job.tag].bitwise_or_(out_of_range.any())
 
 
 def _convert(job: Job) -> Tensor | None:
     """Fill the job's output. Returns which values it cannot hold, or None for none."""
-    values, out = job.source_values(), job.out_values()
+    values, out = job.source_values().to(job.out.device), job.out_values()
     if out.is_complex():
         parts = torch.view_as_real(values.to(torch.complex128))
         return _to_float(parts, parts, torch.view_as_real(out))
@@ -64,13 +62,13 @@ def _scales(job: Job, scale: Scale) -> Tensor:
     width = -(-scale.columns // scale.block_columns)
     device = scale.values.device
     row, column = divmod(job.first, scale.columns)
-    rows = torch.arange(row, -(-(job.first + job.count) // scale.columns), device=device)
+    rows = torch.arange(row, -(-(job.first + job.length) // scale.columns), device=device)
     # A run inside one row spreads only its own columns, since a row may be of any length.
-    low, high = (column, column + job.count) if len(rows) == 1 else (0, scale.columns)
+    low, high = (column, column + job.length) if len(rows) == 1 else (0, scale.columns)
     columns = torch.arange(low, high, device=device)
     spread = scale.values.view(-1, width)[rows // scale.block_rows]
     spread = spread.index_select(1, columns // scale.block_columns)
-    return spread.view(-1)[column - low : column - low + job.count]
+    return spread.view(-1)[column - low : column - low + job.length]
 
 
 def _to_float(original: Tensor, values: Tensor, out: Tensor) -> Tensor | None:

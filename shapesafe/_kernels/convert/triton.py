@@ -4,15 +4,12 @@ Values move as integers and are rounded in integer arithmetic: Triton's own cast
 twice on sm_89, and its interpreter's casts to bfloat16 and fp8 are wrong.
 """
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import reference
-from .plan import BITS, Job
+from .plan import BITS, CAST, NAN_BITS, SAME_DEVICE, Job, Plan
 
 # With four warps, every thread stores at least 16 bytes of the narrowest format.
 BLOCK = 2048
@@ -142,33 +139,34 @@ def _convert(
     tl.store(flag, 1, mask=tl.max(out_of_range.to(tl.int32)) > 0)
 
 
-def takes(jobs: Sequence[Job]) -> bool:
-    return True
+def _scaling(job: Job) -> tuple[int, tuple[int, ...]]:
+    """The kind of scale, and the `columns`, `block_rows` and `block_columns` that it needs."""
+    if job.scale is not None and job.scale.values.numel() > 1:
+        return _GRID, job.scale[1:]
+    return _UNSCALED if job.scale is None else _ONE_SCALE, (1, 1, 1)
 
 
-def run(jobs: Sequence[Job], flags: Tensor) -> None:
-    for job in jobs:
-        scaling, scales, blocks = _UNSCALED, flags, (1, 1, 1)
-        if job.scale is not None:
-            scales = job.scale.values
-            scaling = _ONE_SCALE if scales.numel() == 1 else _GRID
-            blocks = job.scale[1:] if scaling == _GRID else blocks
-        # A copy needs no kernel: the device's own is as fast as its memory.
-        if job.is_copy or not job.is_compiled or max(blocks) > _WIDEST_GRID:
-            reference.run([job], flags)
-            continue
+def takes(plan: Plan) -> bool:
+    """A copy needs no kernel: the device's own is as fast as its memory."""
+    is_cast = plan.work == CAST and plan.location == SAME_DEVICE
+    return is_cast and all(max(_scaling(job)[1]) <= _WIDEST_GRID for job in plan.jobs)
+
+
+def run(plan: Plan, flags: Tensor) -> None:
+    for job in plan.jobs:
+        scaling, blocks = _scaling(job)
         dtype = job.out.dtype
-        _convert[(triton.cdiv(job.count, BLOCK),)](
+        _convert[(triton.cdiv(job.length, BLOCK),)](
             job.source_values().view(BITS[job.dtype.itemsize]),
             job.out_values().view(BITS[dtype.itemsize]),
-            flags[job.slot :],
-            scales,
-            job.count,
+            flags[job.tag :],
+            flags if job.scale is None else job.scale.values,
+            job.length,
             job.first,
             *blocks,
             scaling,
             *_FLOATS[job.dtype][:2],
             *_FLOATS[dtype],
-            reference.NAN_BITS[dtype],
+            NAN_BITS[dtype],
             BLOCK,
         )

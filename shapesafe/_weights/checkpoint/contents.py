@@ -1,12 +1,10 @@
-"""What a checkpoint holds, as plain data."""
-
-from __future__ import annotations
+"""What a checkpoint holds, as immutable data."""
 
 import math
 import os
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +12,8 @@ from torch import Tensor
 
 from ..errors import MaterializeError
 from .text import printable
+
+EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
 
 class DataFile:
@@ -70,8 +70,7 @@ class DataFile:
             return False
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
+class Entry(NamedTuple):
     """One tensor: its contiguous bytes at `offset` in `file`, or else `tensor` in memory."""
 
     shape: tuple[int, ...]
@@ -83,7 +82,7 @@ class Entry:
     block: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Entry:
+    def of(cls, tensor: Tensor) -> "Entry":
         """The entry for a tensor that is in memory."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor=tensor)
 
@@ -99,20 +98,17 @@ class Packed(NamedTuple):
     shape: tuple[int, ...]
 
 
-@dataclass(eq=False)
-class Checkpoint:
-    """Every key of a source. Nested dicts are flattened to dotted keys."""
+class Checkpoint(NamedTuple):
+    """Every key of a source, or of one file of it. Nested dicts are flattened to dotted keys."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
+    name: str  # What errors call it.
+    formats: tuple[str, ...]
+    entries: Mapping[str, Entry]
     # Values that are not tensors, such as a module's `_extra_state`.
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: Mapping[str, Any] = EMPTY
     # Each state dict's `_metadata`, by the prefix of its keys: "" or, say, "state_dict.".
-    metadata: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    # The free text in safetensors headers.
-    notes: dict[str, str] = field(default_factory=dict)
-    # The key of each fp8 weight that has a scale -> the key of that scale.
-    scales: dict[str, str] = field(default_factory=dict)
-    # The entries of these keys are raw bytes.
-    packed: dict[str, Packed] = field(default_factory=dict)
-    formats: list[str] = field(default_factory=list)
-    files: list[DataFile] = field(default_factory=list)
+    metadata: Mapping[str, Mapping[str, Any]] = EMPTY
+    notes: Mapping[str, str] = EMPTY  # The free text in headers.
+    packed: Mapping[str, Packed] = EMPTY  # The entries of these keys are raw bytes.
+    scales: Mapping[str, str] = EMPTY  # The key of each scaled fp8 weight -> its scale's key.
+    files: tuple[DataFile, ...] = ()

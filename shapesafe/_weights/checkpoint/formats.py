@@ -1,7 +1,6 @@
 """Tells what a file is from its first bytes, whatever its name."""
 
-from __future__ import annotations
-
+import json
 from typing import Literal
 
 from ..errors import MaterializeError
@@ -43,7 +42,7 @@ def identify(file: DataFile) -> Format:
         return "gguf"
     if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05") and any(head[2:8]):
         return "legacy"
-    text = _as_text(head).lstrip()
+    text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
     if text.startswith("{") and "\0" not in text:
         return "index"
     # A damaged length, or space before the header: the parser has the better message for those.
@@ -51,12 +50,6 @@ def identify(file: DataFile) -> Format:
     if head[8:].lstrip().startswith(b"{") and not starts_as_text:
         return "safetensors"
     raise MaterializeError(f"{file.name} is {_describe(file, head, text)}")
-
-
-def _as_text(head: bytes) -> str:
-    # Windows PowerShell redirects output as UTF-16.
-    wide = head[:2] in (b"\xff\xfe", b"\xfe\xff")
-    return head.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _describe(file: DataFile, head: bytes, text: str) -> str:

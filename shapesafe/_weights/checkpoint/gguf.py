@@ -1,7 +1,5 @@
 """Lists the tensors of a GGUF file. They can be described, but not loaded."""
 
-from __future__ import annotations
-
 from typing import NoReturn
 
 import torch
@@ -21,7 +19,7 @@ _TYPE_NAMES = (
     "IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16"
 )
 _TYPES = {number: name for number, name in enumerate(_TYPE_NAMES.split()) if name != "-"}
-_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def read_gguf(file: DataFile) -> Checkpoint:
@@ -33,12 +31,11 @@ def read_gguf(file: DataFile) -> Checkpoint:
     tensors, notes = header.integer(8), header.integer(8)
     if tensors > MAX_TENSORS or notes > MAX_NOTES:
         header.fail(f"it claims {tensors:,} tensors and {notes:,} metadata items")
-    found = Checkpoint(formats=[f"GGUF version {version}"])
-    alignment = 32
+    texts, entries, packed, alignment = {}, {}, {}, 32
     for _ in range(notes):
         key, kind = header.string(), header.integer(4)
         if kind == _STRING:
-            found.notes[key] = header.string()
+            texts[key] = header.string()
         elif kind == _UINT32 and key == "general.alignment":
             alignment = max(header.integer(4), 1)
         else:
@@ -58,14 +55,14 @@ def read_gguf(file: DataFile) -> Checkpoint:
     ends = [offset for offset, *_ in listed[1:]] + [file.size - start]
     for (offset, name, shape, code), end in zip(listed, ends, strict=False):
         entry = (
-            Entry(shape, _PLAIN[code]) if code in _PLAIN else Entry((end - offset,), torch.uint8)
+            Entry(shape, _DTYPES[code]) if code in _DTYPES else Entry((end - offset,), torch.uint8)
         )
         if not 0 <= entry.nbytes <= end - offset:
             header.fail("it ends before its tensors do")
-        if code not in _PLAIN:
-            found.packed[name] = Packed(code, shape)
-        found.entries[name] = entry
-    return found
+        if code not in _DTYPES:
+            packed[name] = Packed(code, shape)
+        entries[name] = entry
+    return Checkpoint(file.name, (f"GGUF version {version}",), entries, notes=texts, packed=packed)
 
 
 class _Header:

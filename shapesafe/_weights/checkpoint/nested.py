@@ -1,7 +1,5 @@
 """Flattens a state dict, or the dict that a trainer wrapped round it, to dotted keys."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,9 +16,11 @@ MAX_DEPTH = 64
 MAX_KEYS = 2_000_000
 
 
-def flatten(root: Mapping[Any, Any], origin: str) -> Checkpoint:
+def flatten(root: Mapping[Any, Any], origin: str, kind: str) -> Checkpoint:
     """The tensors and other values under `root`. `origin` names it in errors."""
-    found = Checkpoint()
+    entries: dict[str, Entry] = {}
+    extras: dict[str, Any] = {}
+    versions: dict[str, Mapping[str, Any]] = {}
     visited = 0
 
     def walk(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
@@ -33,27 +33,27 @@ def flatten(root: Mapping[Any, Any], origin: str) -> Checkpoint:
             )
         metadata = getattr(mapping, "_metadata", None)
         if isinstance(metadata, Mapping):
-            found.metadata[prefix] = metadata
+            versions[prefix] = metadata
         for name, value in mapping.items():
             key = f"{prefix}{name}"
-            if key in found.entries or key in found.extras:
+            if key in entries or key in extras:
                 raise MaterializeError(
                     f"{origin} holds '{printable(key)}' twice, once in a nested dict. "
                     "Pass only the dict that you mean."
                 )
             if isinstance(value, Tensor):
-                found.entries[key] = _entry(value, key, origin)
+                entries[key] = _entry(value, key, origin)
             elif key.endswith("_extra_state"):
-                found.extras[key] = value
+                extras[key] = value
             elif isinstance(value, Mapping):
                 walk(value, f"{key}.", depth + 1)
             elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-                found.entries[key] = Entry.of(_from_array(value))
+                entries[key] = Entry.of(_from_array(value))
             else:
-                found.extras[key] = value
+                extras[key] = value
 
     walk(root, "", 0)
-    return found
+    return Checkpoint(origin, (kind,), entries, extras, versions)
 
 
 def _entry(tensor: Tensor, key: str, origin: str) -> Entry:

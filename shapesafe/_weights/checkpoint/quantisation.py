@@ -1,7 +1,5 @@
 """Recognises quantised checkpoints from their keys."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from ..errors import MaterializeError
@@ -20,7 +18,7 @@ _MARKS = {
     ".qweight": ("GPTQ or AWQ", ".scales"),
     ".weight_packed": ("compressed-tensors", ".weight_scale"),
 }
-# The others keep plain buffers, which load into a model that was built for them.
+# The others keep ordinary buffers, which load into a model that was built for them.
 _REFUSED = ("bitsandbytes", "quanto")
 
 
@@ -39,15 +37,15 @@ def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
     return {s: key for s, key in found.items() if not any(o.startswith(f"{s} ") for o in found)}
 
 
-def refuse_quantised(checkpoint: Checkpoint, origin: str) -> None:
+def refuse_quantised(checkpoint: Checkpoint) -> None:
     """Refuse weights whose stored numbers mean nothing without their library."""
     schemes = {s: key for s, key in _schemes(checkpoint).items() if s.startswith(_REFUSED)}
     schemes.update({f"packed {packed.format}": key for key, packed in checkpoint.packed.items()})
     for scheme, key in schemes.items():
         raise MaterializeError(
-            f"{origin} is a {scheme} checkpoint (it has '{printable(key)}'): its numbers are "
-            "codes, not weights. Load it with the library that wrote it, or use the model's "
-            "unquantised or fp8 release."
+            f"{checkpoint.name} is a {scheme} checkpoint (it has '{printable(key)}'): its "
+            "numbers are codes, not weights. Load it with the library that wrote it, or use the "
+            "model's unquantised or fp8 release."
         )
 
 

@@ -4,8 +4,6 @@ The library does not tell where a tensor lies, which a direct read needs. This p
 entry at a time, so a bad header fails at its first fault and never becomes a tree in memory.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -99,7 +97,9 @@ class _Parser:
         self.text = text
         self.at = 0
         self.data_start = 8 + len(text)
-        self.found = Checkpoint(formats=["safetensors"])
+        self.entries: dict[str, Entry] = {}
+        self.texts: dict[str, str] = {}
+        self.packed: dict[str, Packed] = {}
         self.seen_notes = False
 
     def fail(self, reason: str) -> NoReturn:
@@ -121,7 +121,8 @@ class _Parser:
         if self.at != len(self.text):
             self.fail(f"text follows its end, at byte {self.at}")
         self.check_coverage()
-        return self.found
+        found = Checkpoint(self.file.name, ("safetensors",), self.entries)
+        return found._replace(notes=self.texts, packed=self.packed)
 
     def usual_entries(self) -> None:
         layouts: dict[bytes, _Layout] = {}
@@ -182,7 +183,7 @@ class _Parser:
 
     def add(self, name: str, layout: _Layout, begin: int, end: int) -> None:
         shape, dtype, nbytes, packed = layout
-        entries = self.found.entries
+        entries = self.entries
         if end - begin != nbytes:
             self.fail(f"'{printable(name)}' needs {nbytes:,} bytes and is given {end - begin:,}")
         if name in entries:
@@ -191,7 +192,7 @@ class _Parser:
             self.fail(f"it lists more than {MAX_TENSORS:,} tensors")
         entries[name] = Entry(shape, dtype, self.file, self.data_start + begin)
         if packed:
-            self.found.packed[name] = packed
+            self.packed[name] = packed
 
     def notes(self) -> None:
         if self.seen_notes:
@@ -206,7 +207,7 @@ class _Parser:
         for _ in range(MAX_NOTES):
             key = self.string(limit - self.at, "__metadata__")
             self.expect(b":")
-            self.found.notes[key] = self.string(limit - self.at, "__metadata__")
+            self.texts[key] = self.string(limit - self.at, "__metadata__")
             if not self.take(b","):
                 self.expect(b"}")
                 return
@@ -214,7 +215,7 @@ class _Parser:
 
     def check_coverage(self) -> None:
         """The tensors must tile the data: no overlap, no hole, nothing before or after."""
-        entries = self.found.entries
+        entries = self.entries
         position = self.data_start
         for name in sorted(entries, key=lambda name: entries[name].offset):
             entry = entries[name]

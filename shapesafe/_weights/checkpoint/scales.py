@@ -1,7 +1,5 @@
 """Pairs fp8 weights with their scales, and works out which values each scale covers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import NamedTuple

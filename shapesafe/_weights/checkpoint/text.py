@@ -1,7 +1,5 @@
 """Makes names that came from a file safe to print."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 

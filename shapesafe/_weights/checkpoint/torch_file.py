@@ -1,7 +1,5 @@
 """Reads a file from `torch.save`, always with `weights_only=True`."""
 
-from __future__ import annotations
-
 import copy
 import io
 import pickle
@@ -16,7 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import MaterializeError
-from .contents import Checkpoint, DataFile
+from .contents import Checkpoint, DataFile, Entry
 from .nested import flatten
 from .text import printable
 
@@ -29,17 +27,12 @@ def read_torch_zip(file: DataFile) -> Checkpoint:
     # torch.load maps by path alone, and hands a path with this ending to another library.
     mappable = file.is_at_path() and not file.path.endswith(".safetensors")
     found = _locate(file, records) if records is not None and mappable else None
-    if found is None:
-        found = _load_whole(file)
-    found.formats = ["torch"]
-    return found
+    return found or _load_whole(file)
 
 
 def read_torch_legacy(file: DataFile) -> Checkpoint:
     """The entries of a file from before torch 1.6, which has no header and is read whole."""
-    found = _load(file, map_location="cpu")
-    found.formats = ["torch (legacy)"]
-    return found
+    return _load(file, map_location="cpu")._replace(formats=("torch (legacy)",))
 
 
 def _load_whole(file: DataFile) -> Checkpoint:
@@ -116,16 +109,17 @@ def _locate(file: DataFile, records: list[tuple[int, int]]) -> Checkpoint | None
     # A mapped load trusts the pickle's sizes. Any that the archive disputes get a checked load.
     if sorted((address - base, size) for address, size in mapped) != records:
         return None
-    for entry in found.entries.values():
+    entries, extras = dict(found.entries), dict(found.extras)
+    for key, entry in entries.items():
         tensor = entry.tensor
         if tensor is not None and _is_stored_as_is(tensor):
             storage = tensor.untyped_storage()
             if (storage.data_ptr(), storage.nbytes()) in mapped:
-                entry.file, entry.offset, entry.tensor = file, tensor.data_ptr() - base, None
-    for key, value in found.extras.items():
-        if key.endswith("_extra_state"):  # a module keeps it, so it may not stay mapped
-            found.extras[key] = copy.deepcopy(value)
-    return found
+                entries[key] = Entry(entry.shape, entry.dtype, file, tensor.data_ptr() - base)
+    for key, value in extras.items():
+        if key.endswith("_extra_state"):  # A module keeps it, so it may not stay mapped.
+            extras[key] = copy.deepcopy(value)
+    return found._replace(entries=entries, extras=extras)
 
 
 def _is_stored_as_is(tensor: torch.Tensor) -> bool:
@@ -159,7 +153,7 @@ def _load(file: DataFile, map_location: Any, mmap: bool = False) -> Checkpoint:
             f"{file.name} holds one {type(value).__name__}, not a state dict. Give it a name: "
             "pass {'its.key': torch.load(path)}."
         )
-    return flatten(value, file.name)
+    return flatten(value, file.name, "torch")
 
 
 def _explain(file: DataFile, error: Exception, stopped_at: int) -> str:

@@ -1,7 +1,5 @@
 """The calls that a dispatch mode never sees, or sees too late, and what to do with each."""
 
-from __future__ import annotations
-
 import sys
 import types
 from collections.abc import Callable

@@ -1,6 +1,4 @@
-"""What was done to each meta storage, as plain data."""
-
-from __future__ import annotations
+"""What was done to each meta storage."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Many of torch's meta kernels are Python: slow, and the first import sympy and th
 takes longer than loading a model. So what constructors commonly call is answered here.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

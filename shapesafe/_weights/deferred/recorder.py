@@ -1,7 +1,5 @@
 """The dispatch mode that turns each operator into a step of history."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -37,7 +35,7 @@ def value_of(tensor: Tensor) -> Tensor:
             f"The values of a tensor of shape {tuple(tensor.shape)} are needed here, and it has "
             "none: it comes from torch.empty, or from a meta tensor made outside deferred_init."
         )
-    return replay([ref])[0]
+    return replay(ref)
 
 
 def _is_live(tensor: Tensor) -> bool:
@@ -219,7 +217,7 @@ class Recorder(DispatchMode):
 
         def scratch(ref: Ref) -> Tensor:
             if ref in step.reads:
-                return replay([ref])[0]
+                return replay(ref)
             return torch.empty_strided(ref.shape, ref.stride, dtype=ref.dtype, device=CPU)
 
         kwargs = {name: map_arguments(scratch, Ref, v) for name, v in step.kwargs.items()}
@@ -232,7 +230,7 @@ def make_live(tensor: Tensor) -> None:
     if record.live is None:
         whole = Ref(record, torch.empty(record.nbytes, dtype=torch.uint8, device="meta"))
         record.began_blank = not is_defined(whole)
-        record.live = replay([whole])[0].untyped_storage()
+        record.live = replay(whole).untyped_storage()
 
 
 def _stays_on_meta(

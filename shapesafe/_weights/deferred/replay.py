@@ -1,10 +1,8 @@
 """Computes recorded values, on the CPU, running only the steps that they depend on."""
 
-from __future__ import annotations
-
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,15 +17,15 @@ _default_generator_lock = threading.RLock()
 
 
 class _Trace:
-    """The steps that some values need, in the order in which they were recorded."""
+    """The steps that a value needs, in the order in which they were recorded."""
 
-    def __init__(self, refs: Sequence[Ref]) -> None:
+    def __init__(self, wanted: Ref) -> None:
         # Records that are read before any one step has replaced all of their bytes.
         self.blank: set[Record] = set()
-        self.reads_unwritten = any(map(_is_unwritten, refs))
+        self.reads_unwritten = _is_unwritten(wanted)
         steps: set[Step] = set()
         seen: set[tuple[Record, int]] = set()
-        pending = list(refs)
+        pending = [wanted]
         while pending:
             ref = pending.pop()
             record = ref.record
@@ -53,18 +51,18 @@ def _is_unwritten(ref: Ref) -> bool:
 
 
 def steps_of(ref: Ref) -> list[Step]:
-    return _Trace([ref]).steps
+    return _Trace(ref).steps
 
 
 def is_defined(ref: Ref) -> bool:
     """Whether every element has a value that owes nothing to uninitialised memory."""
-    trace = _Trace([ref])
+    trace = _Trace(ref)
     if trace.reads_unwritten:
         return False
     if not trace.blank:
         return True
     # Written piece by piece. Two sentinels tell a gap from a value that equals one of them.
-    return have_same_bits(*(replay([ref], sentinel=byte)[0] for byte in (SENTINEL, 0)))
+    return have_same_bits(*(replay(ref, sentinel=byte) for byte in (SENTINEL, 0)))
 
 
 def have_same_bits(a: Tensor, b: Tensor) -> bool:
@@ -77,11 +75,9 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element has any stride.
 
 
-def replay(
-    refs: Sequence[Ref], *, seeds: Mapping[int, int] | None = None, sentinel: int = SENTINEL
-) -> list[Tensor]:
-    """The values of `refs`, all taken at one moment. `seeds` replaces some steps' seeds."""
-    trace = _Trace(refs)
+def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = SENTINEL) -> Tensor:
+    """The value of `wanted`. `seeds` replaces some steps' seeds."""
+    trace = _Trace(wanted)
     storages: dict[Record, torch.UntypedStorage] = {}
 
     def real(ref: Ref) -> Tensor:
@@ -95,7 +91,7 @@ def replay(
 
     used = [_refs_in(step) for step in trace.steps]
     last_use = {ref.record: index for index, group in enumerate(used) for ref in group}
-    last_use.update((ref.record, len(used)) for ref in refs)
+    last_use[wanted.record] = len(used)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for index, step in enumerate(trace.steps):
             args = map_arguments(real, Ref, step.args)
@@ -110,7 +106,7 @@ def replay(
             for ref in used[index]:
                 if last_use[ref.record] == index:
                     storages.pop(ref.record, None)
-        return [real(ref) for ref in refs]
+        return real(wanted)
 
 
 def _refs_in(step: Step) -> list[Ref]:

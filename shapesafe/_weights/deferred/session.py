@@ -1,7 +1,5 @@
 """A block in which new tensors are deferred."""
 
-from __future__ import annotations
-
 import sys
 import types
 from collections.abc import Iterator

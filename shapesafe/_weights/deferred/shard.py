@@ -4,8 +4,6 @@ DTensor calls operators on its local part straight from the dispatcher, where a
 `__torch_function__` is not asked. So that part gets a class which the dispatcher does ask.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor
@@ -33,9 +31,9 @@ class DeferredShard(Tensor):
         shards: dict[int, tuple[Tensor, Tensor]] = {}
 
         def unwrap(shard: Tensor) -> Tensor:
-            plain = Ref(record_of(shard), shard).view(shard.untyped_storage())
-            shards[id(plain)] = (plain, shard)
-            return plain
+            inner = Ref(record_of(shard), shard).view(shard.untyped_storage())
+            shards[id(inner)] = (inner, shard)
+            return inner
 
         def wrap(tensor: Tensor) -> Tensor:
             if traits_of(func).is_random and tensor.is_meta:

@@ -4,8 +4,6 @@ Each gives the step that the recorder would, more cheaply. One that is not sure
 of its arguments returns `NotImplemented`, and the call goes the long way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

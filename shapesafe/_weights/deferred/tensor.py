@@ -4,8 +4,6 @@ While a model is built its tensors keep their own classes, so that `Parameter` s
 Afterwards each gets a class that records what is done to it: `.half()`, a deep copy, a new init.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from typing import Any
@@ -60,9 +58,9 @@ class DeferredTensor(Tensor):
         """Libraries remake a parameter as `type(p)(data, requires_grad)`."""
         kind: Any = nn.Parameter if cls is DeferredTensor else cls.__bases__[1]
         with no_subclass_function():
-            plain = [arg.detach() if isinstance(arg, DeferredTensor) else arg for arg in args]
+            bare = [arg.detach() if isinstance(arg, DeferredTensor) else arg for arg in args]
             kwargs.pop(PARAMETER_FLAG, None)
-            tensor = kind.__new__(kind, *plain, **kwargs)
+            tensor = kind.__new__(kind, *bare, **kwargs)
             watch(tensor)
         return tensor
 

@@ -1,26 +1,22 @@
 """Turns requests into tensors."""
 
-from __future__ import annotations
-
 import math
 import os
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..._kernels.convert import Job, ReadError, Scale, native
+from ..._kernels.convert.native import advise_outputs
+from ..._kernels.convert.plan import ReadError, Scale
 from ..._runtime.backends import resolve_device
-from ..checkpoint import printable, some
+from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
-from .host import run_on_host
-from .jobs import check_convertible, jobs_for, make_scale
+from .jobs import jobs_for, make_scale, run_on_host
 from .mapping import map_requests
-from .pipeline import Gpu, run_on_gpu
 from .progress import progress_bar
-from .regions import region_shape
-from .request import Request
+from .request import Request, check_request
 
 _CPU = torch.device("cpu")
 
@@ -38,46 +34,31 @@ def load(
     their file instead. `progress=None` shows a bar for a long load on a terminal.
     """
     device = resolve_device(device)
-    shapes = []
     for request in requests:
-        check_convertible(request)
-        shapes.append(region_shape(request))
-    mapped = map_requests(requests, shapes) if mmap and device == _CPU else {}
-    if mapped:
-        requests = [r for slot, r in enumerate(requests) if slot not in mapped]
-        shapes = [shape for slot, shape in enumerate(shapes) if slot not in mapped]
-    total = sum(
-        math.prod(s) * r.entry.dtype.itemsize for r, s in zip(requests, shapes, strict=True)
-    )
-
+        check_request(request)
+    mapped = map_requests(requests) if mmap and device == _CPU else {}
+    rest = [request for index, request in enumerate(requests) if index not in mapped]
+    total = sum(math.prod(request.shape) * request.entry.dtype.itemsize for request in rest)
     with torch.no_grad(), progress_bar(total, progress if total else False) as advance:
         if device.type in ("cpu", "cuda"):
-            tensors = _stream(requests, shapes, device, advance)
+            read = iter(_stream(rest, device, advance))
         else:  # No kernel runs there, so each tensor passes through host memory.
-            tensors = [
-                _stream([request], [shape], _CPU, advance)[0].to(device)
-                for request, shape in zip(requests, shapes, strict=True)
-            ]
-    if not mapped:
-        return tensors
-    read = iter(tensors)
-    return [mapped[i] if i in mapped else next(read) for i in range(len(mapped) + len(tensors))]
+            read = (_stream([request], _CPU, advance)[0].to(device) for request in rest)
+        return [mapped[index] if index in mapped else next(read) for index in range(len(requests))]
+
+
+def load_one(request: Request, device: torch.device = _CPU, mmap: bool = False) -> Tensor:
+    return load([request], device=device, mmap=mmap, progress=False)[0]
 
 
 def _stream(
-    requests: Sequence[Request],
-    shapes: Sequence[tuple[int, ...]],
-    device: torch.device,
-    advance: Callable[[int], None],
+    requests: Sequence[Request], device: torch.device, advance: Callable[[int], None]
 ) -> list[Tensor]:
     scales = _load_scales(requests, device)
     # All at once, so that a model that does not fit fails before anything is read.
-    tensors = [
-        torch.empty(shape, dtype=request.dtype, device=device)
-        for request, shape in zip(requests, shapes, strict=True)
-    ]
+    tensors = [torch.empty(r.shape, dtype=r.dtype, device=device) for r in requests]
     try:
-        _fill(requests, tensors, scales, device, advance)
+        _read_into(tensors, requests, scales, device, advance)
     except BaseException as error:
         # A notebook keeps the last traceback, which would keep a whole model's memory with it.
         traceback.clear_frames(error.__traceback__)
@@ -86,9 +67,9 @@ def _stream(
     return tensors
 
 
-def _fill(
-    requests: Sequence[Request],
+def _read_into(
     tensors: list[Tensor],
+    requests: Sequence[Request],
     scales: dict[int, Scale],
     device: torch.device,
     advance: Callable[[int], None],
@@ -96,35 +77,35 @@ def _fill(
     flags = torch.zeros(len(requests), dtype=torch.int32, device=device)
     # A disk reads fastest from the start of a file to its end.
     files = {file: i for i, file in enumerate(dict.fromkeys(r.entry.file for r in requests))}
-    places = [files[r.entry.file] << 63 | r.entry.offset for r in requests]
-
-    def jobs() -> Iterator[Job]:
-        for slot in sorted(range(len(requests)), key=places.__getitem__):
-            if tensors[slot].numel():
-                yield from jobs_for(requests[slot], tensors[slot], slot, scales.get(slot))
-
+    positions = [files[r.entry.file] << 63 | r.entry.offset for r in requests]
+    jobs = (
+        job
+        for tag in sorted(range(len(requests)), key=positions.__getitem__)
+        for job in jobs_for(requests[tag], tensors[tag], tag, scales.get(tag))
+    )
     try:
         if device.type == "cuda":
-            run_on_gpu(jobs(), flags, advance, Gpu(device))
+            from .pipeline import Gpu, run_on_gpu
+
+            run_on_gpu(jobs, flags, advance, Gpu(device))
         else:
-            native.advise_outputs(tensors)
-            run_on_host(jobs(), flags, advance)
+            advise_outputs(tensors)
+            run_on_host(jobs, flags, advance)
     except ReadError as error:
         error.__traceback__ = error.__cause__ = error.__context__ = None
-        raise MaterializeError(_explain_read(requests[error.slot], error.code)) from None
-    for file in files:
-        if file is not None:
-            file.check_unchanged()
-    flagged = flags.nonzero().flatten().tolist()
-    if flagged:
-        raise MaterializeError(_explain_range([requests[slot] for slot in flagged]))
+        tag, code = error.args
+        raise MaterializeError(_explain_read(requests[tag], code)) from None
+    for file in filter(None, files):
+        file.check_unchanged()
+    if flagged := flags.nonzero().flatten().tolist():
+        raise MaterializeError(_explain_range([requests[tag] for tag in flagged]))
 
 
 def _load_scales(requests: Sequence[Request], device: torch.device) -> dict[int, Scale]:
     """The scale of each request that has one, by its place in `requests`."""
     scaled = {
-        slot: Request(f"{request.name} (its scale)", request.scale, torch.float32)
-        for slot, request in enumerate(requests)
+        tag: Request(f"{request.name} (its scale)", request.scale, torch.float32)
+        for tag, request in enumerate(requests)
         if request.scale is not None
     }
     if not scaled:
@@ -132,13 +113,13 @@ def _load_scales(requests: Sequence[Request], device: torch.device) -> dict[int,
     grids = load(list(scaled.values()), device=device, progress=False)
     finite = torch.stack([grid.isfinite().all() for grid in grids]).tolist()
     scales = {}
-    for slot, grid, is_finite in zip(scaled, grids, finite, strict=True):
+    for tag, grid, is_finite in zip(scaled, grids, finite, strict=True):
         if not is_finite:
             raise MaterializeError(
-                f"The scale of '{printable(requests[slot].name)}' holds NaN or infinity, which "
+                f"The scale of '{printable(requests[tag].name)}' holds NaN or infinity, which "
                 "would spread to the weights. Quantise the model again."
             )
-        scales[slot] = make_scale(requests[slot], grid)
+        scales[tag] = make_scale(requests[tag], grid)
     return scales
 
 

@@ -5,8 +5,6 @@
 Only the caller's stream ever touches the weights, so they are its own, as any new tensor is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kernels.convert import CONVERT, Job
-from ..._runtime.launch import launch
-from .jobs import batches
-from .staging import stage
+from ..._kernels.convert.copying import gather, reader_threads
+from ..._kernels.convert.plan import Job, batches
+from .jobs import convert
 
 # One buffer for each of the three stages. Torch's pinned allocator rounds up to a power of two.
 BUFFERS = 3
@@ -43,7 +40,7 @@ class Gpu:
 
     def convert(self, jobs: list[Job], flags: Tensor) -> None:
         """Queue the kernel on `caller`."""
-        launch(CONVERT, self.device, jobs, flags)
+        convert(jobs, flags)
 
 
 class _Buffer:
@@ -60,14 +57,12 @@ def run_on_gpu(
 ) -> None:
     """When this returns or raises, the GPU has finished with every buffer and flag."""
     buffers: list[_Buffer] = []
+    threads = reader_threads()
 
     def from_elsewhere() -> Iterator[Job]:
         for job in jobs:
-            if (
-                type(job.source) is Tensor
-                and job.source.is_cuda
-                and job.source.device == gpu.device
-            ):
+            source = job.source
+            if type(source) is Tensor and source.is_cuda and source.device == gpu.device:
                 gpu.convert([job], flags)
                 advance(job.nbytes)
             else:
@@ -81,12 +76,12 @@ def run_on_gpu(
             buffer = buffers[turn % BUFFERS]
             if buffer.uploaded is not None:
                 buffer.uploaded.synchronize()
-            staged = stage(batch, buffer.pinned, buffer.on_device)
+            gathered = gather(batch, buffer.pinned, buffer.on_device, threads)
             gpu.copier.wait_event(buffer.consumed)
             gpu.upload(buffer.on_device[:nbytes], buffer.pinned[:nbytes])
             buffer.uploaded = gpu.copier.record_event()
             gpu.caller.wait_event(buffer.uploaded)
-            gpu.convert(staged, flags)
+            gpu.convert(gathered, flags)
             buffer.consumed = gpu.caller.record_event()
             advance(nbytes)
     except BaseException:
@@ -95,6 +90,8 @@ def run_on_gpu(
         with suppress(RuntimeError):
             _drain(gpu)
         raise
+    finally:
+        threads.shutdown(cancel_futures=True)
     _drain(gpu)
 
 

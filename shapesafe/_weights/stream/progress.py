@@ -1,7 +1,5 @@
 """The progress bar of a long load."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

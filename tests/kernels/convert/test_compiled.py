@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shapesafe._kernels.convert import Job, Scale
+from shapesafe._kernels.convert.plan import Job, Scale, plans_for
 from tests.support.gpu_compile import ARCHITECTURES, compile_cuda, compile_triton
 from tests.support.host_build import run_sanitized
 
@@ -37,10 +37,11 @@ def launch_triton():
 
     flags = torch.zeros(8, dtype=torch.int32)
     for source, dtype, scales in TRITON_CASES:
-        for slot, (count, first) in enumerate([(1, 0), (4096, 1), (4099, 2**33)]):
-            scale = Scale(torch.ones(scales), count, 1, 128 + slot) if scales else None
+        for tag, (count, first) in enumerate([(1, 0), (4096, 1), (4099, 2**33)]):
+            scale = Scale(torch.ones(scales), count, 1, 128 + tag) if scales else None
             values, out = torch.empty(count, dtype=source), torch.empty(count, dtype=dtype)
-            run([Job(values, 0, source, out, 0, count, slot, scale, first)], flags)
+            (plan,) = plans_for([Job(values, 0, source, out, 0, count, tag, scale, first)])
+            run(plan, flags)
 
 
 def test_triton_kernels_are_lean_and_no_size_recompiles_them():
@@ -52,7 +53,7 @@ def test_triton_kernels_are_lean_and_no_size_recompiles_them():
 
 def test_native_code_passes_under_the_sanitizers():
     convert = Path(__file__).with_name("test_convert.py")
-    load = convert.parents[1] / "stream" / "test_load.py"
+    load = convert.parents[2] / "weights" / "stream" / "test_load.py"
     # The tests that move pointers about. The exhaustive ones vary only the values.
     output = run_sanitized(
         f"{convert}::test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values",

@@ -4,7 +4,9 @@ import random
 import pytest
 import torch
 
-from shapesafe._kernels.convert import CONVERT, Job, Scale, reference
+from shapesafe._kernels.convert import CONVERT, reference
+from shapesafe._kernels.convert.plan import Job, Scale, plans_for
+from shapesafe._runtime.kernel import launches
 from shapesafe._runtime.launch import launch
 from tests.kernels.convert.oracle import (
     FLOATS,
@@ -24,12 +26,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in multiply")
 
 
 def run(device, jobs, kernel=None):
-    flags = Fenced([max(job.slot for job in jobs) + 1], torch.int32, device)
+    flags = Fenced([max(job.tag for job in jobs) + 1], torch.int32, device)
     flags.tensor.zero_()
-    if kernel is None:
-        launch(CONVERT, device, jobs, flags.tensor)
-    else:
-        kernel(jobs, flags.tensor)
+    for plan in plans_for(jobs):
+        if kernel is None:
+            launch(CONVERT, device, plan, flags.tensor)
+        else:
+            kernel(plan, flags.tensor)
     flags.assert_intact()
     return flags.tensor.tolist()
 
@@ -117,7 +120,8 @@ def test_a_nan_among_ordinary_e4m3_values_stays_nan(backend, dtype):
 def test_a_copy_keeps_every_bit(backend, dtype):
     bits = torch.randint(256, (83 * dtype.itemsize,), generator=torch.Generator().manual_seed(0))
     values = (bits % 2 if dtype == torch.bool else bits).to(torch.uint8).view(dtype)
-    out, flagged = convert(backend.device, values, dtype)
+    with backend.falls_back(backend.name == "triton"):
+        out, flagged = convert(backend.device, values, dtype)
     assert_identical(out, values)
     assert not flagged
 
@@ -156,7 +160,7 @@ def test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values(backe
     pairs = [(torch.float32, torch.bfloat16)] * 35 + [(torch.int16, torch.int16)] * 35 + CASTS
     rng.shuffle(pairs)
     jobs, checks = [], []
-    for slot, (source, dtype) in enumerate(pairs):
+    for tag, (source, dtype) in enumerate(pairs):
         count = rng.choice([1, 7, 16, 17, 255, 2048, 2049, 4200])
         skip, start = rng.choice([0, 0, 1, 16]), rng.choice([0, 0, 3, 16])
         values = (torch.randn(skip + count, generator=generator) * 20).to(source)
@@ -164,9 +168,10 @@ def test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values(backe
         expected = out.tensor.cpu().clone()
         expected[start:] = values[skip:].float().to(dtype)
         offset = skip * source.itemsize
-        jobs.append(Job(values.to(backend.device), offset, source, out.tensor, start, count, slot))
+        jobs.append(Job(values.to(backend.device), offset, source, out.tensor, start, count, tag))
         checks.append((out, expected))
-    assert not any(run(backend.device, jobs))
+    with backend.must_run(), backend.falls_back(backend.name == "triton"):  # For the copies.
+        assert not any(run(backend.device, jobs))
     for out, expected in checks:
         assert_identical(out.tensor, expected)
         out.assert_intact()
@@ -202,10 +207,31 @@ def test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values(backe
 )
 def test_rare_casts_are_checked_too(backend, values, source, dtype, flag):
     values = torch.tensor(values, dtype=source)
-    out, flagged = convert(backend.device, values, dtype)
+    with backend.falls_back():
+        out, flagged = convert(backend.device, values, dtype)
     assert flagged == flag
     if not flag:
         assert_identical(out, values.to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("source", "columns", "takers"),
+    [
+        (torch.float32, None, {"cpu", "cuda", "triton"}),
+        (torch.float16, None, {"cpu", "cuda"}),
+        (torch.float8_e5m2, 2**31, {"cpu", "cuda"}),
+        (torch.float64, None, set()),
+    ],
+    ids=["cast", "copy", "very wide grid", "rare cast"],
+)
+def test_a_launch_is_counted_for_the_backend_that_ran(backend, source, columns, takers):
+    scale = columns and (torch.tensor([1.0, 2.0]), columns, 1, columns // 2)
+    expected = launches("convert")
+    expected[backend.name if backend.name in takers else "torch"] += 1
+    with backend.falls_back(backend.name not in takers):
+        out, _ = convert(backend.device, torch.ones(5).to(source), torch.float16, scale)
+    assert launches("convert") == expected
+    assert_identical(out, torch.ones(5).half())
 
 
 def test_offsets_past_2_to_the_31(backend):
@@ -226,15 +252,15 @@ def test_offsets_past_2_to_the_31(backend):
 
 
 def test_the_self_check_catches_a_wrong_value_and_a_lost_flag(backend):
-    def right(jobs, flags):
-        launch(CONVERT, backend.device, jobs, flags)
+    def right(plan, flags):
+        CONVERT.load(backend.name).run(plan, flags)
 
-    def wrong_value(jobs, flags):
-        right(jobs, flags)
-        jobs[-1].out.view(torch.int16)[-1] ^= 1
+    def wrong_value(plan, flags):
+        right(plan, flags)
+        plan.jobs[-1].out.view(torch.uint8)[-1] ^= 1
 
-    def lost_flag(jobs, flags):
-        right(jobs, flags.clone())
+    def lost_flag(plan, flags):
+        right(plan, flags.clone())
 
     verdicts = [
         CONVERT.agree(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shapesafe._weights.checkpoint import open_checkpoint
+from shapesafe._weights.checkpoint.opening import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 from tests.weights.checkpoint.files import assert_refused, gguf_bytes, shapes_in
 from tests.weights.stream.sources import nothing_left_open

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from shapesafe._weights.checkpoint import open_checkpoint, safetensors_header
+from shapesafe._weights.checkpoint import safetensors_header
+from shapesafe._weights.checkpoint.opening import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 from tests.support.tensors import as_bytes, assert_identical
 from tests.weights.checkpoint.files import assert_refused, rewrite, safetensors_bytes, shapes_in

@@ -4,13 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shapesafe._weights.checkpoint import (
-    Entry,
-    open_checkpoint,
-    pair_scales,
-    scale_layout,
-    scaled_key,
-)
+from shapesafe._weights.checkpoint.contents import Entry
+from shapesafe._weights.checkpoint.opening import open_checkpoint
+from shapesafe._weights.checkpoint.scales import pair_scales, scale_layout, scaled_key
 from shapesafe._weights.errors import MaterializeError
 
 E4M3 = torch.float8_e4m3fn

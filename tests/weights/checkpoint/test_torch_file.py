@@ -6,7 +6,7 @@ import zipfile
 import pytest
 import torch
 
-from shapesafe._weights.checkpoint import open_checkpoint
+from shapesafe._weights.checkpoint.opening import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 from tests.support.tensors import assert_identical
 from tests.weights.checkpoint.files import assert_refused, rewrite, shapes_in

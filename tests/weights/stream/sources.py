@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import torch
 from safetensors.torch import save_file
 
-from shapesafe._weights.checkpoint import open_checkpoint
-from shapesafe._weights.stream import Request, load
+from shapesafe._weights.checkpoint.opening import open_checkpoint
+from shapesafe._weights.stream.loading import load
+from shapesafe._weights.stream.request import Request
 
 
 def randn(*shape, seed=0):
@@ -44,6 +45,11 @@ def load_all(source, dtype=None, region=None, **options):
     with open_checkpoint(source) as checkpoint:
         requests = requests_for(checkpoint, dtype, region)
         return dict(zip([r.name for r in requests], load(requests, **options), strict=True))
+
+
+def copying(backend):
+    """Triton leaves copies to the reference. Loading a float32 scale is one."""
+    return backend.falls_back(backend.name == "triton")
 
 
 @contextmanager

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 import shapesafe
-from shapesafe._weights.checkpoint import DataFile, open_checkpoint
+from shapesafe._weights.checkpoint.contents import DataFile
+from shapesafe._weights.checkpoint.opening import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
-from shapesafe._weights.stream import host, load, loading
+from shapesafe._weights.stream import loading
+from shapesafe._weights.stream.jobs import run_on_host
+from shapesafe._weights.stream.loading import load
 from tests.support.tensors import assert_identical
 from tests.weights.stream.sources import load_all, nothing_left_open, randn, requests_for, save
 
@@ -60,11 +63,9 @@ def test_ctrl_c_stops_the_load_and_frees_its_memory(path, name, monkeypatch):
     def run_until_interrupted(jobs, flags, advance):
         jobs = list(jobs)
         outputs.extend(weakref.ref(job.out) for job in jobs)
-        host.run_on_host(
-            jobs, flags, lambda n: (batches.append(n), signal.raise_signal(signal.SIGINT))
-        )
+        run_on_host(jobs, flags, lambda n: (batches.append(n), signal.raise_signal(signal.SIGINT)))
 
-    monkeypatch.setattr(host, "BATCH_BYTES", 5 << 20)
+    monkeypatch.setattr("shapesafe._weights.stream.jobs.BATCH_BYTES", 5 << 20)
     monkeypatch.setattr(loading, "run_on_host", run_until_interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -1,18 +1,23 @@
 import itertools
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
 import shapesafe
-from shapesafe._weights.checkpoint import Entry
+from shapesafe._kernels.convert import reference
+from shapesafe._runtime.kernel import launches
+from shapesafe._weights.checkpoint.contents import Entry
 from shapesafe._weights.errors import MaterializeError
-from shapesafe._weights.stream import Request, host, load, pipeline
+from shapesafe._weights.stream import jobs, pipeline
+from shapesafe._weights.stream.loading import load
+from shapesafe._weights.stream.request import Request
 from tests.kernels.convert.oracle import name_of, spread
 from tests.support.tensors import assert_identical
-from tests.weights.stream.sources import load_all, randn, save
+from tests.weights.stream.sources import copying, load_all, randn, save
 
 KINDS = ["safetensors", "pt", "mapping"]
 E4M3 = torch.float8_e4m3fn
@@ -35,7 +40,8 @@ def mixed():
 @pytest.mark.parametrize("kind", KINDS)
 def test_loads_new_aligned_tensors_that_own_their_memory(backend, tmp_path, kind, dtype):
     tensors = mixed()
-    loaded = load_all(save(tensors, tmp_path, kind), dtype, device=backend.device)
+    with backend.falls_back() if dtype else copying(backend):  # float64 makes a rare cast.
+        loaded = load_all(save(tensors, tmp_path, kind), dtype, device=backend.device)
     assert loaded.keys() == tensors.keys()
     for key, out in loaded.items():
         saved = tensors[key]
@@ -47,12 +53,12 @@ def test_loads_new_aligned_tensors_that_own_their_memory(backend, tmp_path, kind
 
 
 def test_tensors_that_span_several_batches_and_buffers(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "BATCH_BYTES", 4096)
-    monkeypatch.setattr(host, "STAGING_BYTES", 1024)
+    monkeypatch.setattr(jobs, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(reference, "BUFFER_BYTES", 1024)
     monkeypatch.setattr(pipeline, "BUFFER_BYTES", 1024)
     weight, grid = randn(50, 101).to(E4M3), randn(4, 7, seed=5)
     tensors = {**mixed(), "a.weight": weight, "a.weight_scale_inv": grid}
-    with backend.must_run():
+    with backend.must_run(), backend.falls_back():  # For float64.
         loaded = load_all(save(tensors, tmp_path), torch.float32, device=backend.device)
     assert_identical(loaded.pop("a.weight"), weight.float() * spread(grid, weight.shape, 16, 16))
     for key, out in loaded.items():
@@ -104,14 +110,16 @@ def test_scaled_fp8_is_multiplied_out(backend, tmp_path, key, shape, grid_shape,
 def test_a_region_equals_that_slice_of_the_whole(backend, tmp_path, kind):
     weight, grid = randn(4, 6, 10).to(E4M3), randn(4, 2, 3, seed=1)
     whole = {
-        "plain": randn(4, 6, 10, seed=2),
+        "dense": randn(4, 6, 10, seed=2),
         "weight": weight.float() * spread(grid, weight.shape, 4, 4),
     }
     source = save({**whole, "weight": weight, "weight_scale_inv": grid}, tmp_path, kind)
     choices = [[(0, 4), (1, 2), (3, 1), (5, 0)], [(0, 6), (3, 2)], [(0, 10), (3, 6)]]
     for region in itertools.product(*choices):
         index = tuple(slice(offset, offset + length) for offset, length in region)
-        for key, out in load_all(source, torch.float32, region, device=backend.device).items():
+        with copying(backend):
+            loaded = load_all(source, torch.float32, region, device=backend.device)
+        for key, out in loaded.items():
             assert_identical(out, whole[key][index])
 
 
@@ -154,7 +162,9 @@ def test_views_load_by_value(backend, tmp_path, kind):
         "negative": torch.complex(base, base).conj().imag,
         "sparse": base.relu().to_sparse(),
     }
-    for key, out in load_all(save(tensors, tmp_path, kind), device=backend.device).items():
+    with copying(backend):
+        loaded = load_all(save(tensors, tmp_path, kind), device=backend.device)
+    for key, out in loaded.items():
         assert type(out) is torch.Tensor and out.is_contiguous() and not out.requires_grad
         assert_identical(out, tensors[key].to_dense())
 
@@ -163,8 +173,6 @@ def test_a_source_over_unaligned_memory_is_cast(backend):
     values = randn(41)
     memory = bytearray(b"x" + values.numpy().tobytes())
     source = {"w": torch.frombuffer(memory, dtype=torch.float32, offset=1)}
-    if backend.variant in ("cuda-host", "triton-interpreted"):
-        pytest.skip("a real GPU is sent host memory through an aligned buffer")
     assert_identical(load_all(source, torch.float16, device=backend.device)["w"], values.half())
 
 
@@ -214,6 +222,36 @@ def test_a_source_with_no_usable_values_is_refused(tensor, message):
         load([Request("w", Entry.of(tensor), torch.float32)])
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kept", [0, 64], ids=["freed", "shrunk"])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x[5:], torch.t, torch.nn.Parameter, lambda x: x.as_subclass(Tagged)],
+    ids=["whole", "offset", "transposed", "parameter", "subclass"],
+)
+def test_a_view_of_a_freed_storage_is_an_error(view, kept):
+    source = {"weight": view(randn(512, 512))}
+    source["weight"].untyped_storage().resize_(kept)
+    model = torch.nn.Linear(512, len(source["weight"]), bias=False, device="meta")
+    for dtype in (None, torch.bfloat16):
+        with pytest.raises(MaterializeError, match=r"'weight' has no values: .* freed"):
+            shapesafe.materialize(model, source, dtype=dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_job_is_one_launch_of_the_backend_that_does_it(backend, tmp_path, kind):
+    dtypes = [torch.float16, torch.float32, torch.float64, torch.bfloat16] * 2
+    source = save({f"t{i}": randn(9).to(dtype) for i, dtype in enumerate(dtypes)}, tmp_path, kind)
+    before = Counter(launches("convert"))
+    with backend.falls_back():
+        load_all(source, torch.float16, device=backend.device)
+    copies = "torch" if backend.name == "triton" else backend.name
+    assert Counter(launches("convert")) - before == Counter([copies, backend.name, "torch"])
+
+
 def test_results_come_in_the_order_asked_for():
     order = random.Random(0).sample(range(20), 20)
     requests = [Request(str(i), Entry.of(torch.tensor(i)), torch.int64) for i in order]
@@ -226,7 +264,7 @@ def test_the_default_device_and_dtype_do_not_matter(backend, tmp_path):
     path = save({"weight": weight, "weight_scale": torch.tensor([2.0] * 4)}, tmp_path, "pt")
     torch.set_default_dtype(torch.float16)
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), copying(backend):
             out = load_all(path, torch.float32, device=backend.device)["weight"]
     finally:
         torch.set_default_dtype(torch.float32)
@@ -240,7 +278,7 @@ def overwrite(path):
 
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_overwriting_the_file_changes_no_weight(tmp_path, kind):
-    tensors = {"plain": randn(30, 30), "view": randn(30, 30).t() if kind == "pt" else randn(2)}
+    tensors = {"dense": randn(30, 30), "view": randn(30, 30).t() if kind == "pt" else randn(2)}
     path = save(tensors, tmp_path, kind)
     loaded = load_all(path)
     overwrite(path)

@@ -1,82 +1,20 @@
 """The GPU pipeline: against streams that put off their work, and on a real GPU."""
 
-from collections import deque
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from shapesafe._kernels.convert import CONVERT, Job
-from shapesafe._runtime.launch import launch
-from shapesafe._weights.checkpoint import open_checkpoint
+from shapesafe._kernels.convert.plan import Job
+from shapesafe._weights.checkpoint.opening import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
-from shapesafe._weights.stream import load, loading, pipeline
+from shapesafe._weights.stream import pipeline
+from shapesafe._weights.stream.jobs import convert
+from shapesafe._weights.stream.loading import load
 from tests.support.tensors import assert_identical
 from tests.weights.stream.sources import load_all, randn, requests_for, save
-
-
-class Event:
-    def __init__(self, stream):
-        self.stream, self.done = stream, False
-
-    def complete(self):
-        self.done = True
-
-    def synchronize(self):
-        while not self.done:
-            self.stream.step()
-
-
-class Stream:
-    """Does its work in order: at once if it is prompt, and else only when something waits."""
-
-    def __init__(self, prompt):
-        self.prompt, self.queue = prompt, deque()
-
-    def submit(self, work):
-        self.queue.append(work)
-        if self.prompt:
-            self.synchronize()
-
-    def step(self):
-        self.queue.popleft()()
-
-    def synchronize(self):
-        while self.queue:
-            self.step()
-
-    def record_event(self):
-        event = Event(self)
-        self.submit(event.complete)
-        return event
-
-    def wait_event(self, event):
-        self.submit(event.synchronize)
-
-
-class StandInGpu:
-    device = torch.device("cpu")
-
-    def __init__(self, prompt):
-        self.caller, self.copier = Stream(prompt == "caller"), Stream(prompt == "copier")
-        self.pinned_bytes = self.uploads = self.most_uploads = 0
-
-    def pinned(self, nbytes):
-        self.pinned_bytes += nbytes
-        return torch.full((nbytes,), 0xFF, dtype=torch.uint8)
-
-    def upload(self, out, pinned):
-        def copy():
-            out.copy_(pinned)
-            self.uploads -= 1
-
-        self.uploads += 1
-        self.most_uploads = max(self.most_uploads, self.uploads)
-        self.copier.submit(copy)
-
-    def convert(self, jobs, flags):
-        self.caller.submit(lambda: launch(CONVERT, self.device, jobs, flags))
-
+from tests.weights.stream.stand_in import install_gpu
 
 WEIGHT = randn(40, 50).to(torch.float8_e4m3fn)
 TENSORS = {f"t{i}": randn(n, seed=i) for i, n in enumerate([3000, 1, 255, 700, 13])}
@@ -98,12 +36,7 @@ def path(tmp_path, monkeypatch):
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    def install(prompt=None):
-        gpu = StandInGpu(prompt)
-        monkeypatch.setattr(loading, "run_on_host", lambda *args: pipeline.run_on_gpu(*args, gpu))
-        return gpu
-
-    return install
+    return functools.partial(install_gpu, monkeypatch)
 
 
 @pytest.mark.parametrize("prompt", [None, "caller", "copier"])
@@ -111,7 +44,7 @@ def test_no_buffer_is_reused_or_read_too_early(backend, path, stand_in, prompt):
     if backend.device.type != "cpu":
         pytest.skip("the stand-in works on host memory")
     stand_in(prompt)
-    with backend.must_run():
+    with backend.must_run(), backend.falls_back():  # For float64.
         assert_loaded(load_all(path, torch.float16))
 
 
@@ -149,18 +82,20 @@ def test_weights_belong_to_a_busy_side_stream(gpu_backend, path):
         for _ in range(50):
             earlier.mul_(1.5)
         del earlier
-        with gpu_backend.must_run():
+        with gpu_backend.must_run(), gpu_backend.falls_back():  # For float64.
             assert_loaded(load_all(path, torch.float16, device=gpu_backend.device))
 
 
 def test_a_second_gpu_as_destination_and_as_source(gpu_backend, path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
-    loaded = load_all(path, torch.float16, device="cuda:1")
+    with gpu_backend.must_run(), gpu_backend.falls_back():  # For float64.
+        loaded = load_all(path, torch.float16, device="cuda:1")
     assert {x.device.index for x in loaded.values()} == {1} and torch.cuda.current_device() == 0
     assert_loaded(loaded)
     source = {key: x.to("cuda:1") for key, x in (TENSORS | SCALED).items()}
-    assert_loaded(load_all(source, torch.float16, device="cuda:0"))
+    with gpu_backend.must_run(), gpu_backend.falls_back():
+        assert_loaded(load_all(source, torch.float16, device="cuda:0"))
 
 
 @pytest.mark.gpu
@@ -184,10 +119,10 @@ def test_the_kernel_replays_in_a_graph(gpu_backend):
         torch.zeros(1, dtype=torch.int32, device=device),
     )
     jobs = [Job(source, 0, source.dtype, source.half(), 0, 5000, 0)]
-    launch(CONVERT, device, jobs, flags)
+    convert(jobs, flags)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        launch(CONVERT, device, jobs, flags)
+        convert(jobs, flags)
     source.copy_(randn(5000))[-1] = 1e6
     graph.replay()
     assert_identical(jobs[0].out, source.half())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shapesafe._weights.errors import MaterializeError
-from shapesafe._weights.stream import host, progress
+from shapesafe._weights.stream import jobs, progress
 from tests.weights.stream.sources import load_all, nothing_left_open
 
 SOURCE = {"w": torch.ones(1000)}
@@ -24,7 +24,7 @@ def shown(monkeypatch, tmp_path):
     def run(stream, tick, source=SOURCE, **options):
         clock = itertools.count(0, tick)
         monkeypatch.setenv("TERM", "xterm")
-        monkeypatch.setattr(host, "BATCH_BYTES", 1024)
+        monkeypatch.setattr(jobs, "BATCH_BYTES", 1024)
         monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
         monkeypatch.setattr(sys, "stderr", stream)
         with nothing_left_open(tmp_path):

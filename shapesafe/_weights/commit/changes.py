@@ -1,0 +1,166 @@
+"""The ways to give a model a new value. Each can be undone, even if it was cut short."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._runtime.torch_private.dtensor import shard_state, with_local_shard
+from ..._runtime.torch_private.tensor_objects import (
+    PARAMETER_FLAG,
+    can_share_data,
+    identity_of,
+    is_wrapper,
+    reattach_gradient_hooks,
+    swap_impl,
+)
+from ..deferred.tensor import original_class
+from ..model.slots import ATTRIBUTE, ITEM, Slot
+from ..plan.plan import VIEW, Attribute, Choice, Plan
+from .staging import view_of
+
+_ABSENT = object()
+
+
+class _Swap:
+    """Gives a Python tensor another C++ one. Whoever holds it, an optimizer say, sees the value.
+
+    `torch.utils.swap_tensors` would drop its attributes and hooks, and refuse an RNN's weights.
+    """
+
+    __slots__ = ("carrier", "kind", "old", "shard", "tensor")
+
+    def __init__(self, tensor: Tensor, value: Tensor, is_sharded: bool) -> None:
+        self.tensor = tensor
+        self.kind = type(tensor)
+        self.old = identity_of(tensor)
+        self.carrier = value.detach()
+        self.shard = None
+        if is_sharded:
+            self.carrier = with_local_shard(tensor, self.carrier)
+            self.shard = shard_state(tensor), shard_state(self.carrier)
+        if tensor.requires_grad:
+            self.carrier.requires_grad_()
+
+    def do(self) -> None:
+        tensor = self.tensor
+        swap_impl(tensor, self.carrier)
+        reattach_gradient_hooks(tensor)
+        kind = original_class(tensor)
+        if kind is not self.kind:
+            tensor.__class__ = kind
+            if kind is nn.Parameter:
+                vars(tensor).pop(PARAMETER_FLAG, None)
+        if self.shard is not None:
+            self._set(self.shard[1])
+
+    def undo(self) -> None:
+        tensor = self.tensor
+        if identity_of(tensor) != self.old:
+            swap_impl(tensor, self.carrier)
+        if type(tensor) is not self.kind:
+            if type(tensor) is nn.Parameter:
+                setattr(tensor, PARAMETER_FLAG, True)
+            tensor.__class__ = self.kind
+        if self.shard is not None:
+            self._set(self.shard[0])
+
+    def _set(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self.tensor, name, value)
+
+
+class _SetData:
+    """For a real tensor, as `Module.to` does: DDP's hooks on its accumulator then survive."""
+
+    __slots__ = ("new", "old", "tensor")
+
+    def __init__(self, tensor: Tensor, value: Tensor) -> None:
+        self.tensor = tensor
+        grad = tensor.grad
+        self.old = (tensor.data, grad)
+        self.new = (value, None if grad is None else grad.to(value.device, value.dtype))
+
+    def do(self) -> None:
+        self.tensor.data, self.tensor.grad = self.new
+
+    def undo(self) -> None:
+        self.tensor.data, self.tensor.grad = self.old
+
+
+class _Rebind:
+    """Sets one key of a module's dict, to a value that may exist only after earlier changes."""
+
+    __slots__ = ("key", "make", "old", "table")
+
+    def __init__(self, table: Any, key: str, make: Callable[[], Any]) -> None:
+        self.table, self.key, self.make = table, key, make
+        self.old = table[key] if key in table else _ABSENT  # noqa: SIM401 (TorchScript has no get)
+
+    def do(self) -> None:
+        self.table[self.key] = self.make()
+
+    def undo(self) -> None:
+        if self.old is _ABSENT:
+            self.table.pop(self.key, None)
+        else:
+            self.table[self.key] = self.old
+
+
+Change = _Swap | _SetData | _Rebind
+
+
+def changes_for(
+    plan: Plan, values: dict[Slot, Tensor], attributes: list[Attribute]
+) -> list[Change]:
+    """Tensors change in place first, so that a rebound view can be taken of the new one."""
+    in_place: dict[int, Change] = {}
+    rebinds: list[Change] = []
+    for choice in plan.choices:
+        slot = choice.slot
+        for place in slot.places if slot in values else ():
+            tensor, value = place.tensor, values[slot]
+            if place.kind != ITEM and tensor.grad_fn is not None:
+                rebinds.append(
+                    _Rebind(place.table(), place.leaf, _as_computed(plan, choice, value))
+                )
+            elif not tensor.is_meta and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
+                if tensor is not slot.tensor or not slot.is_saved or _is_foreign(slot, tensor):
+                    new = _always(_as_kind_of(tensor, value))  # Others may share the old one.
+                    rebinds.append(_Rebind(place.table(), place.leaf, new))
+            elif id(tensor) not in in_place:
+                if not (tensor.is_meta or slot.is_sharded) and can_share_data(tensor, value):
+                    in_place[id(tensor)] = _SetData(tensor, value)
+                else:
+                    in_place[id(tensor)] = _Swap(tensor, value, slot.is_sharded)
+    rebinds += [_Rebind(p.table(), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
+    rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
+    return [*in_place.values(), *rebinds]
+
+
+def _as_computed(plan: Plan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:
+    """What replaces a tensor that autograd computed."""
+    if choice.origin != VIEW:
+        return _always(value.detach())
+
+    def view() -> Tensor:
+        with torch.enable_grad():  # Gradients must still reach the parameter.
+            return view_of(plan.inventory.bases[choice.slot].tensor, choice.slot)
+
+    return view
+
+
+def _always(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+def _is_foreign(slot: Slot, tensor: Tensor) -> bool:
+    """Another library's wrapper, whose insides only it knows."""
+    return not slot.is_sharded and is_wrapper(tensor)
+
+
+def _as_kind_of(tensor: Tensor, value: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(value, tensor.requires_grad)
+    return value.detach().requires_grad_(tensor.requires_grad)

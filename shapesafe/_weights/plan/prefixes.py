@@ -1,0 +1,95 @@
+"""Finds the one prefix that makes a checkpoint's keys the model's names."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from ..checkpoint.text import printable, some
+from ..errors import MaterializeError
+from ..model.slots import PARAMETER, Slot
+from .plan import Prefix, Source
+from .spellings import other_spellings, without_inner_wrappers
+
+# A second prefix fits too if it has this share of the best one's parameters. An EMA copy often
+# lacks the buffers and frozen layers, so asking for all of them would choose silently.
+_RIVAL_SHARE = 0.75
+
+
+def choose_prefix(
+    given: str | None, sources: Mapping[str, Source], names: dict[str, Slot]
+) -> Prefix:
+    """`names` holds every name in the model's state dict."""
+    if given == "" or (given is None and _all_present(sources, names)):
+        return Prefix()
+    matches = _matches(sources, names)
+    if given is not None:
+        text = given if given.endswith(".") else f"{given}."
+        stripped, added = Prefix(text), Prefix(text, is_added=True)
+        if len(matches[stripped]) != len(matches[added]):
+            return max(stripped, added, key=lambda prefix: len(matches[prefix]))
+        return stripped if any(key.startswith(text) for key in sources) else added
+
+    slots = len(set(names.values()))
+    # One `norm.weight` in another library's layout is chance, and no sign of a prefix.
+    fitting = [
+        prefix
+        for prefix, found in matches.items()
+        if not prefix.text or 2 * len(found) >= slots or 2 * len(found) > len(sources)
+    ]
+    scores = {prefix: _score(matches[prefix], sources) for prefix in fitting}
+    best = max(fitting, key=lambda prefix: (scores[prefix], not prefix.text), default=Prefix())
+    if not best.text:
+        return best
+    level = next(index for index, count in enumerate(scores[best]) if count)
+    rivals = [p for p in fitting if scores[p][level] >= _RIVAL_SHARE * scores[best][level]]
+    # Round a compiled model, two prefixes can give every tensor the same key.
+    rivals = [p for p in rivals if p == best or matches[p] != matches[best]]
+    if len(rivals) > 1:
+        choices = [f"'{printable(p.text)}' ({len(matches[p])} of {slots} tensors)" for p in rivals]
+        raise MaterializeError(
+            f"The checkpoint fits the model under more than one prefix: {some(choices, 6)}. "
+            f"Choose one, as in prefix='{printable(best.text)}'."
+        )
+    return best
+
+
+def _all_present(sources: Mapping[str, Source], names: dict[str, Slot]) -> bool:
+    absent = {slot for name, slot in names.items() if name not in sources}
+    return all(any(place.name in sources for place in slot.places) for slot in absent)
+
+
+def _score(found: dict[Slot, str], sources: Mapping[str, Source]) -> tuple[int, int, int]:
+    """Parameters of the right shape, tensors of the right shape, and names."""
+    right = [slot for slot, key in found.items() if slot.shape == sources[key].entry.shape]
+    return sum(slot.places[0].kind == PARAMETER for slot in right), len(right), len(found)
+
+
+def _matches(
+    sources: Mapping[str, Source], names: dict[str, Slot]
+) -> dict[Prefix, dict[Slot, str]]:
+    """For every prefix that gives a key a tensor: each one's key. Linear in keys and names."""
+    spelt = {other: slot for name, slot in names.items() for other in other_spellings(name)} | names
+    stripped: dict[str, dict[Slot, str]] = defaultdict(dict)
+    added: dict[str, dict[Slot, str]] = defaultdict(dict)
+    longest = max(map(len, spelt), default=0)
+    for key in sources:
+        # A key may be megabytes of dots; no ending much longer than a name can match one.
+        start = max(0, len(key) - 2 * longest - 64)
+        start = start and key.find(".", start) + 1
+        while True:
+            ending = key[start:]
+            slot = spelt.get(ending) or spelt.get(without_inner_wrappers(ending))
+            if slot is not None:
+                stripped[key[:start]][slot] = key
+            start = key.find(".", start) + 1
+            if not start:
+                break
+    for name, slot in spelt.items():
+        start = name.find(".") + 1
+        while start:
+            if name[start:] in sources:
+                added[name[:start]][slot] = name[start:]
+            start = name.find(".", start) + 1
+    matches: dict[Prefix, dict[Slot, str]] = defaultdict(dict)
+    matches.update((Prefix(text), found) for text, found in stripped.items())
+    matches.update((Prefix(text, is_added=True), found) for text, found in added.items())
+    return matches
