@@ -61,8 +61,8 @@ def run(path: str) -> int:
 
 def _tensors(checkpoint: Checkpoint) -> Iterator[_Tensor]:
     for key, entry in checkpoint.entries.items():
-        plain = str(entry.dtype).removeprefix("torch."), entry.shape
-        dtype, shape = checkpoint.packed.get(key, plain)
+        stored = str(entry.dtype).removeprefix("torch."), entry.shape
+        dtype, shape = checkpoint.packed.get(key, stored)
         yield _Tensor(tuple(key.split(".")), dtype, shape, entry.nbytes)
 
 
@@ -109,8 +109,7 @@ def _component_rows(
     groups = _largest_first(_split(tensors, depth))
     for _, group in groups[:most]:
         prefix = _shared_prefix(group, depth)
-        name = _dotted(prefix) if len(prefix) > depth else ".".join(group[0].path[: depth + 1])
-        parts = _split(group, len(prefix))
+        name, parts = _dotted(prefix), {tensor.path[len(prefix)] for tensor in group}
         is_list = all(part.isdigit() for part in parts)
         roles = (role for start, role in _ROLES.items() if name.startswith(start))
         remark = "" if indent else next(roles, "")
@@ -130,7 +129,9 @@ def _component_rows(
 def _split(tensors: Sequence[_Tensor], depth: int) -> dict[str, list[_Tensor]]:
     groups: dict[str, list[_Tensor]] = {}
     for tensor in tensors:
-        groups.setdefault(tensor.path[depth], []).append(tensor)
+        # With its dot, a module's name is apart from a tensor's that is spelt the same.
+        dot = "." if len(tensor.path) > depth + 1 else ""
+        groups.setdefault(tensor.path[depth] + dot, []).append(tensor)
     return groups
 
 

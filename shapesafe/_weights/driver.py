@@ -70,8 +70,9 @@ def _run_stages(
     seeds = HookSeeds()
     with nullcontext() if source is None else open_checkpoint(source) as checkpoint:
         plan = make_plan(inventory, checkpoint, options, seeds.generator)
+        report = report_of(plan)
         if dry_run:
-            return report_of(plan)
+            return report
         with reported(plan):
             values = stage(plan, ranks.agree(shard_seeds(plan)))
             attributes = run_post_load_hooks(plan, values)
@@ -81,7 +82,7 @@ def _run_stages(
         ranks.agree()
         transaction.do()
         ranks.agree()
-    return report_of(plan)
+    return report
 
 
 def make_plan(

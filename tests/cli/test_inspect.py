@@ -89,6 +89,7 @@ def test_describes_what_cannot_be_loaded(path, rows):
         assert f"quantisation {scheme}" in rows(path)
 
 
+@pytest.mark.slow
 def test_a_fuzzed_gguf_header_is_described_or_refused(path, rows):
     rng, refused = random.Random(0), 0
     for _ in range(300):
@@ -117,6 +118,18 @@ def test_odd_keys_and_an_ascii_terminal(path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", out)
     assert run(str(path)) == 0
     assert rb"\u6743" in out.buffer.getvalue()
+
+
+@pytest.mark.parametrize("name", ["fc", "0"])
+def test_a_key_that_is_a_prefix_of_others_has_one_row(path, rows, name):
+    sizes = {name: 1, f"{name}.lora.down": 2, f"{name}.lora.up": 3, f"{name}.lora": 20}
+    save_file({key: torch.ones(size) for key, size in sizes.items()}, path)
+    assert rows(path)[-4:] == [
+        f"{name}. 3 25 100 bytes float32",
+        f" {name}.lora 1 20 80 bytes float32 shape (20,)",
+        f" {name}.lora. 2 5 20 bytes float32",
+        f"{name} 1 1 4 bytes float32 shape (1,)",
+    ]
 
 
 def test_a_checkpoint_with_no_tensor(path, rows):

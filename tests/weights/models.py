@@ -22,8 +22,11 @@ def with_accelerate():
 
 
 EMPTY = [deferred_init, on_meta, with_accelerate]
-each_empty_build = pytest.mark.parametrize("build", EMPTY)
-each_build = pytest.mark.parametrize("build", [*EMPTY, contextlib.nullcontext])
+WITH_ACCELERATE = pytest.param(with_accelerate, marks=pytest.mark.slow)
+each_empty_build = pytest.mark.parametrize("build", [deferred_init, on_meta, WITH_ACCELERATE])
+each_build = pytest.mark.parametrize(
+    "build", [deferred_init, on_meta, WITH_ACCELERATE, contextlib.nullcontext]
+)
 
 
 def built(build, make, *args, **kwargs):
@@ -131,9 +134,11 @@ def refusal(model, *args, error=MaterializeError, **kwargs):
 
 
 def mixed_model():
-    """Has deferred, plain meta, real and wrongly untied tensors."""
+    """Has deferred, meta, real and wrongly untied tensors."""
     parts = [built(deferred_init, nn.BatchNorm1d, 2), built(on_meta, nn.GRUCell, 1, 1, bias=False)]
-    return nn.ModuleList([*parts, nn.Linear(2, 2), built(with_accelerate, Tied)])
+    untied = built(on_meta, Tied)
+    untied.head.weight = nn.Parameter(torch.empty(7, 4, device="meta"))  # As accelerate leaves it.
+    return nn.ModuleList([*parts, nn.Linear(2, 2), untied])
 
 
 def mixed_state():

@@ -13,8 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
 
 from shapesafe import MaterializeError, deferred_init, materialize
 from shapesafe._weights.commit import staging
@@ -57,6 +55,8 @@ def large():
 
 
 def sharded(model, mesh=None, **options):
+    from torch.distributed.fsdp import fully_shard  # Too slow to import as tests are collected.
+
     mesh = mesh or init_device_mesh("cpu", (2,))
     if isinstance(model, Net):
         fully_shard(model.body, mesh=mesh, **options)
@@ -185,6 +185,8 @@ def a_lost_tie_is_refused(folder):
 
 @scenario
 def takes_other_axes_and_meshes(folder):
+    from torch.distributed.tensor import Shard
+
     torch.manual_seed(0)
     whole = nn.Linear(4, 6, bias=False)
     model = sharded(built(on_meta, nn.Linear, 4, 6, False), shard_placement_fn=lambda p: Shard(1))

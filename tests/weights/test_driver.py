@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 import threading
 import weakref
@@ -13,6 +14,7 @@ from torch import nn
 from shapesafe import MaterializeError, deferred_init, materialize
 from shapesafe._weights import driver
 from shapesafe._weights.commit import staging, transaction
+from tests.test_structure import MODULES, imported_modules
 from tests.weights.models import (
     Flux,
     assert_holds,
@@ -148,6 +150,7 @@ def test_the_callers_block_does_not_leak_into_the_weights(block, tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "module."])
+@pytest.mark.slow
 def test_work_grows_linearly_with_the_number_of_tensors(prefix):
     import cProfile
     import pstats
@@ -165,3 +168,37 @@ def test_work_grows_linearly_with_the_number_of_tensors(prefix):
 
     calls(1)
     assert calls(200) <= 10.5 * calls(20)
+
+
+@pytest.mark.slow
+def test_a_stage_imports_only_from_those_before_it():
+    stages = ["checkpoint", "deferred", "model", "stream", "distributed", "plan", "hooks", "commit"]
+
+    def stage_of(module):
+        parts = [*module.split("."), "", ""]
+        return parts[2] if parts[1] == "_weights" and parts[2] in stages else None
+
+    uses = {(stage_of(m), stage_of(other)) for m in MODULES for other in imported_modules(m)}
+    uses = {pair for pair in uses if None not in pair}
+    assert {user for user, _ in uses} == set(stages) and ("plan", "stream") not in uses
+    assert [(a, b) for a, b in uses if stages.index(a) < stages.index(b)] == []
+
+
+FIRST_LOAD = """
+import sys, torch, shapesafe
+print(*sys.modules)
+shapesafe.materialize(torch.nn.PReLU(device="meta"), sys.argv[1])
+print(*sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_machinery_is_imported_only_where_it_is_needed(tmp_path, pytestconfig):
+    command = [sys.executable, "-c", FIRST_LOAD, saved(tmp_path, {"weight": torch.ones(1)})]
+    output = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
+    at_import, after_load = ({*line.split()} for line in output.splitlines())
+    private = ("dispatch", "dtensor", "modules", "tensor_objects")
+    for name in ("_weights.driver", *(f"_runtime.torch_private.{file}" for file in private)):
+        assert f"shapesafe.{name}" in after_load - at_import
+    rare = ("gguf", "torch_file", "nested", "pipeline", "prune", "sympy", "rich")
+    assert not [name for name in after_load - at_import if name.endswith(rare)]

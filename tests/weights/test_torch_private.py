@@ -1,5 +1,9 @@
 """The private attributes of torch's objects that loading relies on still mean what they did."""
 
+import subprocess
+import sys
+
+import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -42,6 +46,8 @@ def test_a_tensors_flag_identity_and_version():
     identity = tensor_objects.identity_of(b)
     tensor_objects.swap_impl(a, b)
     assert (tensor_objects.identity_of(a), a.shape) == (identity, (2,))
+    assert tensor_objects.storage_identity(a[1:]) == tensor_objects.storage_identity(a)
+    assert tensor_objects.storage_identity(b) != tensor_objects.storage_identity(a)
     assert version_of(a.add_(1)) == 1
 
 
@@ -56,3 +62,27 @@ def test_what_is_overridden_or_read_only_where_it_exists():
     assert torch.__version__ < "2.14" or dispatch.DispatchMode._should_skip_dynamo()
     assert nn.BatchNorm1d(1).state_dict()._metadata[""] == {"version": 2}
     assert FakeTensorMode()._mode_key is not None
+
+
+WITHOUT_SOME_NAMES = """
+import pytest, torch, torch.utils._python_dispatch
+del torch.utils._python_dispatch.TorchDispatchMode, torch._C._swap_tensor_impl
+import shapesafe
+
+state, real = {"weight": torch.ones(1)}, torch.nn.PReLU()
+shapesafe.materialize(real, state)
+assert real.weight == 1
+with pytest.raises(RuntimeError, match=r"needs torch.utils._python_dispatch.TorchDispatchMode"):
+    shapesafe.deferred_init().__enter__()
+empty = torch.nn.PReLU(device="meta")
+with pytest.raises(RuntimeError, match=r"needs torch._C._swap_tensor_impl"):
+    shapesafe.materialize(empty, state)
+assert empty.weight.is_meta
+"""
+
+
+@pytest.mark.slow
+def test_a_lost_name_is_a_clear_error_in_the_feature_that_needs_it(pytestconfig):
+    subprocess.run(
+        [sys.executable, "-c", WITHOUT_SOME_NAMES], cwd=pytestconfig.rootpath, check=True
+    )

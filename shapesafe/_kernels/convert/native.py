@@ -37,17 +37,17 @@ def run_cuda(plan: Plan, flags: Tensor) -> None:
 def _table(plan: Plan) -> list[int]:
     """The fields of geometry.h's `Job`, end to end."""
     table: list[int] = []
-    source: Any
-    for source, offset, dtype, out, start, length, tag, scale, first in plan.jobs:
-        to = out.dtype
+    for job in plan.jobs:
+        source: Any = job.source
+        to, scale = job.out.dtype, job.scale
         if plan.location == FILE:
-            table += source.fileno(), offset
+            table += source.fileno(), job.offset
         else:
-            table += -1, source.data_ptr() + offset
-        table.append(out.data_ptr() + start * to.itemsize)
+            table += -1, source.data_ptr() + job.offset
+        table.append(job.out.data_ptr() + job.start * to.itemsize)
         if plan.work == COPY:
-            table += length * to.itemsize, BYTES, BYTES, tag
+            table += job.length * to.itemsize, BYTES, BYTES, job.tag
         else:
-            table += length, FORMATS[dtype], FORMATS[to], tag
-        table += _NO_SCALE if scale is None else (scale.values.data_ptr(), first, *scale[1:])
+            table += job.length, FORMATS[job.dtype], FORMATS[to], job.tag
+        table += _NO_SCALE if scale is None else (scale.values.data_ptr(), job.first, *scale[1:])
     return table

@@ -12,8 +12,10 @@ can_share_data = private("_has_compatible_shallow_copy_type")
 swap_impl = private("_C._swap_tensor_impl")
 set_conjugate_bit = private("_C._set_conj")
 set_negative_bit = private("_C._set_neg")
-# The address of the C++ object behind a tensor or a storage.
+# The address of the C++ object behind a tensor.
 identity_of = operator.attrgetter("_cdata")
+# The same for a tensor's storage, without making a Python object for it.
+storage_identity = private("_C._storage_address", lambda tensor: id(tensor.untyped_storage()))
 
 # `isinstance(x, nn.Parameter)` is true of any tensor with this attribute set.
 PARAMETER_FLAG = "_is_param"

@@ -26,9 +26,7 @@ def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
     """Each scheme in use, with one key that shows it."""
     endings = tuple(ending[1:] for ending in _MARKS)
     found: dict[str, str] = {}
-    for key in checkpoint.entries:
-        if not key.endswith(endings):
-            continue
+    for key in [key for key in checkpoint.entries if key.endswith(endings)]:
         for ending, (scheme, partner) in _MARKS.items():
             if f".{key}".endswith(ending):
                 beside = (f".{key}".removesuffix(ending) + partner)[1:]

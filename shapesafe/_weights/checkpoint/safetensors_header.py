@@ -98,6 +98,7 @@ class _Parser:
         self.at = 0
         self.data_start = 8 + len(text)
         self.entries: dict[str, Entry] = {}
+        self.spans: list[tuple[int, int, str]] = []  # Each tensor's offset, size and name.
         self.texts: dict[str, str] = {}
         self.packed: dict[str, Packed] = {}
         self.seen_notes = False
@@ -191,6 +192,7 @@ class _Parser:
         if len(entries) >= MAX_TENSORS:
             self.fail(f"it lists more than {MAX_TENSORS:,} tensors")
         entries[name] = Entry(shape, dtype, self.file, self.data_start + begin)
+        self.spans.append((self.data_start + begin, nbytes, name))
         if packed:
             self.packed[name] = packed
 
@@ -215,13 +217,10 @@ class _Parser:
 
     def check_coverage(self) -> None:
         """The tensors must tile the data: no overlap, no hole, nothing before or after."""
-        entries = self.entries
         position = self.data_start
-        for name in sorted(entries, key=lambda name: entries[name].offset):
-            entry = entries[name]
-            nbytes = entry.nbytes
-            if entry.offset != position and (nbytes or entry.offset > self.file.size):
-                fault = "overlaps another tensor" if entry.offset < position else "follows a gap"
+        for offset, nbytes, name in sorted(self.spans):
+            if offset != position and (nbytes or offset > self.file.size):
+                fault = "overlaps another tensor" if offset < position else "follows a gap"
                 self.fail(f"'{printable(name)}' {fault}")
             position += nbytes
         if position > self.file.size:

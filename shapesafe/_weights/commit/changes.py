@@ -31,13 +31,13 @@ class _Swap:
 
     __slots__ = ("carrier", "kind", "old", "shard", "tensor")
 
-    def __init__(self, tensor: Tensor, value: Tensor, is_sharded: bool) -> None:
+    def __init__(self, tensor: Tensor, value: Tensor, slot: Slot) -> None:
         self.tensor = tensor
         self.kind = type(tensor)
         self.old = identity_of(tensor)
-        self.carrier = value.detach()
+        self.carrier = value if len(slot.places) == 1 else value.detach()
         self.shard = None
-        if is_sharded:
+        if slot.is_sharded:
             self.carrier = with_local_shard(tensor, self.carrier)
             self.shard = shard_state(tensor), shard_state(self.carrier)
         if tensor.requires_grad:
@@ -114,7 +114,7 @@ Change = _Swap | _SetData | _Rebind
 def changes_for(
     plan: Plan, values: dict[Slot, Tensor], attributes: list[Attribute]
 ) -> list[Change]:
-    """Tensors change in place first, so that a rebound view can be taken of the new one."""
+    """Uses up `values`. Rebinding comes last, so that a view is taken of the new value."""
     in_place: dict[int, Change] = {}
     rebinds: list[Change] = []
     for choice in plan.choices:
@@ -122,9 +122,8 @@ def changes_for(
         for place in slot.places if slot in values else ():
             tensor, value = place.tensor, values[slot]
             if place.kind != ITEM and tensor.grad_fn is not None:
-                rebinds.append(
-                    _Rebind(place.table(), place.leaf, _as_computed(plan, choice, value))
-                )
+                new = _as_computed(plan, choice, value)
+                rebinds.append(_Rebind(place.table(), place.leaf, new))
             elif not tensor.is_meta and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
                 if tensor is not slot.tensor or not slot.is_saved or _is_foreign(slot, tensor):
                     new = _always(_as_kind_of(tensor, value))  # Others may share the old one.
@@ -133,7 +132,7 @@ def changes_for(
                 if not (tensor.is_meta or slot.is_sharded) and can_share_data(tensor, value):
                     in_place[id(tensor)] = _SetData(tensor, value)
                 else:
-                    in_place[id(tensor)] = _Swap(tensor, value, slot.is_sharded)
+                    in_place[id(tensor)] = _Swap(tensor, value, slot)
     rebinds += [_Rebind(p.table(), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
     rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
     return [*in_place.values(), *rebinds]

@@ -22,20 +22,23 @@ from ..stream.request import Request
 
 
 def stage(plan: Plan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
-    """The new value of each slot that changes. For a sharded one it is this rank's shard."""
+    """The new value of each slot that changes. For a sharded one it is this rank's shard.
+
+    Each is a tensor object of its own, and no view to autograd, so the commit can take it over.
+    """
     options = plan.options
     values: dict[Slot, Tensor] = {}
     kept: dict[Slot, Tensor] = {}
     requests: dict[Slot, Request] = {}
     # What needs scratch memory goes first, while most of the model is still unallocated.
     for choice in plan.choices:
-        slot, origin, _, sources, ref, _ = choice
+        slot, origin, sources = choice.slot, choice.origin, choice.sources
         if origin == LOADED and len(sources) == 1 and sources[0].computed is None:
             requests[slot] = _request(choice, sources[0])
         elif origin == LOADED:
             values[slot] = _agreed_value(choice, options)
         elif origin == INITIALIZED:
-            values[slot] = _computed(choice, ref, options.device, seeds)
+            values[slot] = _computed(choice, choice.ref, options.device, seeds)
         elif origin == KEPT and (value := _kept(choice, options.device)) is not None:
             kept[slot] = value
     if requests:
@@ -45,7 +48,8 @@ def stage(plan: Plan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
         del loaded  # Or a value that gets other strides would be held twice.
     with no_subclass_function():
         for slot, value in values.items():
-            if slot.tensor.layout is not torch.strided or value.stride() != slot.tensor.stride():
+            old = slot.tensor
+            if old.layout is not torch.strided or value.stride() != old.stride():
                 values[slot] = _laid_out_as(slot, value)
         values |= kept
         if plan.inventory.bases:
@@ -60,7 +64,7 @@ def _share_memory(plan: Plan, values: dict[Slot, Tensor]) -> None:
         if base in values:
             view = view_of(values[base], slot)
             if choice.origin == VIEW or (slot in values and have_same_bits(view, values[slot])):
-                values[slot] = view
+                values[slot] = view.detach()
 
 
 def view_of(base: Tensor, slot: Slot) -> Tensor:
@@ -139,7 +143,7 @@ def _laid_out_as(slot: Slot, value: Tensor) -> Tensor:
     old = slot.tensor
     if slot.is_sharded or value.layout is not torch.strided or is_wrapper(value):
         return value
-    value = value.reshape(slot.shape)
+    value = value.reshape(slot.shape).detach()
     if old.layout is not torch.strided:
         return value.to_sparse(layout=old.layout)
     if value.stride() == old.stride() or not is_dense(old.shape, old.stride()):

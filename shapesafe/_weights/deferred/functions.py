@@ -9,32 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._runtime.torch_private.dispatch import (
-    no_torch_function,
-    pop_dispatch_mode,
-    push_dispatch_mode,
-)
+from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.tensor_objects import swap_impl
-from .history import map_arguments, record_of
-from .operators import CPU, Traits
+from .history import Step, map_arguments, record_of
+from .operators import CPU
 from .recorder import CURE, Recorder, make_live, value_of
 from .shard import as_shard
 
 Call = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
-
-_INITIALISER = Traits(
-    name="initialiser",
-    is_composite=False,
-    is_view=False,
-    written=((0, "tensor"),),
-    overwrites=True,
-    is_random=True,
-    is_pointwise=False,
-    needs_values=False,
-    has_template=False,
-    is_blank=False,
-    keywords=frozenset(),
-)
 
 
 def caller() -> types.FrameType:
@@ -49,12 +31,12 @@ class _Unrecorded:
     """Lifts the recorder, which is the innermost dispatch mode, for work of our own."""
 
     def __enter__(self) -> None:
-        self.guard = no_torch_function()
+        self.guard = dispatch.no_torch_function()
         self.guard.__enter__()
-        self.mode = pop_dispatch_mode()
+        self.mode = dispatch.pop_dispatch_mode()
 
     def __exit__(self, *error: Any) -> None:
-        push_dispatch_mode(self.mode)
+        dispatch.push_dispatch_mode(self.mode)
         self.guard.__exit__(*error)
 
 
@@ -76,7 +58,7 @@ def record_skipped_initialiser(recorder: Recorder, tensor: Tensor, frame: types.
         if record_of(tensor).live is not None:
             function(value_of(tensor), **kwargs)
         else:
-            recorder.record(function, _INITIALISER, (tensor,), kwargs, [tensor], [])
+            recorder.overwrite(Step(function, (), kwargs), tensor, is_random=True)
     return True
 
 
@@ -129,8 +111,7 @@ def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) 
     if not (args and recorder.building):
         return func(*args, **kwargs)
     with _Unrecorded():
-        rest = map_arguments(value_of, Tensor, args[1:])
-        kwargs = {name: map_arguments(value_of, Tensor, v) for name, v in kwargs.items()}
+        rest, kwargs = map_arguments(value_of, Tensor, (args[1:], kwargs))
     return func(args[0], *rest, **kwargs)
 
 

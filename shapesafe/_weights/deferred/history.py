@@ -134,11 +134,13 @@ def note_made(step: Step, tensor: Tensor) -> None:
 
 
 def map_arguments(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    """`value` with `function` applied to each `kind` in it, through lists and tuples."""
+    """`value` with `function` applied to each `kind` in it, through lists, tuples and dicts."""
     if isinstance(value, kind):
         return function(value)
     if type(value) in (list, tuple):
         return type(value)([map_arguments(function, kind, item) for item in value])
+    if type(value) is dict:
+        return {key: map_arguments(function, kind, item) for key, item in value.items()}
     return value
 
 

@@ -84,7 +84,7 @@ def traits_of(operator: Any) -> Traits:
     )
 
 
-def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def blank(shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
     """A deferred tensor that nothing has written yet."""
     tensor = torch.empty(shape, dtype=dtype, device=META)
     record_of(tensor)
@@ -181,10 +181,10 @@ def _on_ones(operator: Any, args: Any, kwargs: dict[str, Any], shape: Callable[.
     def ones(tensor: Tensor) -> Tensor:
         return torch.ones(shape(tensor), dtype=tensor.dtype, device=CPU)
 
-    kwargs = {name: map_arguments(ones, Tensor, value) for name, value in kwargs.items()}
+    args, kwargs = map_arguments(ones, Tensor, (args, kwargs))
     if "device" in kwargs:
         kwargs.update(device=CPU, pin_memory=None)
-    return operator(*map_arguments(ones, Tensor, args), **kwargs)
+    return operator(*args, **kwargs)
 
 
 def _pointwise(operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Tensor:

@@ -5,12 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private.dispatch import (
-    DispatchMode,
-    no_torch_function,
-    pop_dispatch_mode,
-    push_dispatch_mode,
-)
+from ..._runtime.torch_private import dispatch
+from ..._runtime.torch_private.shortcuts import empty_on_cpu
 from .history import Ref, Step, found_in, map_arguments, note_made, now, record_of, ref_of
 from .operators import CPU, Traits, constant, meta_result, traits_of
 from .replay import is_defined, replay
@@ -19,7 +15,7 @@ CURE = "Fill the model first: shapesafe.materialize(model, checkpoint, device=..
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    return int(torch.empty((), dtype=torch.int64, device=CPU).random_(generator=generator))
+    return int(empty_on_cpu((), (), torch.int64).random_(generator=generator))
 
 
 def value_of(tensor: Tensor) -> Tensor:
@@ -42,7 +38,7 @@ def _is_live(tensor: Tensor) -> bool:
     return tensor.is_meta and record_of(tensor).live is not None
 
 
-class Recorder(DispatchMode):
+class Recorder(dispatch.DispatchMode):
     """Records operators on meta tensors. While `building`, it also defers new tensors."""
 
     def __init__(self, building: bool, seeds: torch.Generator | None = None) -> None:
@@ -52,6 +48,13 @@ class Recorder(DispatchMode):
         # The tensors met while building, which are watched once it ends.
         self.met: dict[int, Tensor] = {}
 
+    def __enter__(self) -> "Recorder":
+        dispatch.push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        dispatch.pop_dispatch_mode()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch imports its compiler on the first operator.
@@ -59,17 +62,14 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
-        with no_torch_function():
+        with dispatch.no_torch_function():
             return self._dispatch(func, traits_of(func), args, kwargs or {})
 
     def _dispatch(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if traits.is_composite:
             # In inference mode these arrive whole, and `to` or `reshape` may or may not copy.
-            push_dispatch_mode(self)
-            try:
+            with self:
                 return func.decompose(*args, **kwargs)
-            finally:
-                pop_dispatch_mode()
         if traits.is_view:
             return self._view(func, traits, args, kwargs)
         tensors = found_in(Tensor, (*args, *kwargs.values()))
@@ -92,7 +92,7 @@ class Recorder(DispatchMode):
                 raise
             # Either the shape depends on values, or the CPU will raise what it always does.
             return self._compute(func, args, kwargs, written)
-        self.record(func, traits, args, kwargs, written, found_in(Tensor, [result]))
+        self._record(func, traits, args, kwargs, written, found_in(Tensor, [result]))
         return result
 
     def _concerns(self, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
@@ -155,12 +155,12 @@ class Recorder(DispatchMode):
                 return value
             return self.meet(constant(value))
 
-        kwargs = {name: map_arguments(real, Tensor, value) for name, value in kwargs.items()}
+        args, kwargs = map_arguments(real, Tensor, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = CPU
-        return map_arguments(deferred, Tensor, func(*map_arguments(real, Tensor, args), **kwargs))
+        return map_arguments(deferred, Tensor, func(*args, **kwargs))
 
-    def record(
+    def _record(
         self,
         func: Any,
         traits: Traits,
@@ -185,8 +185,7 @@ class Recorder(DispatchMode):
             described.append((tensor, ref_of(tensor)))
             return described[-1][1]
 
-        step.args = map_arguments(describe, Tensor, args)
-        step.kwargs = {name: map_arguments(describe, Tensor, v) for name, v in kwargs.items()}
+        step.args, step.kwargs = map_arguments(describe, Tensor, (args, kwargs))
         if "device" in traits.keywords:
             step.kwargs.update(device=CPU, pin_memory=None, dtype=results[0].dtype)
         destinations = []
@@ -207,6 +206,14 @@ class Recorder(DispatchMode):
             else:
                 step.made.append(None)
 
+    def overwrite(self, step: Step, tensor: Tensor, is_random: bool) -> None:
+        """Add a step that is given `tensor` first, reads nothing and sets every element."""
+        ref = ref_of(tensor)
+        step.args = (ref, *step.args)
+        if is_random:
+            self._seed(step)
+        ref.record.writes.append((step, ref.leading_bytes()))
+
     def _seed(self, step: Step) -> None:
         given = step.kwargs.get("generator")
         if given is None or given.device != CPU or given is torch.default_generator:
@@ -220,8 +227,8 @@ class Recorder(DispatchMode):
                 return replay(ref)
             return torch.empty_strided(ref.shape, ref.stride, dtype=ref.dtype, device=CPU)
 
-        kwargs = {name: map_arguments(scratch, Ref, v) for name, v in step.kwargs.items()}
-        step.func(*map_arguments(scratch, Ref, step.args), **kwargs)
+        args, kwargs = map_arguments(scratch, Ref, (step.args, step.kwargs))
+        step.func(*args, **kwargs)
 
 
 def make_live(tensor: Tensor) -> None:

@@ -94,8 +94,7 @@ def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = 
     last_use[wanted.record] = len(used)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for index, step in enumerate(trace.steps):
-            args = map_arguments(real, Ref, step.args)
-            kwargs = {name: map_arguments(real, Ref, value) for name, value in step.kwargs.items()}
+            args, kwargs = map_arguments(real, Ref, (step.args, step.kwargs))
             for ref, value in zip(step.made, _run(step, args, kwargs, seeds or {}), strict=False):
                 if ref is None:
                     continue

@@ -13,14 +13,12 @@ from torch.overrides import TorchFunctionMode
 from ..._runtime.torch_private.dispatch import (
     modes_lifted,
     no_torch_function,
-    pop_dispatch_mode,
-    push_dispatch_mode,
 )
+from .common_calls import record_if_common
 from .functions import DEVICE, IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
 from .history import has_record
 from .operators import CPU
 from .recorder import Recorder
-from .shortcuts import try_shortcut
 from .tensor import active, watch
 
 
@@ -35,9 +33,8 @@ class _Building(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = try_shortcut(self.recorder, func, args, kwargs)
-        if result is not NotImplemented:
-            return result
+        if (tensor := record_if_common(self.recorder, func, args, kwargs)) is not None:
+            return self.recorder.meet(tensor)
         if args and isinstance(args[0], Tensor):
             # Registering a parameter asks for its `grad_fn`, so each one passes through here.
             self._meet(args[0])
@@ -111,14 +108,12 @@ def recording(seeds: torch.Generator | None = None, *, watched: bool = True) -> 
         return
     recorder = Recorder(building=True, seeds=seeds)
     building = _Building(recorder)
-    push_dispatch_mode(recorder)
     try:
         active.recorder = recorder
-        with building:
+        with recorder, building:
             yield
     finally:
         active.recorder = None
-        pop_dispatch_mode()
         if watched:
             building.watch_all()
         building.outer_frames.clear()

@@ -41,8 +41,7 @@ class DeferredShard(Tensor):
             return shards[id(tensor)][1] if id(tensor) in shards else as_shard(tensor)
 
         with no_torch_function(), modes_lifted(Recorder):
-            args = map_arguments(unwrap, cls, args)
-            kwargs = {name: map_arguments(unwrap, cls, v) for name, v in (kwargs or {}).items()}
+            args, kwargs = map_arguments(unwrap, cls, (args, kwargs))
             result = Recorder(building=False).__torch_dispatch__(func, (), args, kwargs)
             return map_arguments(wrap, Tensor, result)
 

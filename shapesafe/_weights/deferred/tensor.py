@@ -12,8 +12,6 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.dispatch import (
     no_subclass_function,
-    pop_dispatch_mode,
-    push_dispatch_mode,
 )
 from ..._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, make_subclass
 from .functions import IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
@@ -87,15 +85,11 @@ class DeferredTensor(Tensor):
 
 
 def _call_recorded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    recorder = Recorder(building=False)
-    push_dispatch_mode(recorder)
-    try:
+    with Recorder(building=False) as recorder:
         if func == IS_META:
             record_skipped_initialiser(recorder, args[0], caller())
         special = SPECIAL_CALLS.get(func)
         return func(*args, **kwargs) if special is None else special(recorder, func, args, kwargs)
-    finally:
-        pop_dispatch_mode()
 
 
 def _unwatched_twin(tensor: Tensor) -> Tensor:
@@ -125,5 +119,5 @@ def original_class(tensor: Tensor) -> type[Tensor]:
     """The class that `tensor` would have if it were not deferred."""
     kind = type(tensor)
     if kind is DeferredTensor:
-        return nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+        return nn.Parameter if getattr(tensor, PARAMETER_FLAG, False) else Tensor
     return kind.__bases__[1] if issubclass(kind, DeferredTensor) else kind

@@ -23,8 +23,9 @@ class Ranks:
 
     def join(self, modules: Modules) -> None:
         kind = dtensor_class()
-        tensors = own_tensors(modules) if kind else []
-        meshes = {id(x.device_mesh): x.device_mesh for x in tensors if isinstance(x, kind)}
+        tensors: list[Any] = own_tensors(modules) if kind else []
+        sharded = {each for each in set(map(type, tensors)) if issubclass(each, kind)}
+        meshes = {id(x.device_mesh): x.device_mesh for x in tensors if type(x) in sharded}
         for mesh in meshes.values():
             if mesh.get_coordinate() is not None:
                 self.groups += [g for g in mesh.get_all_groups() if g not in self.groups]

@@ -24,15 +24,20 @@ def reshard(modules: Modules) -> None:
                 module.reshard()
 
 
-def is_fsdp_hook(hook: Any) -> bool:
+def _is_fsdp_hook(hook: Any) -> bool:
     """Torch's distributed wrappers hook loading for bookkeeping that only the real model has."""
     return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")
+
+
+def own_hooks(hooks: dict[int, Any]) -> list[Any]:
+    """Those of a module's load hooks that can run on a copy of it."""
+    return [hook for hook in hooks.values() if not _is_fsdp_hook(hook)] if hooks else []
 
 
 def tell_fsdp(modules: Modules) -> None:
     """FSDP keeps a padded view of each shard, which its own post-load hooks renew."""
     for _, module in modules:
-        for hook in filter(is_fsdp_hook, post_load_hooks(module).values()):
+        for hook in filter(_is_fsdp_hook, post_load_hooks(module).values()):
             hook(module, load_result([]))
 
 

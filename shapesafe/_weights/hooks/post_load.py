@@ -9,7 +9,7 @@ from ..._runtime.torch_private.dispatch import no_subclass_function
 from ..._runtime.torch_private.dtensor import local_shard, with_local_shard
 from ..._runtime.torch_private.modules import load_result, post_load_hooks
 from ..deferred.replay import replay
-from ..distributed.sharding import is_fsdp_hook
+from ..distributed.sharding import own_hooks
 from ..errors import MaterializeError
 from ..model.shadow import Shadow, blamed_on
 from ..model.slots import Slot
@@ -25,8 +25,7 @@ def run_post_load_hooks(plan: Plan, values: dict[Slot, Tensor]) -> list[Attribut
     hooked = [
         (prefix, module, hook)
         for prefix, module in (() if plan.checkpoint is None else modules)
-        for hook in post_load_hooks(module).values()
-        if not is_fsdp_hook(hook)
+        for hook in own_hooks(post_load_hooks(module))
     ]
     if not (derived or hooked or extra_state):
         return []

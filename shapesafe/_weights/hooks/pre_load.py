@@ -17,7 +17,7 @@ from ..._runtime.torch_private.modules import (
 )
 from ..deferred.history import record_of, ref_of
 from ..deferred.session import recording
-from ..distributed.sharding import is_fsdp_hook
+from ..distributed.sharding import own_hooks
 from ..errors import MaterializeError
 from ..model.shadow import Shadow, blamed_on, stand_in_with_value
 from ..plan.plan import Plan, Source
@@ -31,7 +31,7 @@ def trace_load_hooks(seeds: torch.Generator, plan: Plan) -> Plan:
     hooked = {
         prefix
         for prefix, module in modules
-        if type(module) in overriding or not all(map(is_fsdp_hook, pre_load_hooks(module).values()))
+        if type(module) in overriding or own_hooks(pre_load_hooks(module))
     }
     if not hooked:
         return plan
@@ -72,8 +72,7 @@ class _Run:
             if isinstance(value, Source):
                 state[key] = lazy_tensor(value)
         copy = self.shadow.of(module)
-        hooks = pre_load_hooks(module).values()
-        bound = [self.shadow.hook(hook) for hook in hooks if not is_fsdp_hook(hook)]
+        bound = [self.shadow.hook(hook) for hook in own_hooks(pre_load_hooks(module))]
         pre_load_hooks(copy).clear()
         before = {leaf: _moment(tensor) for leaf, tensor in _saved_tensors(copy).items()}
         metadata = _metadata(self.plan, prefix)

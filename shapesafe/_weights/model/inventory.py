@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.dispatch import no_subclass_function
 from ..._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES, tables_of, unsaved_buffers
-from ..._runtime.torch_private.tensor_objects import identity_of, is_wrapper
+from ..._runtime.torch_private.tensor_objects import is_wrapper, storage_identity
 from ..deferred.history import is_dense
 from ..errors import MaterializeError
 from .holdings import SCALARS, Holdings
@@ -27,6 +27,8 @@ from .slots import (
     layout_of,
     slot_for,
 )
+
+_USUAL_TYPES = (nn.Parameter, Tensor)
 
 
 def named_modules(model: nn.Module) -> Modules:
@@ -61,10 +63,12 @@ def take_inventory(modules: Modules) -> Inventory:
                 if place.kind != ITEM:
                     groups[by_tensor[id(tensor)]].append(place)
                 continue
-            _check_is_fillable(place)
+            is_usual = type(tensor) in _USUAL_TYPES
+            if not is_usual or isinstance(place.module, torch.jit.ScriptModule):
+                _check_is_fillable(place)
             index = len(groups)
-            if tensor.layout is torch.strided and not is_wrapper(tensor):
-                first = by_storage.setdefault(identity_of(tensor.untyped_storage()), index)
+            if tensor.layout is torch.strided and (is_usual or not is_wrapper(tensor)):
+                first = by_storage.setdefault(storage_identity(tensor), index)
                 if first != index:
                     views = shared.setdefault(first, {layout_of(groups[first][0].tensor): first})
                     index = views.setdefault(layout_of(tensor), index)

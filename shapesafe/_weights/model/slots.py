@@ -76,8 +76,8 @@ def slot_for(places: Sequence[Place], is_sharded: bool) -> Slot:
     if first.kind > BUFFER:
         first = next((place for place in places if place.kind <= BUFFER), first)
         places = [first, *(place for place in places if place is not first)]
-    name, _, _, kind, x = first
-    return Slot(name, tuple(places), x, x.shape, x.dtype, x.is_meta, kind <= BUFFER, is_sharded)
+    x, is_saved = first.tensor, first.kind <= BUFFER
+    return Slot(first.name, tuple(places), x, x.shape, x.dtype, x.is_meta, is_saved, is_sharded)
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import no_torch_function
-from ..._runtime.torch_private.tensor_objects import identity_of
+from ..._runtime.torch_private.tensor_objects import storage_identity
 from ..errors import MaterializeError
 from .shadow import Shadow, blamed_on
-from .slots import Inventory, Slot, layout_of, slot_for
+from .slots import Inventory, Slot, slot_for
+
+# A slot, and its tensor for which a stand-in was made.
+Made = tuple[Slot, Tensor]
 
 
 def join_tied(inventory: Inventory) -> Inventory:
@@ -31,7 +34,7 @@ def join_tied(inventory: Inventory) -> Inventory:
             for slot in slots
             for place in slot.places
             if (made := shadow.stand_ins.get(id(place.tensor))) is not None
-            for key in (_memory_of(made), id(made))
+            for key in (storage_identity(made), id(made))
         }
     # Held, so that no storage that a hook drops is freed and its address used again.
     storages = [made.untyped_storage() for made in shadow.stand_ins.values()]
@@ -46,7 +49,7 @@ def join_tied(inventory: Inventory) -> Inventory:
     with no_torch_function():
         for slot, place in [(each, place) for each in slots for place in each.places]:
             now = shadow.at(place)
-            found = None if now is None else made_for.get(_memory_of(now)) or made_for.get(id(now))
+            found = None if now is None else _stands_for(now, made_for)
             if found is None or found[1] is place.tensor:
                 continue
             target, tensor = found
@@ -65,8 +68,11 @@ def join_tied(inventory: Inventory) -> Inventory:
     return inventory._replace(slots=tuple(joined.values()), bases=bases, ties=tuple(ties))
 
 
-def _memory_of(tensor: Tensor) -> tuple[object, ...]:
-    return identity_of(tensor.untyped_storage()), layout_of(tensor)
+def _stands_for(tensor: Tensor, made_for: dict[int, Made]) -> Made | None:
+    """The stand-in that has the same memory in the same layout, or else is the same object."""
+    found = made_for.get(storage_identity(tensor))
+    is_whole = found and (tensor.shape, tensor.dtype) == (found[0].shape, found[0].dtype)
+    return found if is_whole and tensor.is_contiguous() else made_for.get(id(tensor))
 
 
 def _final(absorbed_by: dict[Slot, Slot], slot: Slot) -> Slot:

@@ -9,16 +9,19 @@ from ..errors import MaterializeError
 from ..model.slots import Inventory, Slot
 from ..options import Options
 from .plan import Plan
+from .reporting import reported
 from .spellings import unwrapped
 
 
 def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> Plan:
-    plan = Plan(inventory, checkpoint, options, _named_by(options.init, inventory.slots))
+    plan = Plan(inventory, checkpoint, options)
     if inventory.outsiders:
         plan = plan.noting(
             f"not registered as submodules, so left on meta: {some(inventory.outsiders)}; "
             "materialize each by itself"
         )
+    with reported(plan):
+        plan = plan._replace(fresh=_named_by(options.init, inventory.slots))
     if checkpoint is not None:
         return plan._replace(unused=tuple(checkpoint.entries))
     if options.prefix or options.rename or options.dtype == "checkpoint":

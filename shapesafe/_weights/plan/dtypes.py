@@ -17,7 +17,10 @@ def choose_dtypes(plan: Plan) -> Plan:
         dtypes = {choice.slot: wanted for choice in floating}
     else:
         dtypes = _as_in_checkpoint(floating)
-    choices = (Choice(c.slot, c.origin, dtypes.get(c.slot, c.dtype), *c[3:]) for c in plan.choices)
+    choices = [
+        Choice(c.slot, c.origin, dtypes.get(c.slot, c.dtype), c.sources, c.ref, c.problem)
+        for c in plan.choices
+    ]
     return plan._replace(choices=tuple(choices))
 
 

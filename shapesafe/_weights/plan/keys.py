@@ -29,8 +29,11 @@ def apply_prefix(plan: Plan) -> Plan:
     prefix = choose_prefix(plan.options.prefix, plan.renamed, names)
     sources = plan.renamed
     if prefix.text:
-        pairs = ((prefix.apply(key), source) for key, source in sources.items())
-        sources = {name: Source(name, *source[1:]) for name, source in pairs if name is not None}
+        sources = {
+            name: Source(name, source.keys, source.entry, source.scale, source.computed)
+            for key, source in sources.items()
+            if (name := prefix.apply(key)) is not None
+        }
     if scales := _scales(plan):
         sources = _with_scales(sources, scales, names)
     return plan._replace(prefix=prefix, sources=MappingProxyType(sources))

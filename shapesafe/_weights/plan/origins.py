@@ -14,17 +14,9 @@ from ..deferred.replay import is_defined
 from ..distributed.sharding import recorded_shard
 from ..model.slots import ITEM, PARAMETER, Slot
 from ..report import components
+from . import refusals
 from .keys import sources_by_slot
 from .plan import DERIVED, INITIALIZED, KEPT, LOADED, MISSING, VIEW, Choice, Plan, Source
-from .refusals import (
-    NEVER_WRITTEN,
-    NO_RECORD,
-    NOT_IN_CHECKPOINT,
-    WRAPPED,
-    WRONG_KIND,
-    WRONG_SHAPE,
-    refuse_no_match,
-)
 
 # What the model's own methods would give these slots: `reset_parameters()` if the flag is set,
 # and else the hooks of transformers and timm.
@@ -34,28 +26,25 @@ AskHooks = Callable[[list[Slot], bool], dict[Slot, Ref]]
 def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
     found = sources_by_slot(plan)
     if not any(source.keys for sources in found.values() for source in sources):
-        refuse_no_match(plan)
+        refusals.refuse_no_match(plan)
     chosen = {slot: _without_initialising(plan, slot, sources) for slot, sources in found.items()}
     to_make = [slot for slot, choice in chosen.items() if choice is None]
     refs, reset = _initial_values(plan, to_make, ask_hooks)
-    choices = [
-        choice or _initialised(plan, slot, refs.get(slot)) for slot, choice in chosen.items()
-    ]
+    chosen |= {slot: _initialised(plan, slot, refs.get(slot)) for slot in to_make}
+    choices = tuple(filter(None, chosen.values()))
 
+    used = {key for choice in choices for source in choice.sources for key in source.keys}
+    used.update(key for s in plan.extra_state.values() if isinstance(s, Source) for key in s.keys)
+    plan = plan._replace(choices=choices, unused=tuple([k for k in plan.unused if k not in used]))
     if reset:
         plan = plan.noting(
             f"reset_parameters() initialized {some(components([slot.name for slot in reset]))}; "
             "the constructor's values may differ, and deferred_init gives those"
         )
     kept = [choice.slot for choice in choices if choice.origin == KEPT]
-    if real := [slot.name for slot in kept if slot in plan.fresh and slot.is_saved]:
-        plan = plan.noting(
-            f"init names {some(components(real))}: real already, so kept and not loaded"
-        )
-    used = {key for choice in choices for source in choice.sources for key in source.keys}
-    used.update(key for s in plan.extra_state.values() if isinstance(s, Source) for key in s.keys)
-    unused = [key for key in plan.unused if key not in used]
-    return plan._replace(choices=tuple(choices), unused=tuple(unused))
+    if real := components([slot.name for slot in kept if slot in plan.fresh and slot.is_saved]):
+        plan = plan.noting(f"init names {some(real)}: real already, so kept and not loaded")
+    return plan
 
 
 def _without_initialising(plan: Plan, slot: Slot, sources: tuple[Source, ...]) -> Choice | None:
@@ -69,7 +58,7 @@ def _without_initialising(plan: Plan, slot: Slot, sources: tuple[Source, ...]) -
     if not slot.is_meta and not (is_fresh and slot.is_saved):
         return Choice(slot, KEPT, slot.dtype)
     if slot.is_saved and plan.checkpoint is not None and not (is_fresh or _is_counter(slot)):
-        return _missing(slot, NOT_IN_CHECKPOINT)
+        return _missing(slot, refusals.NOT_IN_CHECKPOINT)
     return None
 
 
@@ -78,13 +67,13 @@ def _loaded(slot: Slot, sources: tuple[Source, ...]) -> Choice:
         entry = source.entry
         # Old versions of torch saved a scalar with one axis.
         if entry.shape != slot.shape and (slot.shape or entry.shape != (1,)):
-            return _missing(slot, WRONG_SHAPE, source)
+            return _missing(slot, refusals.WRONG_SHAPE, source)
         if entry.dtype != slot.dtype and _changes_kind(slot, entry.dtype):
-            return _missing(slot, WRONG_KIND, source)
+            return _missing(slot, refusals.WRONG_KIND, source)
         if source.scale is not None:
             scale_layout(source.keys[0], entry, source.scale)
     if not slot.is_sharded and is_wrapper(slot.tensor):
-        return _missing(slot, WRAPPED, *sources)
+        return _missing(slot, refusals.WRAPPED, *sources)
     return Choice(slot, LOADED, slot.dtype, sources)
 
 
@@ -117,7 +106,7 @@ def _initialised(plan: Plan, slot: Slot, ref: Ref | None) -> Choice:
         source = plan.sources.get(place.name)
         if source and place.kind != ITEM and source.entry.shape == slot.shape:
             return Choice(slot, LOADED, slot.dtype, (source,))
-    return _missing(slot, NEVER_WRITTEN if _recorded(slot) else NO_RECORD)
+    return _missing(slot, refusals.NEVER_WRITTEN if _recorded(slot) else refusals.NO_RECORD)
 
 
 def _recorded(slot: Slot) -> Ref | None:

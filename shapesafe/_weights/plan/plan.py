@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     inventory: Inventory
     checkpoint: Checkpoint | None
     options: Options
-    fresh: frozenset[Slot]  # What `init` names.
+    fresh: frozenset[Slot] = frozenset()  # What `init` names.
     renamed: Mapping[str, Source] = EMPTY  # What the checkpoint offers, after `rename`.
     prefix: Prefix = Prefix()
     sources: Mapping[str, Source] = EMPTY  # The same by the model's names, after its load hooks.

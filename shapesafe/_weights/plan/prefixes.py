@@ -1,7 +1,7 @@
 """Finds the one prefix that makes a checkpoint's keys the model's names."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
@@ -20,7 +20,7 @@ def choose_prefix(
     """`names` holds every name in the model's state dict."""
     if given == "" or (given is None and _all_present(sources, names)):
         return Prefix()
-    matches = _matches(sources, names)
+    matches = _matches(sources.keys(), names)
     if given is not None:
         text = given if given.endswith(".") else f"{given}."
         stripped, added = Prefix(text), Prefix(text, is_added=True)
@@ -53,7 +53,7 @@ def choose_prefix(
 
 
 def _all_present(sources: Mapping[str, Source], names: dict[str, Slot]) -> bool:
-    absent = {slot for name, slot in names.items() if name not in sources}
+    absent = {names[name] for name in names.keys() - sources.keys()}
     return all(any(place.name in sources for place in slot.places) for slot in absent)
 
 
@@ -63,32 +63,27 @@ def _score(found: dict[Slot, str], sources: Mapping[str, Source]) -> tuple[int, 
     return sum(slot.places[0].kind == PARAMETER for slot in right), len(right), len(found)
 
 
-def _matches(
-    sources: Mapping[str, Source], names: dict[str, Slot]
-) -> dict[Prefix, dict[Slot, str]]:
+def _matches(keys: Collection[str], names: dict[str, Slot]) -> dict[Prefix, dict[Slot, str]]:
     """For every prefix that gives a key a tensor: each one's key. Linear in keys and names."""
     spelt = {other: slot for name, slot in names.items() for other in other_spellings(name)} | names
     stripped: dict[str, dict[Slot, str]] = defaultdict(dict)
     added: dict[str, dict[Slot, str]] = defaultdict(dict)
-    longest = max(map(len, spelt), default=0)
-    for key in sources:
-        # A key may be megabytes of dots; no ending much longer than a name can match one.
-        start = max(0, len(key) - 2 * longest - 64)
-        start = start and key.find(".", start) + 1
-        while True:
-            ending = key[start:]
-            slot = spelt.get(ending) or spelt.get(without_inner_wrappers(ending))
+    # A key may be megabytes of dots; no ending much longer than a name can match one.
+    limit = 2 * max(map(len, spelt), default=0) + 64
+    for key in keys:
+        ending = key if len(key) <= limit else key[-limit:].partition(".")[2]
+        while ending:
+            slot = spelt.get(ending)
+            if slot is None and "._" in ending:
+                slot = spelt.get(without_inner_wrappers(ending))
             if slot is not None:
-                stripped[key[:start]][slot] = key
-            start = key.find(".", start) + 1
-            if not start:
-                break
+                stripped[key[: -len(ending)]][slot] = key
+            ending = ending.partition(".")[2]
     for name, slot in spelt.items():
-        start = name.find(".") + 1
-        while start:
-            if name[start:] in sources:
-                added[name[:start]][slot] = name[start:]
-            start = name.find(".", start) + 1
+        ending = name
+        while ending := ending.partition(".")[2]:
+            if ending in keys:
+                added[name[: -len(ending)]][slot] = ending
     matches: dict[Prefix, dict[Slot, str]] = defaultdict(dict)
     matches.update((Prefix(text), found) for text, found in stripped.items())
     matches.update((Prefix(text, is_added=True), found) for text, found in added.items())

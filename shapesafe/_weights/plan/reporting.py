@@ -5,21 +5,27 @@ from contextlib import contextmanager
 
 from ..errors import MaterializeError
 from ..report import Report
-from .plan import DERIVED, INITIALIZED, LOADED, VIEW, Plan
-
-_LISTS = {DERIVED: INITIALIZED, VIEW: "tied"}
+from .plan import DERIVED, INITIALIZED, KEPT, LOADED, MISSING, VIEW, Plan
 
 
 def report_of(plan: Plan) -> Report:
     report = Report()
-    lists = vars(report)
-    for slot, origin, _, sources, _, _ in plan.choices:
-        name = slot.name
+    lists = {
+        LOADED: report.loaded,
+        KEPT: report.kept,
+        INITIALIZED: report.initialized,
+        DERIVED: report.initialized,
+        VIEW: report.tied,
+        MISSING: report.missing,
+    }
+    for choice in plan.choices:
+        name, origin, places = choice.slot.name, choice.origin, choice.slot.places
         if origin == LOADED:
-            name, origin = sources[0].name, LOADED if sources[0].keys else INITIALIZED
-        lists[_LISTS.get(origin, origin)].append(name)
-        if len(slot.places) > 1:
-            report.tied += [place.name for place in slot.places if place.name != name]
+            source = choice.sources[0]
+            name, origin = source.name, LOADED if source.keys else INITIALIZED
+        lists[origin].append(name)
+        if len(places) > 1:
+            report.tied += [place.name for place in places if place.name != name]
     report.unused, report._notes = list(plan.unused), list(plan.notes)
     report.prefix, report._prefix_was_added = plan.prefix
     return report

@@ -9,7 +9,7 @@ _OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
 
 
 def unwrapped(name: str) -> str:
-    return without_inner_wrappers(f".{name}")[1:]
+    return without_inner_wrappers(f".{name}")[1:] if name[:1] == "_" or "._" in name else name
 
 
 def without_inner_wrappers(key: str) -> str:

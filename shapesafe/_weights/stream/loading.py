@@ -1,5 +1,6 @@
 """Turns requests into tensors."""
 
+import functools
 import math
 import os
 import traceback
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..._kernels.convert.native import advise_outputs
 from ..._kernels.convert.plan import ReadError, Scale
 from ..._runtime.backends import resolve_device
+from ..._runtime.tensors import new_output
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from .jobs import jobs_for, make_scale, run_on_host
@@ -38,8 +40,8 @@ def load(
         check_request(request)
     mapped = map_requests(requests) if mmap and device == _CPU else {}
     rest = [request for index, request in enumerate(requests) if index not in mapped]
-    total = sum(math.prod(request.shape) * request.entry.dtype.itemsize for request in rest)
-    with torch.no_grad(), progress_bar(total, progress if total else False) as advance:
+    sizes = (math.prod(request.shape) * request.entry.dtype.itemsize for request in rest)
+    with torch.no_grad(), progress_bar(sizes, progress) as advance:
         if device.type in ("cpu", "cuda"):
             read = iter(_stream(rest, device, advance))
         else:  # No kernel runs there, so each tensor passes through host memory.
@@ -56,7 +58,7 @@ def _stream(
 ) -> list[Tensor]:
     scales = _load_scales(requests, device)
     # All at once, so that a model that does not fit fails before anything is read.
-    tensors = [torch.empty(r.shape, dtype=r.dtype, device=device) for r in requests]
+    tensors = [new_output(shape := r.shape, _strides(shape), r.dtype, device) for r in requests]
     try:
         _read_into(tensors, requests, scales, device, advance)
     except BaseException as error:
@@ -65,6 +67,11 @@ def _stream(
         tensors.clear()
         raise
     return tensors
+
+
+@functools.lru_cache(maxsize=256)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def _read_into(

@@ -1,7 +1,7 @@
 """The progress bar of a long load."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 from typing import Any
@@ -12,10 +12,11 @@ _REDRAW_SECONDS = 0.1
 
 
 @contextmanager
-def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(sizes: Iterable[int], wanted: bool | None) -> Iterator[Callable[[int], None]]:
     """Yields `advance(nbytes)`. With `wanted=None`, only a long load on a terminal shows a bar."""
     if wanted is None and not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
         wanted = False
+    total = 0 if wanted is False else sum(sizes)
     bar: Any = None
     done = 0
     next_draw = monotonic() + (0 if wanted else PATIENCE_SECONDS)
@@ -23,7 +24,7 @@ def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], No
     def advance(nbytes: int) -> None:
         nonlocal bar, done, next_draw
         done = min(done + nbytes, total)
-        if wanted is False or (monotonic() < next_draw and (bar is None or done < total)):
+        if not total or (monotonic() < next_draw and (bar is None or done < total)):
             return
         if bar is None:
             bar = _make_bar(total, transient=not wanted)

@@ -45,19 +45,19 @@ class Request(NamedTuple):
 
 def check_request(request: Request) -> None:
     """Refuse a request that no amount of reading could satisfy."""
-    name, entry, dtype, scale, region = request
+    entry, dtype, region = request.entry, request.dtype, request.region
     if entry.dtype.is_complex and not dtype.is_complex:
         problem = f"is complex, and {dtype} would drop its imaginary part"
-    elif scale is not None and not dtype.is_floating_point:
+    elif request.scale is not None and not dtype.is_floating_point:
         problem = f"has a scale, so it cannot become {dtype}. Load it as a float"
     else:
         problem = "" if entry.tensor is None else _why_no_values(entry.tensor)
     if problem:
-        raise MaterializeError(f"'{printable(name)}' {problem}.")
+        raise MaterializeError(f"'{printable(request.name)}' {problem}.")
     if region is not None and not _lies_in(entry.shape, region):
         raise ValueError(
             f"The region {region} is not an (offset, length) inside each axis of "
-            f"'{printable(name)}', whose shape is {entry.shape}."
+            f"'{printable(request.name)}', whose shape is {entry.shape}."
         )
 
 

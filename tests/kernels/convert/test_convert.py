@@ -60,7 +60,11 @@ def long_blocks_in_the_interpreter(request, monkeypatch):
         monkeypatch.setattr("shapesafe._kernels.convert.triton.BLOCK", 1 << 17)
 
 
-@pytest.mark.parametrize(("source", "dtype"), CASTS, ids=name_of)
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [pytest.param(a, b, marks=[pytest.mark.slow] * (a == torch.float32)) for a, b in CASTS],
+    ids=name_of,
+)
 def test_every_value_is_cast_as_pytorch_casts_it(backend, source, dtype):
     values = every_value(source)
     wide = values.float()

@@ -35,6 +35,7 @@ def compact(header):
 
 
 @settings(max_examples=60)
+@pytest.mark.slow
 @given(
     layouts=st.dictionaries(
         st.text(max_size=8),
@@ -155,6 +156,7 @@ def test_too_many_tensors_are_refused(path, monkeypatch):
         (b"{", b" "),
     ],
 )
+@pytest.mark.slow
 def test_an_oversized_header_costs_little_more_memory_than_its_text(path, start, unit):
     size = 24 << 20  # As a tree of Python objects, some of these take thirty times as much.
     path.write_bytes(safetensors_bytes(start + unit * (size // len(unit))))
@@ -179,6 +181,7 @@ def mutate(header, rng):
     return header
 
 
+@pytest.mark.slow
 def test_a_fuzzed_header_is_refused_or_read_as_the_library_reads_it(path):
     tensors = {"a.w": randn(2, 3), "b": randn(4).half(), "c": torch.tensor(1), "d": randn(0, 2)}
     content = save(tensors, {"format": "pt"})

@@ -141,6 +141,7 @@ def test_a_file_cut_anywhere_is_refused(path, zipped):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_a_fuzzed_archive_loads_or_is_refused(path):
     torch.save(STATE, path)
     content, rng, refused = path.read_bytes(), random.Random(0), 0

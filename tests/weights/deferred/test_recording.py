@@ -121,7 +121,10 @@ def layers():
     )
 
 
-@pytest.mark.parametrize("family", [llama, gpt2, swin, vit, layers])
+LIBRARIES = [pytest.param(each, marks=pytest.mark.slow) for each in (llama, gpt2, swin, vit)]
+
+
+@pytest.mark.parametrize("family", [*LIBRARIES, layers])
 def test_library_models_match_eager_construction(family, monkeypatch):
     assert_same_as_eager(family(), monkeypatch)
 
@@ -448,7 +451,7 @@ def test_using_an_unfilled_model_names_the_cure(use):
         use(built(deferred_init, nn.Linear, 2, 2, bias=False))
 
 
-def test_a_pickled_deferred_model_is_a_plain_meta_one():
+def test_a_pickled_deferred_model_is_an_ordinary_meta_one():
     file = io.BytesIO()
     torch.save(built(deferred_init, nn.Linear, 2, 2), file)
     file.seek(0)

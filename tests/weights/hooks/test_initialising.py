@@ -72,6 +72,7 @@ def tiny_llama(**options):
     return transformers.LlamaForCausalLM(config).eval()
 
 
+@pytest.mark.slow
 @each_empty_build
 def test_transformers_rotary_tables_come_back(build):
     eager = tiny_llama()
@@ -82,6 +83,7 @@ def test_transformers_rotary_tables_come_back(build):
     assert_identical(model(tokens).logits, eager(tokens).logits)
 
 
+@pytest.mark.slow
 def test_transformers_hook_initialises_a_meta_model_as_its_constructor_would():
     def filled(seed):
         model = built(on_meta, tiny_llama, tie_word_embeddings=True, initializer_range=0.6)
@@ -103,6 +105,7 @@ def test_two_heads_initialised_in_a_row_differ():
     assert not torch.equal(heads[0].weight, heads[1].weight)
 
 
+@pytest.mark.slow
 @each_empty_build
 def test_timms_position_tables_come_back(build):
     from timm.models import SwinTransformer

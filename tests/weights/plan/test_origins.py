@@ -9,6 +9,7 @@ from torch import nn
 from shapesafe import deferred_init, materialize
 from tests.support.tensors import assert_identical
 from tests.weights.models import (
+    WITH_ACCELERATE,
     Flux,
     Rotary,
     assert_holds,
@@ -19,13 +20,12 @@ from tests.weights.models import (
     random_state,
     refusal,
     saved,
-    with_accelerate,
 )
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 
-@pytest.mark.parametrize("build", [deferred_init, with_accelerate])
+@pytest.mark.parametrize("build", [deferred_init, WITH_ACCELERATE])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_what_no_checkpoint_holds_gets_the_constructors_values(build, dtype):
     eager, model = Rotary(), built(build, Rotary)
@@ -40,7 +40,7 @@ def test_what_no_checkpoint_holds_gets_the_constructors_values(build, dtype):
     assert_identical(model.norm.running_var, state["norm.running_var"].to(dtype or torch.float32))
 
 
-def test_a_plain_meta_model_with_no_hook_is_refused_not_guessed():
+def test_a_meta_model_with_no_hook_is_refused_not_guessed():
     state = random_state(Rotary())
     del state["norm.num_batches_tracked"]
     error = refusal(built(on_meta, Rotary), state)
