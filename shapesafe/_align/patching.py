@@ -1,5 +1,24 @@
-"""Pickles of patched models from version 0.1 name this function here."""
+"""Opens pickles of patched models from version 0.1, which name `_new_patched` here."""
 
-from .._models.joins.patching import _new_patched
+from typing import Any
 
-__all__ = ["_new_patched"]
+from torch import nn
+
+from .._models import wrapping
+from .._models.joins.mender import Settings, Suspension
+
+
+def _new_patched(original: Any, kind: str) -> Any:
+    """`kind` is "forward", "__call__" or "suspend". The state that follows holds the settings."""
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        wrapping.unwrap(self)
+        self.__setstate__(state)
+        settings: Settings | None = self.__dict__.pop("_shapesafe_settings", None)
+        if settings is not None:
+            layer = Suspension() if kind == "suspend" else settings
+            wrapping.wrap([(self, "__call__" if kind == "__call__" else "forward", layer)])
+
+    waiting = wrapping.subclass(original, frozenset())
+    waiting.__setstate__ = set_state
+    return object.__new__(waiting)

@@ -19,6 +19,7 @@ from ..._align.target import is_one
 from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.shortcuts import torch_cat
+from ..._runtime.torch_private.tracing import innermost_function_mode
 from .resizing import fast_interpolate
 
 _CATS = (torch_cat, torch.concat, torch.concatenate)
@@ -34,12 +35,36 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).paren
 
 @dataclass(eq=False)
 class Settings:
-    """What the modules of one patched model share."""
+    """The layer that the modules of one patched model share. Pickles name it, and its fields."""
 
     options: dict[str, Any]
     dims: tuple[int, ...] | None
     warned: set[tuple[str, int]]  # By file and line.
     fast_resize: bool = False
+    order = 2
+
+    def run(self, module: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        mode = innermost_function_mode()
+        if isinstance(mode, Mender) and mode.settings is self:
+            return inner(*args, **kwargs)
+        with Mender(self):
+            return inner(*args, **kwargs)
+
+
+class Suspension:
+    """The layer of a module that must run outside the mode. Pickles name it."""
+
+    order = Settings.order
+
+    def run(self, module: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        mode = None if is_compiling() else innermost_function_mode()
+        if not isinstance(mode, Mender):
+            return inner(*args, **kwargs)
+        mode.__exit__(None, None, None)
+        try:
+            return self.run(module, inner, args, kwargs)
+        finally:
+            mode.__enter__()
 
 
 class Mender(TorchFunctionMode):

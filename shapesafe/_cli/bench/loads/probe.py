@@ -56,11 +56,9 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
 
     peak = _status_bytes("VmHWM") - before
     ran = {name for name, count in launches().items() if count}
-    if ran and backend and ran != {backend}:
-        raise WrongResult(f"the {backend} backend was forced, but {', '.join(ran)} ran")
-    # Without a cast the torch backend only reads, which launches nothing.
-    if backend not in (None, "torch") and not ran:
-        raise WrongResult(f"the {backend} backend was forced, but did not run")
+    # Triton leaves copies to the reference, so a load with no cast never reaches it.
+    if backend and not (ran == {backend} or (backend == "triton" and ran <= {backend, "torch"})):
+        raise WrongResult(f"the {backend} backend was forced, but {', '.join(ran) or 'none'} ran")
     return Sample(seconds, peak, bool(mapped), _digest(state.items()) if with_digest else None)
 
 

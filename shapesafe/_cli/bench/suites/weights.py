@@ -40,7 +40,7 @@ _LLAMA = replace(_DECODER, kind="llama")
 _FIVE_GB = Model("decoder", layers=11, width=4096)
 _SEVEN_B = Model("decoder", layers=32, width=4096)
 # What each library imports on first use counts as importing, ours as the peers'.
-_IMPORTS = [probe.__name__, "shapesafe._cli.bench.loads.warm_meta", "shapesafe._weights.fill"]
+_IMPORTS = [probe.__name__, "shapesafe._cli.bench.loads.warm_meta", "shapesafe._weights.driver"]
 _TRANSFORMERS = ["transformers:BertModel", "transformers:LlamaForCausalLM"]
 
 

@@ -1,0 +1,208 @@
+"""Wraps a module's methods in place. `patch`, `any_size` and `skip_padding` each add a layer.
+
+A wrapped module gets a subclass of its own class, of the same name. A wrapper module would lose the
+state dict's keys and every attribute. A hook would not end a mode on Ctrl-C. A bound method in the
+instance would tie every replica to the original.
+"""
+
+import abc
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Layer(Protocol):
+    """It is pickled with its module and shared with its replicas, so it must not hold one."""
+
+    # Layers of a lower order lie outside, whichever was added first. One replaces its own order.
+    order: int
+
+    def run(
+        self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Stands in for `inner(*args, **kwargs)`. It may already be at work, further out."""
+
+
+Layers = dict[str, tuple[Layer, ...]]  # By method, outermost first. It is replaced, never changed.
+
+_LAYERS = "_shapesafe_layers"  # In the instance.
+_ORIGINAL, _METHODS = "_shapesafe_original", "_shapesafe_methods"  # In the subclass.
+
+_subclasses: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary()
+
+
+def wrap(additions: Iterable[tuple[nn.Module, str, Layer]]) -> None:
+    """Add each layer to that method of that module: all of them, or none."""
+    wanted: dict[int, tuple[nn.Module, Layers]] = {}
+    for module, method, layer in additions:
+        layers = wanted.setdefault(id(module), (module, dict(layers_of(module))))[1]
+        others = [other for other in layers.get(method, ()) if other.order != layer.order]
+        layers[method] = tuple(sorted([*others, layer], key=lambda each: each.order))
+    changes = [(m, _class_for(type(m), layers), layers) for m, layers in wanted.values()]
+    before = [(module, type(module), layers_of(module)) for module, _, _ in changes]
+    try:
+        for change in changes:
+            _set(*change)
+    except BaseException:
+        for change in before:
+            _set(*change)
+        raise
+
+
+def layers_of(module: nn.Module) -> Layers:
+    return module.__dict__.get(_LAYERS, {})
+
+
+def original_class(kind: type) -> type:
+    """Where another library has subclassed ours since, ours stays, and does nothing."""
+    return vars(kind).get(_ORIGINAL, kind)
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, in place. A model that was never changed is left as it is.
+
+    Args:
+        model: A `torch.nn.Module`. Its submodules are restored too.
+
+    >>> model = patch(torch.nn.Upsample(scale_factor=2), fast_resize=True)
+    >>> type(unpatch(model)) is torch.nn.Upsample
+    True
+    """
+    check_module("unpatch", model)
+    for module in model.modules():
+        unwrap(module)
+    return model
+
+
+def unwrap(module: nn.Module) -> None:
+    _set(module, original_class(type(module)), {})
+
+
+def check_module(function: str, model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function}() takes a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def _set(module: nn.Module, kind: type, layers: Layers) -> None:
+    """Passes by the module's own `__setattr__`, which may raise, or note the change."""
+    if type(module) is not kind:
+        object.__setattr__(module, "__class__", kind)
+    if layers:
+        module.__dict__[_LAYERS] = layers
+    else:
+        module.__dict__.pop(_LAYERS, None)
+
+
+def _class_for(current: type, methods: Iterable[str]) -> type:
+    original = original_class(current)
+    lacking = frozenset(methods) - getattr(original, _METHODS, frozenset())
+    if not lacking:
+        return original
+    kind = _subclasses.get((original, lacking))
+    if kind is None:
+        kind = _subclasses[original, lacking] = subclass(original, lacking)
+    return kind
+
+
+def subclass(original: Any, methods: frozenset[str]) -> Any:
+    # `super(type(self), self)` in the original now starts from the subclass. So the subclass has
+    # each such method itself, and the relay, which comes next, has what the original's base has.
+    climbing = {
+        name: value
+        for name, value in vars(original).items()
+        if inspect.isfunction(value) and _climbs(inspect.unwrap(value))
+    }
+    relayed = {name: _from_above(original, name) for name in climbing}
+    # Nor is the original told of a subclass, which it might register, or want keywords from.
+    relay = type("Relay", (), {**relayed, "__init_subclass__": lambda cls: None})
+    members = {
+        **climbing,
+        **{name: _layered(original, relay, name) for name in methods},
+        _ORIGINAL: original,
+        _METHODS: methods | getattr(original, _METHODS, frozenset()),
+        "__reduce_ex__": _reduce,
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+    }
+    if "forward" in methods:
+        members["__call__"] = _covering(members.get("__call__") or _below(relay, "__call__"))
+    make: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type
+    return make.__new__(type(original), original.__name__, (relay, original), members)
+
+
+def _climbs(function: Any) -> bool:
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return "super" in names and ("type" in names or "__class__" in names)
+
+
+def _from_above(original: Any, name: str) -> property:
+    return property(lambda self: getattr(super(original, self), name))
+
+
+def _below(relay: type, name: str) -> Callable[..., Any]:
+    """Looked up on each call: it may be static or a property, or be replaced later."""
+
+    def below(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(relay, self), name)(*args, **kwargs)
+
+    return below
+
+
+def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
+    def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        inner = getattr(super(relay, self), name)
+        return _through(layers_of(self).get(name, ()), self, inner, args, kwargs)
+
+    # Libraries read the signature, to learn which arguments a model takes.
+    method = inspect.getattr_static(original, name, None)
+    return functools.wraps(method)(layered) if inspect.isfunction(method) else layered
+
+
+def _covering(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` in the instance, as accelerate's hooks set, hides the subclass's own."""
+
+    def covering(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if "forward" not in self.__dict__:
+            return call(self, *args, **kwargs)
+        layers = layers_of(self).get("forward", ())
+        return _through(layers, self, functools.partial(call, self), args, kwargs)
+
+    return covering
+
+
+def _through(
+    layers: tuple[Layer, ...], module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    if not layers:
+        return inner(*args, **kwargs)
+    if len(layers) == 1:
+        return layers[0].run(module, inner, args, kwargs)
+    return layers[0].run(
+        module,
+        lambda *args, **kwargs: _through(layers[1:], module, inner, args, kwargs),
+        args,
+        kwargs,
+    )
+
+
+def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """The original's own way to be pickled or copied, and then its layers."""
+    ours: Any = next(kind for kind in type(self).__mro__ if _ORIGINAL in vars(kind))
+    original = original_class(type(self))
+    make, arguments, *rest = super(ours, self).__reduce_ex__(protocol)
+    make, *arguments = (original if x is type(self) else x for x in (make, *arguments))
+    return _rebuild, (make, tuple(arguments), layers_of(self)), *rest
+
+
+def _rebuild(make: Callable[..., nn.Module], arguments: tuple[Any, ...], layers: Layers) -> Any:
+    """Pickles name this function, so it keeps its place, its name and its arguments."""
+    module = make(*arguments)
+    _set(module, _class_for(type(module), layers), layers)
+    return module
