@@ -1,5 +1,9 @@
-// What one CUDA thread of the align kernel does: it writes one aligned 16-byte chunk of the output.
+// What one CUDA thread of a copy or a sum does: it writes 16 bytes of the output.
+//
+// A block serves one source, so that its threads take the same path.
 #pragma once
+
+#include <limits>
 
 #include "align/geometry.h"
 #include "runtime/divisor.h"
@@ -7,182 +11,170 @@
 
 namespace shapesafe::align {
 
+template <typename Index>
+struct DeviceAxis : Axis<Index> {
+  Index minus_size;  // Saves a negation for each element.
+  Divisor<Index> by_size;
+};
+
 template <typename T, typename Index>
 struct DeviceSource {
   const T* data;
-  Index begin, length;
+  Mode mode;
   int32_t rank;
-  Axis<Index> axes[kMaxRank];  // The row first, then outwards.
-  Divisor<Index> sizes[kMaxRank];
+  bool has_chunks;  // Whether each aligned 16 bytes of its output come from an aligned 16.
+  DeviceAxis<Index> axes[kMaxRank];  // The row first, then outwards.
 };
 
-template <typename T, typename Index, int kSources>
-struct DevicePlan {
+// Where a source's `count` elements go: from `begin` on, in pieces with a gap after each.
+template <typename Index>
+struct Place {
+  Index count, begin, gap;
+  Divisor<Index> by_piece;
+  bool has_chunks;  // Whether every piece starts on 16 bytes.
+
+  SHAPESAFE_HD Index of(Index element) const {
+    return begin + element + by_piece.divide(element) * gap;
+  }
+};
+
+// An offset that stands for the constant. It stays negative when another offset is added to it.
+template <typename Index>
+constexpr Index kOutside = std::numeric_limits<Index>::min() / 2;
+
+// Takes each element's index on one axis out of `rests`, and adds its part of the source offset.
+template <typename Index, int kCount>
+SHAPESAFE_HD void take_axis(const DeviceAxis<Index> axis, Mode mode, Index (&rests)[kCount],
+                            Index (&offsets)[kCount]) {
+  Index indices[kCount];
+  SHAPESAFE_UNROLL
+  for (int k = 0; k < kCount; ++k) {
+    const Index above = axis.by_size.divide(rests[k]);
+    indices[k] = rests[k] + above * axis.minus_size;
+    rests[k] = above;
+  }
+  const auto map = [&](Mode known) {
+    SHAPESAFE_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      const Index j = source_index(axis, known, indices[k]);
+      const bool is_outside = known == Mode::kConstant && j < 0;
+      offsets[k] = is_outside ? kOutside<Index> : offsets[k] + j * axis.source_stride;
+    }
+  };
+  // The mode is tested once for all the elements. A chain of tests would become a jump table.
+  if (axis.unchanged()) {
+    SHAPESAFE_UNROLL
+    for (int k = 0; k < kCount; ++k) offsets[k] += indices[k] * axis.source_stride;
+  } else if (mode <= Mode::kReplicate) {
+    mode == Mode::kConstant ? map(Mode::kConstant) : map(Mode::kReplicate);
+  } else {
+    mode == Mode::kNearest ? map(Mode::kNearest) : map(Mode::kReflect);
+  }
+}
+
+template <typename T, typename Index, int kCount>
+SHAPESAFE_HD void take_axes(const DeviceSource<T, Index>& source, int first, Index (&rests)[kCount],
+                            Index (&offsets)[kCount]) {
+  SHAPESAFE_NO_UNROLL
+  for (int a = first; a < source.rank; ++a) take_axis(source.axes[a], source.mode, rests, offsets);
+}
+
+// A thread's elements. They are neighbours where they make an aligned chunk of the output.
+// Elsewhere they lie a block apart, so that a warp's single stores are neighbours.
+template <typename T, typename Index>
+struct Share {
+  static constexpr int kSize = Chunk<T>::kSize;
+  Index first, step;
+
+  SHAPESAFE_HD Share(const Place<Index>& place, Index block, Index lane) {
+    const Index start = block * (kBlockThreads * kSize);
+    step = place.has_chunks ? 1 : kBlockThreads;
+    first = start + (place.has_chunks ? lane * kSize : lane);
+  }
+
+  // An index past the source's end wraps round, so it is safe to read.
+  SHAPESAFE_HD Chunk<T> read(const DeviceSource<T, Index>& source, T fill) const {
+    Chunk<T> chunk;
+    if (source.has_chunks && step == 1) {
+      Index rest[1] = {first}, offset[1] = {};
+      take_axes(source, 0, rest, offset);
+      if (offset[0] >= 0) return load_chunk<T>(source.data + offset[0]);
+      SHAPESAFE_UNROLL
+      for (int k = 0; k < kSize; ++k) chunk.values[k] = fill;
+      return chunk;
+    }
+    Index rests[kSize], offsets[kSize] = {};
+    SHAPESAFE_UNROLL
+    for (int k = 0; k < kSize; ++k) rests[k] = first + k * step;
+    take_axis(source.axes[0], source.mode, rests, offsets);
+    if (step == 1 && source.axes[0].size >= kSize - 1) {  // There are at most two rows to find.
+      Index rows[2] = {rests[0], rests[kSize - 1]}, row_offsets[2] = {};
+      take_axes(source, 1, rows, row_offsets);
+      SHAPESAFE_UNROLL
+      for (int k = 0; k < kSize; ++k) {
+        offsets[k] += rests[k] == rests[0] ? row_offsets[0] : row_offsets[1];
+      }
+    } else {
+      take_axes(source, 1, rests, offsets);
+    }
+    const T* const data = source.data;
+    SHAPESAFE_UNROLL
+    for (int k = 0; k < kSize; ++k) chunk.values[k] = offsets[k] < 0 ? fill : data[offsets[k]];
+    return chunk;
+  }
+
+  SHAPESAFE_HD void write(T* out, const Place<Index>& place, const Chunk<T>& chunk) const {
+    if (step == 1 && first + kSize <= place.count) return store_chunk(out + place.of(first), chunk);
+    SHAPESAFE_UNROLL
+    for (int k = 0; k < kSize; ++k) {
+      if (first + k * step < place.count) out[place.of(first + k * step)] = chunk.values[k];
+    }
+  }
+};
+
+template <typename T, typename Index>
+struct CopyPlan {
+  // As many as fit in a launch's 4 KB of arguments with 64-bit indices.
+  static constexpr int kSources = 8;
+
   T* out;
   T fill;
-  Mode mode;
-  int32_t source_count;
-  Index period;
-  Divisor<Index> by_period;
-  // This launch writes [begin, begin + length) of each period, or with one piece, all there is.
-  Index begin, length, threads, piece_chunks;
-  Divisor<Index> by_piece_chunks;
+  int32_t end_blocks[kSources];  // One past each source's last block.
+  Place<Index> places[kSources];
   DeviceSource<T, Index> sources[kSources];
 };
 
-// Where an output element comes from.
-template <typename T, typename Index>
-struct Cursor {
-  const T* row;  // Null for a row of the constant.
-  Index column;
-  Axis<Index> axis;
-};
-
-template <Mode kMode, typename T, typename Index>
-SHAPESAFE_HD Cursor<T, Index> locate(const DeviceSource<T, Index>& source, Index element) {
-  Index rest = source.sizes[0].divide(element), offset = 0;
-  const Index column = element - rest * source.axes[0].size;
-  bool inside = true;
-  SHAPESAFE_NO_UNROLL
-  for (int a = 1; a < source.rank; ++a) {
-    const Index above = source.sizes[a].divide(rest);
-    const Index j = source_index(source.axes[a], kMode, rest - above * source.axes[a].size);
-    if (kMode == Mode::kConstant) inside &= j >= 0;
-    offset += j * source.axes[a].source_stride;
-    rest = above;
-  }
-  return {inside ? source.data + offset : nullptr, column, source.axes[0]};
-}
-
-template <Mode kMode, typename T, typename Index>
-SHAPESAFE_HD T read(const Cursor<T, Index>& at, Index step, T fill) {
-  const Index j = source_index(at.axis, kMode, at.column + step);
-  if (kMode == Mode::kConstant && (j < 0 || at.row == nullptr)) return fill;
-  return at.row[j * at.axis.source_stride];
-}
-
-// Reads a chunk that spans at most two rows, and says whether this one does. Both rows are found
-// up front: finding the second on the way would make each lane of a warp wait for all the others.
-template <Mode kMode, typename T, typename Index, typename Find>
-SHAPESAFE_HD bool gather(Chunk<T>& chunk, Index first, T fill, const Find& find) {
-  constexpr int kSize = Chunk<T>::kSize;
-  const Cursor<T, Index> head = find(first);
-  const Index left = head.axis.size - head.column, j = head.column - head.axis.shift;
-  Cursor<T, Index> tail = head;
-  if (left < kSize) {
-    tail = find(first + left);
-    if (left + tail.axis.size < kSize) return false;
-    tail.column = -left;
-  } else if (head.row != nullptr && head.axis.source_stride == 1 && j >= 0 &&
-             j + kSize <= head.axis.source_size &&
-             (kMode != Mode::kNearest || head.axis.unchanged()) &&
-             reinterpret_cast<uintptr_t>(head.row + j) % kChunkBytes == 0) {
-    chunk = load_chunk<T>(head.row + j);
-    return true;
-  }
-  SHAPESAFE_UNROLL
-  for (int k = 0; k < kSize; ++k) {
-    const Cursor<T, Index> at = k < left ? Cursor<T, Index>(head) : Cursor<T, Index>(tail);
-    chunk.values[k] = read<kMode>(at, static_cast<Index>(k), fill);
-  }
-  return true;
-}
-
-// Gives `Op::write` the thread's elements [first, last), with the mode made a constant.
-template <typename Op>
-struct ChunkBody {
-  template <typename T, typename Index, int kSources>
-  static SHAPESAFE_HD void run(const DevicePlan<T, Index, kSources>& plan, int64_t thread) {
-    if (thread >= plan.threads) return;
-    constexpr Index kSize = Chunk<T>::kSize;
-    const Index piece = plan.by_piece_chunks.divide(static_cast<Index>(thread));
-    const Index start = piece * plan.period + plan.begin;
-    const Index chunk = static_cast<Index>(thread) - piece * plan.piece_chunks;
-    const Index base = (start & -kSize) + chunk * kSize;
-    const Index first = larger(base, start), last = smaller(base + kSize, start + plan.length);
-    if (plan.mode == Mode::kConstant) return Op::template write<Mode::kConstant>(plan, first, last);
-    if (plan.mode == Mode::kNearest) return Op::template write<Mode::kNearest>(plan, first, last);
-    if (plan.mode == Mode::kReflect) return Op::template write<Mode::kReflect>(plan, first, last);
-    Op::template write<Mode::kReplicate>(plan, first, last);
-  }
-};
-
 struct Copy {
-  template <Mode kMode, typename T, typename Index, int kSources>
-  static SHAPESAFE_HD void write(const DevicePlan<T, Index, kSources>& plan, Index first,
-                                 Index last) {
-    const auto find = [&](Index element) {
-      const Index outer = plan.by_period.divide(element), place = element - outer * plan.period;
-      int s = 0;
-      while (s + 1 < plan.source_count && place >= plan.sources[s + 1].begin) ++s;
-      const DeviceSource<T, Index>& source = plan.sources[s];
-      return locate<kMode>(source, outer * source.length + place - source.begin);
-    };
-    Chunk<T> chunk;
-    if (last - first == Chunk<T>::kSize && gather<kMode>(chunk, first, plan.fill, find)) {
-      return store_chunk(plan.out + first, chunk);
-    }
+  template <typename T, typename Index>
+  static SHAPESAFE_HD void run(const CopyPlan<T, Index>& plan, uint64_t thread) {
+    const auto block = static_cast<int32_t>(thread / kBlockThreads);
+    int32_t s = 0, first_block = 0;
     SHAPESAFE_NO_UNROLL
-    for (Index i = first; i < last; ++i) plan.out[i] = read<kMode>(find(i), Index{0}, plan.fill);
+    while (block >= plan.end_blocks[s]) first_block = plan.end_blocks[s++];
+    const Share<T, Index> share(plan.places[s], block - first_block, thread % kBlockThreads);
+    share.write(plan.out, plan.places[s], share.read(plan.sources[s], plan.fill));
   }
+};
+
+template <typename T, typename Index>
+struct AddPlan {
+  T* out;
+  T fill;
+  Place<Index> place;
+  DeviceSource<T, Index> a, b;
 };
 
 struct Add {
-  template <Mode kMode, typename T, typename Index>
-  static SHAPESAFE_HD void write(const DevicePlan<T, Index, 2>& plan, Index first, Index last) {
-    const auto find_a = [&](Index element) { return locate<kMode>(plan.sources[0], element); };
-    const auto find_b = [&](Index element) { return locate<kMode>(plan.sources[1], element); };
-    Chunk<T> a, b;
-    if (last - first == Chunk<T>::kSize && gather<kMode>(a, first, plan.fill, find_a) &&
-        gather<kMode>(b, first, plan.fill, find_b)) {
-      SHAPESAFE_UNROLL
-      for (int k = 0; k < Chunk<T>::kSize; ++k) {
-        a.values[k] = narrow<T>(widen(a.values[k]) + widen(b.values[k]));
-      }
-      return store_chunk(plan.out + first, a);
-    }
-    SHAPESAFE_NO_UNROLL
-    for (Index i = first; i < last; ++i) {
-      plan.out[i] = narrow<T>(widen(read<kMode>(find_a(i), Index{0}, plan.fill)) +
-                              widen(read<kMode>(find_b(i), Index{0}, plan.fill)));
-    }
-  }
-};
-
-// One output element a thread: a fold reads more than it writes, and neighbours read neighbours.
-struct FoldBody {
   template <typename T, typename Index>
-  static SHAPESAFE_HD void run(const DevicePlan<T, Index, 1>& plan, int64_t thread) {
-    if (thread >= plan.threads) return;
-    const DeviceSource<T, Index>& source = plan.sources[0];
-    // The plan has at most three axes that change. The others only move the origin.
-    Index counts[3] = {1, 1, 1}, strides[3] = {0, 0, 0};
-    Index rest = static_cast<Index>(thread), origin = 0;
-    SHAPESAFE_NO_UNROLL
-    for (int a = 0; a < source.rank; ++a) {
-      const Axis<Index>& axis = source.axes[a];
-      const Index above = source.sizes[a].divide(rest);
-      Index start = rest - above * axis.size;
-      rest = above;
-      if (!axis.unchanged()) {
-        const Index end = fold_start(axis, plan.mode, start + 1);
-        start = fold_start(axis, plan.mode, start);
-        counts[2] = counts[1], counts[1] = counts[0], counts[0] = end - start;
-        strides[2] = strides[1], strides[1] = strides[0], strides[0] = axis.source_stride;
-      }
-      origin += start * axis.source_stride;
+  static SHAPESAFE_HD void run(const AddPlan<T, Index>& plan, uint64_t thread) {
+    const Share<T, Index> share(plan.place, thread / kBlockThreads, thread % kBlockThreads);
+    Chunk<T> sum = share.read(plan.a, plan.fill);
+    const Chunk<T> other = share.read(plan.b, plan.fill);
+    SHAPESAFE_UNROLL
+    for (int k = 0; k < Chunk<T>::kSize; ++k) {
+      sum.values[k] = narrow<T>(widen(sum.values[k]) + widen(other.values[k]));
     }
-    Wide<T> sum = 0;
-    SHAPESAFE_NO_UNROLL
-    for (Index i = 0; i < counts[2]; ++i) {
-      SHAPESAFE_NO_UNROLL
-      for (Index j = 0; j < counts[1]; ++j) {
-        const T* line = source.data + origin + i * strides[2] + j * strides[1];
-        SHAPESAFE_NO_UNROLL
-        for (Index k = 0; k < counts[0]; ++k) sum += widen(line[k * strides[0]]);
-      }
-    }
-    plan.out[thread] = narrow<T>(sum);
+    share.write(plan.out, plan.place, sum);
   }
 };
 

@@ -8,6 +8,8 @@
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
+#else
+#include <typeinfo>
 #endif
 
 namespace shapesafe {
@@ -46,6 +48,14 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
     kernel(const __grid_constant__ Plan plan) {
   Body::run(plan, int64_t{blockIdx.x} * kBlockThreads + threadIdx.x);
 }
+#else
+// Where a test has set this, it is given each launch, and no thread runs.
+extern "C" {
+[[gnu::visibility("default")]] inline void (*shapesafe_on_launch)(const char* body,
+                                                                  const char* type,
+                                                                  const void* plan, int64_t bytes,
+                                                                  int64_t blocks, int threads);
+}
 #endif
 
 // Runs `Body::run(plan, thread)` on at least `threads` threads: the last block has spare ones.
@@ -65,6 +75,10 @@ void launch(const Plan& plan, int64_t threads, [[maybe_unused]] uintptr_t stream
     throw std::runtime_error(std::string("CUDA launch failed: ") + cudaGetErrorString(error));
   }
 #else
+  if (const auto take = shapesafe_on_launch) {
+    return take(typeid(Body).name(), typeid(Plan).name(), &plan, sizeof(Plan), blocks,
+                kBlockThreads);
+  }
   // Backwards, so that a thread that writes past its own chunk is not covered up by the next.
   for (int64_t thread = blocks * kBlockThreads; thread-- > 0;) Body::run(plan, thread);
 #endif
