@@ -1,5 +1,6 @@
 """Compiles the GPU kernels for real cards, with no card present."""
 
+import functools
 import json
 import re
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from tests.support.host_build import ROOT, run, tool_environment
 
 ARCHITECTURES = (89, 90)
+CUDA_ARCHITECTURES = (75, *ARCHITECTURES)  # Triton does not serve sm_75.
 
 
 @dataclass
@@ -29,13 +31,22 @@ class Compiled:
         assert (self.stack_bytes, self.spill_bytes) == (0, 0), self.name
 
 
-def assemble(ptx, architecture, ptxas):
-    """One `Compiled` for each entry point of the PTX."""
+def assemble(ptx, ptxas):
+    """The cubin of some PTX, and a `Compiled` for each of its entry points."""
     target = re.search(r"\.target (\w+)", ptx)[1]
-    assert target.startswith(f"sm_{architecture}")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        log = run([ptxas, "-v", f"-arch={target}", "kernel.ptx", "-o", "kernel.cubin"], cwd=folder)
+        command = [
+            ptxas,
+            "-v",
+            "--fmad=false",
+            f"-arch={target}",
+            "kernel.ptx",
+            "-o",
+            "kernel.cubin",
+        ]
+        log = run(command, cwd=folder)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
     kernels = []
     for body in ptx.split(".entry ")[1:]:
         name = re.match(r"\w+", body)[0]
@@ -44,11 +55,12 @@ def assemble(ptx, architecture, ptxas):
         )
         kernels.append(Compiled(name, body, int(usage[1]), int(usage[2])))
     assert kernels
-    return kernels
+    return cubin, kernels
 
 
-def compile_cuda(kernel, architecture):
-    """The kernels of csrc/<kernel>/cuda.cu, with the flags of a release build."""
+@functools.cache
+def build_cuda(kernel, architecture):
+    """`assemble` for csrc/<kernel>/cuda.cu, with the flags of a release build."""
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
     flags = ["-std=c++17", "-O3", "-DNDEBUG", "-DSHAPESAFE_WITH_CUDA", "--fmad=false", "-Icsrc"]
@@ -57,22 +69,23 @@ def compile_cuda(kernel, architecture):
         command = ["nvcc", *flags, f"-arch=sm_{architecture}", f"csrc/{kernel}/cuda.cu"]
         run([*command, "-ptx", "-o", ptx])
         tools = re.search(r"_HERE_=(.+)", run([*command, "-c", "--dryrun"]))[1]
-        return assemble(ptx.read_text(), architecture, Path(tools, "ptxas"))
+        return assemble(ptx.read_text(), Path(tools, "ptxas"))
+
+
+def compile_cuda(kernel, architecture):
+    return build_cuda(kernel, architecture)[1]
 
 
 def compile_triton(launch):
     """Each distinct kernel that `launch()` would run, by architecture.
 
     `launch` is a module-level function that calls a Triton backend on CPU tensors. It runs in a
-    new process, since this one may have Triton's interpreter on, and nothing is launched.
+    new process, since this one may have Triton's interpreter on, and the driver is a stub.
     """
     pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
     path = Path(launch.__code__.co_filename).relative_to(ROOT)
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "kernels.json")
-        command = [sys.executable, "-m", "tests.support.triton_warmup", path, launch.__name__, out]
-        run(command, env=tool_environment(TRITON_INTERPRET="0"))
-        found = json.loads(out.read_text())
-    return {
-        int(arch): [Compiled(**kernel) for kernel in kernels] for arch, kernels in found.items()
-    }
+        command = ["-m", "tests.support.triton_warmup", path, launch.__name__, folder]
+        run([sys.executable, *command], env=tool_environment(TRITON_INTERPRET="0"))
+        found = {arch: Path(folder, f"{arch}.json").read_text() for arch in ARCHITECTURES}
+    return {arch: [Compiled(**x) for x in json.loads(text)] for arch, text in found.items()}

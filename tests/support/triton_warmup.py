@@ -1,55 +1,35 @@
-"""Run by `gpu_compile.compile_triton`: turns each Triton launch into a compilation."""
+"""Run by `gpu_compile.compile_triton`: compiles what a function launches, and runs none of it."""
 
 import dataclasses
 import json
+import multiprocessing
 import runpy
 import sys
 from pathlib import Path
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime import JITFunction, driver
 
+from tests.support import stub_driver
 from tests.support.gpu_compile import ARCHITECTURES, assemble
 
 
-class NamedTarget:
-    def __init__(self, architecture):
-        self.architecture = architecture
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.architecture, 32)
-
-    def get_current_device(self):
-        return self.architecture  # Triton keeps one cache for each device.
-
-    def get_current_stream(self, device):
-        return 0
-
-
 def main(path, function, out):
-    seen = {}
+    driver, launch = stub_driver.install(), runpy.run_path(path)[function]
 
-    def warm_up(self, grid):
-        def compile_only(*args, **kwargs):
-            kernel = self.run(*args, grid=grid, warmup=True, **kwargs)
-            seen[kernel.hash] = kernel.asm["ptx"]
-
-        return compile_only
-
-    JITFunction.__getitem__ = warm_up
-    launch = runpy.run_path(path)[function]
-    found = {}
-    for architecture in ARCHITECTURES:
-        driver.set_active(NamedTarget(architecture))
-        seen.clear()
+    def compile_for(architecture):
+        driver.architecture = architecture
         launch()
-        found[architecture] = [
-            dataclasses.asdict(kernel)
-            for ptx in seen.values()
-            for kernel in assemble(ptx, architecture, triton.knobs.nvidia.ptxas.path)
-        ]
-    Path(out).write_text(json.dumps(found))
+        ptxas = triton.knobs.nvidia.ptxas.path
+        found = [assemble(kernel.asm["ptx"], ptxas)[1][0] for kernel in driver.loaded[1:]]
+        assert all(kernel.metadata.target.arch == architecture for kernel in driver.loaded[1:])
+        Path(out, f"{architecture}.json").write_text(json.dumps([*map(dataclasses.asdict, found)]))
+
+    # Plans keep their compiled kernels, so each architecture starts from a copy of this process.
+    for architecture in ARCHITECTURES:
+        child = multiprocessing.get_context("fork").Process(target=compile_for, args=[architecture])
+        child.start()
+        child.join()
+        assert child.exitcode == 0
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ class Axis(NamedTuple):
     out_stride: int
     shift: int  # Where the source's first element lands; negative for a crop.
 
+    def is_unchanged(self) -> bool:
+        return self.size == self.source_size
+
 
 class Source(NamedTuple):
     """In each period of the output, an operand owns [begin, begin + length). Gaps may be left."""
@@ -57,15 +60,13 @@ def _merged_axes(plan: Plan, old: Shape, strides: Shape, new: Shape) -> tuple[Ax
             size *= axes.pop().size
             axis = Axis(size, size, axis.source_stride, axis.out_stride, 0)
         axes.append(axis)
-    if not axes or axes[-1].out_stride != 1:  # A row is always contiguous in the output.
-        axes.append(Axis(1, 1, 1, 1, 0))
-    return tuple(axes)
+    return tuple(axes) or (Axis(1, 1, 1, 1, 0),)
 
 
 def _continues(outer: Axis, inner: Axis) -> bool:
     return (
-        outer.size == outer.source_size
-        and inner.size == inner.source_size
+        outer.is_unchanged()
+        and inner.is_unchanged()
         and outer.source_stride == inner.source_stride * inner.size
         and outer.out_stride == inner.out_stride * inner.size
     )

@@ -1,188 +1,302 @@
-"""The align kernel's Triton code. Data moves as integers, and no size is compiled in."""
+"""The align kernel's Triton code. Data moves as integers, and no size is compiled in.
+
+Nor is a rank or an alignment. Those are tested as the kernel runs, and since a whole program takes
+the same branch, a test costs a thread a few instructions, however many elements it has.
+
+Single elements are loaded and stored through tensors of one axis. Given two, Triton 3.6 and 3.8
+share them among threads in different ways, and pass addresses through shared memory.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-WORD_BIAS = tl.constexpr(1 << 60)
+from ..._runtime.triton_numbers import Divisor, divide, narrow, unsigned, widen
 
-# The places of an axis's words. Axes come innermost first.
-SIZE, MAGIC, MAGIC_SHIFT, SOURCE_SIZE, STRIDE, SHIFT, SCALE = map(tl.constexpr, range(7))
+# An axis that is shorter than this has groups of one.
+PLANE_GROUP = tl.constexpr(16)
+
+
+class Axis(NamedTuple):
+    by: Divisor  # Of its size in the output.
+    source_size: int
+    stride: int
+    map: Any  # The shift. For nearest the scale, and in a fold the scale and its inverse.
+
+
+class Source(NamedTuple):
+    axes: tuple[Axis, ...]  # From the innermost out, then those of size 1, then any past `rank`.
+    rank: Any
+    has_chunks: int  # Whether each aligned 16 bytes of its output come from an aligned 16.
+
+
+class Place(NamedTuple):
+    """Where a source's elements go: from `begin` on, in pieces with a gap after each."""
+
+    elements: int
+    begin: int
+    piece: Divisor
+    gap: int
+
+
+class Groups(NamedTuple):
+    """A fold's outputs, in groups that share a box, as csrc/align/fold_threads.h explains."""
+
+    total: int
+    by_stride: Divisor  # In the output, of the unchanged axis that groups lie on.
+    by_groups: Divisor  # The groups along it.
+    size: int
+    source_stride: int
 
 
 @triton.jit
-def _read(word: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return ((word >> 1) - WORD_BIAS).to(tl.int64 if WIDE else tl.int32)
-
-
-@triton.jit
-def _divide(
-    dividend: tl.tensor, divisor: tl.tensor, magic: tl.tensor, shift: tl.tensor, WIDE: tl.constexpr
-) -> tl.tensor:
-    if WIDE:
-        quotient = dividend // _read(divisor, True)
+def _addresses(pointer: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Of single elements, or of rows of LANES that the caller knows to start on 16 bytes."""
+    if LANES == 1:
+        addresses = pointer + offset
     else:
-        unsigned = dividend.to(tl.uint32)
-        high = tl.umulhi(unsigned, tl.zeros_like(unsigned) + _read(magic, True).to(tl.uint32))
-        quotient = ((high + unsigned) >> _read(shift, False).to(tl.uint32)).to(tl.int32)
-    return quotient
+        addresses = tl.multiple_of(pointer + offset[:, None], (16, 16)) + tl.arange(0, LANES)
+    return addresses
 
 
 @triton.jit
-def _split(index: tl.tensor, axis: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
-    """The index on the axes outside this one, and on this one."""
-    outer = _divide(index, axis[SIZE], axis[MAGIC], axis[MAGIC_SHIFT], WIDE)
-    return outer, index - outer * _read(axis[SIZE], WIDE)
-
-
-@triton.jit
-def _nearest(i: tl.tensor, axis: tl.tuple, limit: tl.tensor) -> tl.tensor:
-    scale = _read(axis[SCALE], False).to(tl.float32, bitcast=True)
-    return tl.minimum((i.to(tl.float32) * scale).to(i.dtype), limit - 1)
-
-
-@triton.jit
-def _map(i: tl.tensor, axis: tl.tuple, MODE: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """The offset of output index `i` in the source, and whether it lies inside."""
-    old = _read(axis[SOURCE_SIZE], WIDE)
-    j = i - _read(axis[SHIFT], WIDE)
+def _map(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
+    """The source index of output index `i`. Where the constant goes, it lies outside."""
+    last = axis.source_size - 1
     if MODE == "nearest":
-        j = tl.where(axis[SIZE] == axis[SOURCE_SIZE], i, _nearest(i, axis, old))
+        j = tl.minimum((i.to(tl.float32) * axis.map).to(i.dtype), last)
     elif MODE == "replicate":
-        j = tl.minimum(tl.maximum(j, 0), old - 1)
+        j = tl.minimum(tl.maximum(i - axis.map, 0), last)
     elif MODE == "reflect":
-        period = tl.maximum(2 * old - 2, 1)
-        phase = tl.abs(j) % period
+        period = tl.maximum(2 * last, 1)
+        phase = tl.abs(i - axis.map) % period
         j = tl.minimum(phase, period - phase)
-    return j * _read(axis[STRIDE], WIDE), (j >= 0) & (j < old)
+    else:
+        j = i - axis.map
+    return j
 
 
 @triton.jit
-def _locate(element: tl.tensor, axes: tl.tuple, MODE: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """An element's column, the offset of its source row, and whether there is such a row."""
-    rest, column = _split(element, axes[0], WIDE)
+def _locate(element: tl.tensor, source: Source, MODE: tl.constexpr) -> tl.tensor:
+    """An element's offset in the source, or a negative number for the constant."""
     offset = tl.zeros_like(element)
-    inside = offset == 0
-    for a in tl.static_range(1, len(axes)):
-        rest, i = _split(rest, axes[a], WIDE)
-        step, here = _map(i, axes[a], MODE, WIDE)
-        offset += step
-        inside &= here
-    return column, offset, inside
+    for a in tl.static_range(len(source.axes)):
+        axis = source.axes[a]
+        if a < source.rank:
+            element, i = divide(element, axis.by, MAY_BE_ONE=False)
+            if axis.by.minus_size == -axis.source_size:
+                offset += i * axis.stride
+            else:
+                i = _map(i, axis, MODE)
+                offset += i * axis.stride
+                if MODE == "constant":
+                    inside = unsigned(i) < unsigned(axis.source_size)
+                    offset = tl.where(inside, offset, -1 << offset.dtype.int_bitwidth - 1)
+    return offset
 
 
 @triton.jit
-def _widen(bits: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
-    if NUMBER == "bfloat16":
-        value = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    elif NUMBER == "float16":
-        value = bits.to(tl.float16, bitcast=True).to(tl.float32)
+def _read(
+    mapped: tl.tensor,
+    dense: tl.tensor,
+    source: Source,
+    fill: tl.tuple,
+    element: tl.tensor,
+    MODE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    if MODE == "":
+        values = tl.load(_addresses(dense, element, LANES))
     else:
-        value = bits.to(tl.float32 if NUMBER == "float32" else tl.float64, bitcast=True)
-    return value
+        offset = _locate(element, source, MODE)
+        if MODE == "constant":
+            bits = fill[0].to(tl.uint32).to(tl.int64) | fill[1].to(tl.int64) << 32
+            inside = offset >= 0 if LANES == 1 else offset[:, None] >= 0
+            values = tl.load(
+                _addresses(mapped, offset, LANES), inside, bits.to(mapped.dtype.element_ty)
+            )
+        else:
+            values = tl.load(_addresses(mapped, offset, LANES))
+    if NUMBER != "":
+        others = tl.load(_addresses(dense, element, LANES))
+        values = narrow(widen(values, NUMBER) + widen(others, NUMBER), NUMBER)
+    return values
 
 
 @triton.jit
-def _narrow(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
-    if NUMBER == "bfloat16":  # In integers, since the interpreter's own cast truncates.
-        wide = value.to(tl.int32, bitcast=True)
-        rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
-        bits = tl.where(value != value, 0x7FC0, rounded).to(tl.int16)
-    elif NUMBER == "float16":
-        bits = value.to(tl.float16).to(tl.int16, bitcast=True)
+def _place_of(element: tl.tensor, place: Place) -> tl.tensor:
+    return place.begin + element + divide(element, place.piece)[0] * place.gap
+
+
+@triton.jit
+def _write(
+    out: tl.tensor,
+    mapped: tl.tensor,
+    dense: tl.tensor,
+    source: Source,
+    fill: tl.tuple,
+    place: Place,
+    start: tl.tensor,
+    MODE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Writes one program's elements: of `mapped`, or with no MODE of `dense`, or their sum."""
+    first = start + tl.arange(0, CHUNKS) * LANES
+    stores_chunks = (place.begin | place.piece.minus_size | place.gap) & LANES - 1 == 0
+    stores_chunks &= start + CHUNKS * LANES <= place.elements
+    if stores_chunks & ((source.has_chunks != 0) | (MODE == "")):
+        chunks = _read(mapped, dense, source, fill, first, MODE, NUMBER, LANES)
+        tl.store(_addresses(out, _place_of(first, place), LANES), chunks)
     else:
-        bits = value.to(tl.int32 if NUMBER == "float32" else tl.int64, bitcast=True)
-    return bits
+        # Neighbouring threads read neighbours, and trade them if each is to store a chunk.
+        element = tl.minimum(start + tl.arange(0, CHUNKS * LANES), place.elements - 1)
+        values = _read(mapped, dense, source, fill, element, MODE, NUMBER, 1)
+        if stores_chunks:
+            tl.store(_addresses(out, _place_of(first, place), LANES), values.reshape(CHUNKS, LANES))
+        else:
+            exists = tl.arange(0, CHUNKS * LANES) < place.elements - start
+            tl.store(out + _place_of(element, place), values, mask=exists)
 
 
 @triton.jit
 def gather(
     out: tl.tensor,
-    inputs: tl.tuple,
-    layout: tl.tuple,
-    fill_words: tl.tuple,
-    spans: tl.tuple,
-    axes: tl.tuple,
+    mapped: tl.tensor,
+    dense: tl.tensor,
+    source: Source,
+    fill: tl.tuple,
+    mapped_place: Place,
+    dense_place: Place,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
-    WIDE: tl.constexpr,
     CHUNKS: tl.constexpr,
     LANES: tl.constexpr,
-    WHOLE: tl.constexpr,
 ) -> None:
-    """Copies the sources, or with a NUMBER adds them. Only a chunk's two ends are located."""
-    count, length = _read(layout[0], WIDE), _read(layout[1], WIDE)
-    fill = (_read(fill_words[0], True) | (_read(fill_words[1], True) << 32)).to(
-        out.dtype.element_ty
-    )
-    start = tl.program_id(0).to(count.dtype) * (CHUNKS * LANES)
-    lane = tl.arange(0, LANES)[None, :]
-    first = start + tl.arange(0, CHUNKS)[:, None] * LANES
-    flat = first + lane
-    last = tl.minimum(first + (LANES - 1), count - 1)
-    head_outer = _divide(first, layout[1], layout[2], layout[3], WIDE)
-    tail_outer = _divide(last, layout[1], layout[2], layout[3], WIDE)
-    result = tl.zeros((CHUNKS, LANES), out.dtype.element_ty)
-    for s in tl.static_range(len(inputs)):
-        begin, owned = _read(spans[s][0], WIDE), _read(spans[s][1], WIDE)
-        head = first - head_outer * length - begin
-        tail = last - tail_outer * length - begin
-        has_head, has_tail = (head >= 0) & (head < owned), (tail >= 0) & (tail < owned)
-        head_column, head_row, head_inside = _locate(head_outer * owned + head, axes[s], MODE, WIDE)
-        tail_column, tail_row, tail_inside = _locate(tail_outer * owned + tail, axes[s], MODE, WIDE)
-        in_head = has_head & (head_column + lane < _read(axes[s][0][SIZE], WIDE))
-        column = tl.where(in_head, head_column + lane, tail_column - (last - flat))
-        mine = (in_head | (has_tail & (column >= 0))) & (flat < count)
-        step, inside = _map(column, axes[s][0], MODE, WIDE)
-        inside &= tl.where(in_head, head_inside, tail_inside)
-        address = inputs[s] + (tl.where(in_head, head_row, tail_row) + step)
-        value = tl.load(address, mask=mine & inside, other=fill)
-        if NUMBER != "" and s == 1:
-            value = _narrow(_widen(result, NUMBER) + _widen(value, NUMBER), NUMBER)
-        result = tl.where(mine, value, result)
-    if not WHOLE:
-        place = head_outer * (_read(layout[4], WIDE) - length) + _read(layout[5], WIDE) + flat
-        tl.store(out + place, result, mask=flat < count)
-    elif start + CHUNKS * LANES <= count:  # A mask would make every store a scalar one.
-        tl.store(out + flat, result)
+    """Takes one source through its maps, and one that lies as its part of the output does.
+
+    The first programs copy the one, and the rest the other. With a NUMBER, each adds the two.
+    """
+    BLOCK: tl.constexpr = CHUNKS * LANES
+    start = tl.program_id(0).to(source.rank.dtype) * BLOCK
+    if start < mapped_place.elements:
+        _write(out, mapped, dense, source, fill, mapped_place, start, MODE, NUMBER, CHUNKS, LANES)
+    elif NUMBER == "":
+        start -= tl.cdiv(mapped_place.elements, BLOCK) * BLOCK
+        _write(out, mapped, dense, source, fill, dense_place, start, "", "", CHUNKS, LANES)
+
+
+@triton.jit
+def _first_copy(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
+    """Output `i` of a fold sums from here up to where `i + 1` starts. See fold_threads.h."""
+    if MODE == "nearest":
+        place = i.to(tl.float32)
+        guess = (place * axis.map[1] + 0.5).to(i.dtype)
+        j = guess + (guess.to(tl.float32) * axis.map[0] < place).to(i.dtype)
     else:
-        tl.store(out + flat, result, mask=flat < count)
+        j = tl.where(i == -axis.by.minus_size, axis.source_size, tl.maximum(i - axis.map, 0))
+        j = tl.where(i == 0, 0, j)
+    return tl.minimum(j, axis.source_size)
+
+
+@triton.jit
+def _find_box(element: tl.tensor, source: Source, MODE: tl.constexpr) -> tl.tuple:
+    """Where an output's copies start, and their count and stride on the three axes that change."""
+    origin = tl.zeros_like(element)
+    counts = origin + 1, origin + 1, origin + 1
+    strides = source.rank * 0, source.rank * 0, source.rank * 0
+    for a in tl.static_range(len(source.axes)):
+        axis = source.axes[a]
+        if a < source.rank:
+            element, i = divide(element, axis.by, MAY_BE_ONE=False)
+            if axis.by.minus_size != -axis.source_size:
+                end = _first_copy(i + 1, axis, MODE)
+                i = _first_copy(i, axis, MODE)
+                counts = end - i, counts[0], counts[1]
+                strides = axis.stride, strides[0], strides[1]
+            origin += i * axis.stride
+    return origin, counts, strides
+
+
+@triton.jit
+def _sum_boxes(
+    data: tl.tensor,
+    element: tl.tensor,
+    members: tl.tensor,
+    source: Source,
+    MODE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Each thread walks its own box, for as long as the program's largest takes.
+
+    `members` has the shape of the sums. Without chunks, it holds their offsets from the box.
+    """
+    origin, counts, strides = _find_box(element, source, MODE)
+    copies = counts[0] * counts[1] * counts[2]
+    origin = tl.where(copies > 0, origin, 0)  # A thread that is done reads here, and adds nothing.
+    total = widen(tl.zeros_like(members).to(data.dtype.element_ty), NUMBER)
+    i, j, k = tl.zeros_like(origin), tl.zeros_like(origin), tl.zeros_like(origin)
+    steps = tl.max(copies)
+    step = tl.zeros_like(steps)
+    while step < steps:  # Triton 3.6's interpreter has no `range` of a tensor.
+        inside = step < copies
+        offset = tl.where(inside, i * strides[2] + j * strides[1] + k * strides[0], 0)
+        if LANES > 1:
+            bits, inside = tl.load(_addresses(data, origin + offset, LANES)), inside[:, None]
+        else:
+            bits = tl.load((data + (origin + members) + offset).ravel()).reshape(members.shape)
+        total = tl.where(inside, total + widen(bits, NUMBER), total)
+        step += 1
+        k += 1
+        j, k = tl.where(k == counts[0], j + 1, j), tl.where(k == counts[0], 0, k)
+        i, j = tl.where(j == counts[1], i + 1, i), tl.where(j == counts[1], 0, j)
+    return narrow(total, NUMBER)
+
+
+@triton.jit
+def _fold_planes(
+    out: tl.tensor,
+    data: tl.tensor,
+    source: Source,
+    groups: Groups,
+    group: tl.tensor,
+    MODE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    MEMBERS: tl.constexpr,
+) -> None:
+    rest, inner = divide(group, groups.by_stride)
+    outer, along = divide(rest, groups.by_groups)
+    # The last group overlaps the one before, so that no member needs a mask.
+    plane = tl.minimum(along * MEMBERS, groups.size - MEMBERS)
+    first = (outer * groups.size + plane) * -groups.by_stride.minus_size + inner
+    member = tl.arange(0, MEMBERS)[:, None] + tl.zeros_like(group)
+    sums = _sum_boxes(data, first, member * groups.source_stride, source, MODE, NUMBER, 1)
+    tl.store((out + (first - member * groups.by_stride.minus_size)).ravel(), sums.ravel())
 
 
 @triton.jit
 def fold(
     out: tl.tensor,
-    inputs: tl.tuple,
-    layout: tl.tuple,
-    axes: tl.tuple,
-    candidates: tl.tuple,
+    data: tl.tensor,
+    source: Source,
+    groups: Groups,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
-    WIDE: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
-    """Each output looks at a small box of inputs, and sums those that were copies of it."""
-    count = _read(layout[0], WIDE)
-    flat = tl.program_id(0).to(count.dtype) * CHUNKS + tl.arange(0, CHUNKS)
-    total = tl.zeros((CHUNKS,), tl.float64 if NUMBER == "float64" else tl.float32)
-    steps = _read(layout[1], True)
-    while steps > 0:
-        steps -= 1
-        box, rest, offset, mine = steps, flat, tl.zeros_like(flat), flat < count
-        for a in tl.static_range(len(axes)):
-            size, grown = _read(axes[a][SIZE], WIDE), _read(axes[a][SOURCE_SIZE], WIDE)
-            shift = _read(axes[a][SHIFT], WIDE)
-            rest, i = _split(rest, axes[a], WIDE)
-            step = (box % _read(candidates[a], True)).to(flat.dtype)
-            box //= _read(candidates[a], True)
-            if MODE == "nearest":
-                scale = _read(axes[a][SCALE], False).to(tl.float32, bitcast=True)
-                guess = (i.to(tl.float32) / scale - 0.5).to(flat.dtype)
-                j = tl.where(size == grown, i, guess + step)
-                mine &= (size == grown) | (_nearest(j, axes[a], size) == i)
-            else:
-                j = tl.where(i == 0, 0, i - shift) + step
-                mine &= tl.minimum(tl.maximum(j + shift, 0), size - 1) == i
-            mine &= (j >= 0) & (j < grown)
-            offset += j * _read(axes[a][STRIDE], WIDE)
-        total += _widen(tl.load(inputs[0] + offset, mask=mine, other=0), NUMBER)
-    tl.store(out + flat, _narrow(total, NUMBER), mask=flat < count)
+    """Each output sums the box of inputs that were its copies. A group finds one box for all."""
+    group = tl.program_id(0).to(source.rank.dtype) * GROUPS + tl.arange(0, GROUPS)
+    group = tl.minimum(group, groups.total - 1)  # Spare threads write what the last one does.
+    if source.has_chunks != 0:
+        lanes = tl.zeros((GROUPS, LANES), tl.int32)
+        chunks = _sum_boxes(data, group * LANES, lanes, source, MODE, NUMBER, LANES)
+        tl.store(_addresses(out, group * LANES, LANES), chunks)
+    elif groups.size >= PLANE_GROUP:
+        _fold_planes(out, data, source, groups, group, MODE, NUMBER, PLANE_GROUP)
+    else:
+        _fold_planes(out, data, source, groups, group, MODE, NUMBER, 1)

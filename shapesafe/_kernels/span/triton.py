@@ -4,18 +4,18 @@ It walks the output flat, in aligned 16-byte chunks that may cross rows, and sto
 So the stores are wide at any width, and one compiled kernel serves every size and dtype.
 """
 
-# Triton reads a kernel's annotations as its own types, so kernels have none for mypy.
-# mypy: allow-untyped-defs
-
-import inspect
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .plan import Column, Plan, Rows, constants_of, fits_kernels
+from ..._runtime.triton_launch import Long, Variant, prepare
+from ..._runtime.triton_numbers import Divisor, divide, divisor
+from .plan import Column, Constants, Plan, Rows, constants_of, fits_kernels
 
 # With four warps a thread writes eight chunks, which share its 64-bit divisions.
 _CHUNKS = 1024
@@ -24,74 +24,126 @@ _CHECKED_ROWS = 128
 takes = fits_kernels
 
 
+class _Column(NamedTuple):
+    source: Any  # An address, or the constant itself.
+    stride: Any
+    size: Any  # Of an integer, in bytes. It is negative if they have no sign, and 0 for a constant.
+
+
+class _Sizes(NamedTuple):
+    total_bytes: Long
+    batch: Long
+    keys: int
+    rows_in_chunk: int
+    wide_by_row: Divisor  # A row's bytes.
+    wide_by_sequence: Divisor  # A sequence's rows.
+    by_row: Divisor
+    by_sequence: Divisor
+    by_queries: Divisor
+    by_chunk: Divisor
+
+
 def run(plan: Plan, rows: Rows, out: Tensor) -> None:
-    constants = constants_of(plan.pattern, plan.values)
-    row_bytes = plan.stride << constants.shift
-    total_bytes = plan.batch * plan.heads * plan.queries * row_bytes
-    programs = max(-(-total_bytes // (16 * _CHUNKS)), -(-plan.batch // _CHECKED_ROWS))
     lengths, start, q_start, prefix = rows
     if isinstance(prefix, int):
         prefix = min(prefix, plan.keys)
-    columns = (lengths, start, q_start, prefix)
-    _write_spans[(programs,)](
-        out.view(torch.uint8),
-        total_bytes,
-        *(argument for column in columns for argument in _source_and_stride(column)),
-        lengths.stride(-1) if isinstance(lengths, Tensor) else 0,
-        *_halves(constants.inside),
-        *_halves(constants.outside),
-        *plan[:4],
-        row_bytes,
-        *constants[2:],
+    document_stride = lengths.stride(-1) if isinstance(lengths, Tensor) else 0
+    columns = map(_describe, (lengths, start, q_start, prefix))
+    _prepare(plan, out.device)(out.data_ptr(), *columns, document_stride)
+
+
+def _describe(column: Column) -> tuple[int, int, int]:
+    if isinstance(column, int):
+        return column, 0, 0
+    dtype = column.dtype
+    return column.data_ptr(), column.stride(0), dtype.itemsize * (1 if dtype.is_signed else -1)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(plan: Plan, device: torch.device) -> Callable[..., None]:
+    constants = constants_of(plan.pattern, plan.values)
+    row_bytes, sequence_rows = plan.stride << constants.shift, plan.heads * plan.queries
+    total_bytes = plan.batch * sequence_rows * row_bytes
+    sizes = _Sizes(
+        Long(total_bytes),
+        Long(plan.batch),
+        plan.keys,
         1 if row_bytes % 16 == 0 else 1 + -(-15 // row_bytes),
-        DOCUMENTS=constants.documents >= 0,
-        CHUNKS=_CHUNKS,
-        CHECKED_ROWS=_CHECKED_ROWS,
-        # Without `debug` the assert is compiled away. With it, so would every sum be checked.
-        debug=True,
-        sanitize_overflow=False,
+        *(Divisor(*map(Long, divisor(n, 64))) for n in (row_bytes, sequence_rows)),
+        *(divisor(n, 32) for n in (row_bytes, sequence_rows, plan.queries, constants.chunk or 1)),
     )
-
-
-def _source_and_stride(column: Column) -> tuple[Column, int]:
-    return column, 0 if isinstance(column, int) else column.stride(0)
-
-
-def _halves(bits: int) -> tuple[int, int]:
-    return (bits + 2**31) % 2**32 - 2**31, bits >> 32
-
-
-def _jit_for_every_size(kernel: Callable[..., None]) -> triton.JITFunction:
-    """Triton would compile again whenever a number became 1, or a multiple of 16."""
-    names = [name for name in inspect.signature(kernel).parameters if name.islower()]
-    return triton.jit(kernel, do_not_specialize=[name for name in names if name != "out"])
+    pattern = constants._replace(inside=Long(constants.inside), outside=Long(constants.outside))
+    arguments = "*u8", *[_Column("i64", "i64", "i32")] * 4, "i64"
+    blocks = constants.documents >= 0, _CHUNKS, _CHECKED_ROWS
+    programs = max(-(-total_bytes // (16 * _CHUNKS)), -(-plan.batch // _CHECKED_ROWS))
+    variant = Variant(_write_spans, arguments, "i32", blocks, asserts=True)
+    return prepare(variant, device, programs, sizes, pattern)
 
 
 @triton.jit
-def _read(source, offset, mask):
-    """A column is a pointer, or the constant itself."""
-    if source.dtype.is_ptr():
-        value = tl.load(source + offset, mask=mask, other=0).to(tl.int64)
+def _load(column: _Column, index: tl.tensor, INTEGER: tl.constexpr) -> tl.tensor:
+    return tl.load(column.source.to(tl.pointer_type(INTEGER)) + index).to(tl.int64)
+
+
+@triton.jit
+def _read(column: _Column, index: tl.tensor) -> tl.tensor:
+    """A column's type is not compiled in. A uint64 that int64 cannot hold reads as negative."""
+    size = tl.abs(column.size)
+    if size == 0:
+        value = tl.zeros_like(index) + column.source
+    elif size > 4:
+        value = _load(column, index, tl.int64)
     else:
-        value = tl.where(mask, source, 0).to(tl.int64)
+        if size > 2:
+            value = _load(column, index, tl.int32)
+        elif size > 1:
+            value = _load(column, index, tl.int16)
+        else:
+            value = _load(column, index, tl.int8)
+        value &= tl.where(column.size < 0, (1 << 8 * size.to(tl.int64)) - 1, -1)
     return value
 
 
 @triton.jit
-def _clamp(value, most):
+def _clamp(value: tl.tensor, most: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, 0), most).to(tl.int32)
 
 
 @triton.jit
-def _divide(dividend, divisor):
-    """Unsigned, which takes fewer instructions. Neither may be negative."""
-    return (dividend.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+def _check_rows(
+    row: tl.tensor,
+    lengths: _Column,
+    start: _Column,
+    q_start: _Column,
+    prefix: _Column,
+    document_stride: tl.tensor,
+    keys: tl.tensor,
+    documents: tl.tensor,
+) -> None:
+    room = keys - _read(start, row * start.stride)
+    offset = _read(q_start, row * q_start.stride)
+    fits = (room >= 0) & (room <= keys) & (offset >= 0) & (offset <= keys)
+    fits &= _read(prefix, row * prefix.stride) >= 0
+    document = tl.zeros_like(document_stride)
+    while document < tl.abs(documents):  # It is -1 for one sequence a row.
+        taken = _read(lengths, row * lengths.stride + document * document_stride)
+        fits &= (taken >= 0) & (taken <= room)
+        room -= taken
+        document += 1
+    tl.device_assert(fits, "shapesafe: a length or a start does not fit the mask's width")
 
 
 @triton.jit
 def _find_documents(
-    lengths, stride, document_stride, documents, keys, row, last_row, own_row, position
-):
+    lengths: _Column,
+    document_stride: tl.tensor,
+    documents: tl.tensor,
+    keys: tl.tensor,
+    row: tl.tensor,
+    last_row: tl.tensor,
+    own_row: tl.tensor,
+    position: tl.tensor,
+) -> tl.tuple:
     """Each position's document. A program's chunks lie in few rows, so it reads them in turn."""
     first = tl.zeros_like(position)
     end = tl.zeros_like(position)
@@ -100,7 +152,7 @@ def _find_documents(
         document = tl.zeros_like(row)
         begin = tl.zeros_like(keys)
         while (document < documents) & (begin < keys):
-            length = tl.load(lengths + row * stride + document * document_stride).to(tl.int64)
+            length = _read(lengths, row * lengths.stride + document * document_stride)
             after = begin + _clamp(length, keys - begin)
             first = tl.where(own_position >= begin, begin, first)
             end = tl.where(own_position >= begin, after, end)
@@ -111,10 +163,42 @@ def _find_documents(
 
 
 @triton.jit
+def _keys_of(
+    position: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    prefix_end: tl.tensor,
+    sizes: _Sizes,
+    pattern: Constants,
+) -> tl.tuple:
+    """The keys `[lo, hi)` that a query sees, of its sequence's `[first, end)`."""
+    lo = tl.maximum(first, position - pattern.left)
+    hi = tl.minimum(end, position + pattern.right + 1)
+    if pattern.chunk != 0:
+        own = first + divide(tl.maximum(position - first, 0), sizes.by_chunk)[0] * pattern.chunk
+        own = tl.where(position < first, first - pattern.chunk, own)
+        lo = tl.maximum(lo, own - pattern.chunk_reach)
+        hi = tl.minimum(hi, own + pattern.chunk)
+    hi = tl.maximum(hi, prefix_end)
+    empty = hi <= lo
+    lo = tl.where(empty, tl.where(position < sizes.keys, position, 0), lo)
+    return lo, tl.where(empty, lo + pattern.rescue, hi)
+
+
+@triton.jit
 def _store_chunks(
-    out, size, inside_bits, inside_0, inside_1, outside_0, outside_1, CHUNKS: tl.constexpr
-):
+    out: tl.tensor,
+    size: tl.tensor,
+    inside_bits: tl.tensor,
+    pattern: Constants,
+    CHUNKS: tl.constexpr,
+) -> None:
     """Stores `size` bytes, given a bit for each that says whether it is inside."""
+    inside_0, inside_1 = tl.cast(pattern.inside, tl.int32), tl.cast(pattern.inside >> 32, tl.int32)
+    outside_0, outside_1 = (
+        tl.cast(pattern.outside, tl.int32),
+        tl.cast(pattern.outside >> 32, tl.int32),
+    )
     word = tl.arange(0, 4)[None, :]
     chunk = tl.arange(0, CHUNKS)[:, None]
     # The product moves each of four bits to the foot of its own byte.
@@ -122,8 +206,7 @@ def _store_chunks(
     inside = tl.where(word % 2 == 0, inside_0, inside_1)
     outside = tl.where(word % 2 == 0, outside_0, outside_1)
     values = (inside & select) | (outside & ~select)
-    words = out.to(tl.pointer_type(tl.int32))
-    tl.store(words + chunk * 4 + word, values, mask=chunk < size // 16)
+    tl.store(out.to(tl.pointer_type(tl.int32)) + chunk * 4 + word, values, mask=chunk < size // 16)
     if size % 16 != 0:
         tail = tl.sum(tl.where(chunk == size // 16, inside_bits, 0))
         byte = tl.arange(0, 16)
@@ -133,81 +216,61 @@ def _store_chunks(
         tl.store(out + size // 16 * 16 + byte, value.to(tl.uint8), mask=byte < size % 16)
 
 
-@_jit_for_every_size
+@triton.jit
 def _write_spans(
-    out, total_bytes,
-    lengths, lengths_stride, start, start_stride, q_start, q_start_stride, prefix, prefix_stride,
-    document_stride, inside_0, inside_1, outside_0, outside_1,
-    batch, heads, queries, keys, row_bytes, shift,
-    left, right, chunk, chunk_reach, documents, pad_left, rescue, rows_in_chunk,
-    DOCUMENTS: tl.constexpr, CHUNKS: tl.constexpr, CHECKED_ROWS: tl.constexpr,
-):  # fmt: skip
-    program = tl.program_id(0).to(tl.int64)
-    if program * CHECKED_ROWS < batch:
-        checked = program * CHECKED_ROWS + tl.arange(0, CHECKED_ROWS)
-        exists = checked < batch
-        room = keys - _read(start, checked * start_stride, exists)
-        offset = _read(q_start, checked * q_start_stride, exists)
-        fits = (room >= 0) & (room <= keys) & (offset >= 0) & (offset <= keys)
-        fits &= _read(prefix, checked * prefix_stride, exists) >= 0
-        column = tl.zeros_like(program)
-        while column < tl.abs(documents):  # It is -1 for one sequence a row.
-            taken = _read(lengths, checked * lengths_stride + column * document_stride, exists)
-            fits &= (taken >= 0) & (taken <= room)
-            room -= taken
-            column += 1
-        tl.device_assert(fits, "shapesafe: a length or a start does not fit the mask's width")
+    out: tl.tensor,
+    lengths: _Column,
+    start: _Column,
+    q_start: _Column,
+    prefix: _Column,
+    document_stride: tl.tensor,
+    sizes: _Sizes,
+    pattern: Constants,
+    DOCUMENTS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    CHECKED_ROWS: tl.constexpr,
+) -> None:
+    program, keys = tl.program_id(0).to(tl.int64), sizes.keys
+    if program * CHECKED_ROWS < sizes.batch:
+        checked = tl.minimum(program * CHECKED_ROWS + tl.arange(0, CHECKED_ROWS), sizes.batch - 1)
+        _check_rows(
+            checked, lengths, start, q_start, prefix, document_stride, keys, pattern.documents
+        )
 
     first_byte = program * (16 * CHUNKS)
-    if first_byte < total_bytes:
+    if first_byte < sizes.total_bytes:
         # Past the program's first byte every offset is relative to it, and so fits in 32 bits.
-        size = tl.minimum(total_bytes - first_byte, 16 * CHUNKS).to(tl.int32)
-        sequence_rows = heads * queries
-        first_row = first_byte // row_bytes
-        first_sequence = first_row // sequence_rows
-        column_base = (first_byte - first_row * row_bytes).to(tl.int32)
-        row_base = (first_row - first_sequence * sequence_rows).to(tl.int32)
-        last_row = row_base + _divide(column_base + size - 1, row_bytes)
-        last_sequence = first_sequence + _divide(last_row, sequence_rows)
+        size = tl.minimum(sizes.total_bytes - first_byte, 16 * CHUNKS).to(tl.int32)
+        first_row, column_base = divide(first_byte, sizes.wide_by_row)
+        first_sequence, row_base = divide(first_row, sizes.wide_by_sequence)
+        column_base, row_base = column_base.to(tl.int32), row_base.to(tl.int32)
+        last_row = row_base + divide(column_base + size - 1, sizes.by_row)[0]
+        last_sequence = first_sequence + divide(last_row, sizes.by_sequence)[0]
 
-        byte = column_base + tl.arange(0, CHUNKS)[:, None] * 16
-        row = _divide(byte, row_bytes)
-        row_offset = row * row_bytes - byte
+        row, column = divide(column_base + tl.arange(0, CHUNKS)[:, None] * 16, sizes.by_row)
         row += row_base
-        inside_bits = tl.zeros_like(byte)
-        while rows_in_chunk > 0:
-            sequence = first_sequence + _divide(row, sequence_rows)
-            position = row - _divide(row, queries) * queries
+        inside_bits = tl.zeros_like(row)
+        rows_left = sizes.rows_in_chunk
+        while rows_left > 0:
+            sequence = first_sequence + divide(tl.minimum(row, last_row), sizes.by_sequence)[0]
+            position = divide(row, sizes.by_queries)[1]
             if DOCUMENTS:
                 first, end = _find_documents(
-                    lengths, lengths_stride, document_stride, documents, keys,
+                    lengths, document_stride, pattern.documents, keys,
                     first_sequence, last_sequence, sequence, position,
                 )  # fmt: skip
                 prefix_end = first
             else:
-                real = row <= last_row
-                length = _clamp(_read(lengths, sequence * lengths_stride, real), keys)
-                first = _clamp(_read(start, sequence * start_stride, real), keys - length)
-                first = tl.where(pad_left != 0, keys - length, first)
+                length = _clamp(_read(lengths, sequence * lengths.stride), keys)
+                first = _clamp(_read(start, sequence * start.stride), keys - length)
+                first = tl.where(pattern.pad_left != 0, keys - length, first)
                 end = first + length
-                position += _clamp(_read(q_start, sequence * q_start_stride, real), keys)
-                prefix_end = first + _clamp(_read(prefix, sequence * prefix_stride, real), length)
-            lo = tl.maximum(first, position - left)
-            hi = tl.minimum(end, position + right + 1)
-            if chunk != 0:
-                own = first + _divide(tl.maximum(position - first, 0), chunk) * chunk
-                own = tl.where(position < first, first - chunk, own)
-                lo = tl.maximum(lo, own - chunk_reach)
-                hi = tl.minimum(hi, own + chunk)
-            hi = tl.maximum(hi, prefix_end)
-            empty = hi <= lo
-            lo = tl.where(empty, tl.where(position < keys, position, 0), lo)
-            hi = tl.where(empty, lo + rescue, hi)
-            before_hi = 1 << _clamp(row_offset + (hi << shift), 16)
-            inside_bits |= before_hi - (1 << _clamp(row_offset + (lo << shift), 16))
+                position += _clamp(_read(q_start, sequence * q_start.stride), keys)
+                prefix_end = first + _clamp(_read(prefix, sequence * prefix.stride), length)
+            lo, hi = _keys_of(position, first, end, prefix_end, sizes, pattern)
+            before_hi = 1 << _clamp((hi << pattern.shift) - column, 16)
+            inside_bits |= before_hi - (1 << _clamp((lo << pattern.shift) - column, 16))
             row += 1
-            row_offset += row_bytes
-            rows_in_chunk -= 1
-        _store_chunks(
-            out + first_byte, size, inside_bits, inside_0, inside_1, outside_0, outside_1, CHUNKS
-        )
+            rows_left -= 1
+            column += sizes.by_row.minus_size
+        _store_chunks(out + first_byte, size, inside_bits, pattern, CHUNKS)

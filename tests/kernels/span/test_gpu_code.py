@@ -12,7 +12,7 @@ from tests.support import backends, gpu_compile, host_build
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("architecture", gpu_compile.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", gpu_compile.CUDA_ARCHITECTURES)
 def test_the_cuda_kernel_is_lean_and_keeps_its_assert(architecture):
     (kernel,) = gpu_compile.compile_cuda("span", architecture)
     kernel.assert_lean()
@@ -25,13 +25,15 @@ def launch_many_sizes():
 
     for documents in None, 3:
         for batch, keys, dtype in (1, 1, torch.bool), (16, 64, torch.half), (3, 214, torch.float64):
-            lengths = torch.zeros((batch + 1, 3) if documents else batch + 1, dtype=torch.int64)[1:]
+            integer = {1: torch.int64, 16: torch.int32, 3: torch.uint8}[batch]
+            lengths = torch.zeros((batch + 1, 3) if documents else batch + 1, dtype=integer)[1:]
+            rows = Rows(lengths, q_start=keys if documents or batch == 1 else lengths)
             shape, pattern = (batch, keys, keys), Pattern(right=keys % 2, documents=documents)
             plan = Plan(batch, 1, keys, keys, keys, pattern, Values(dtype, 0, 1, True))
-            triton.run(plan, Rows(lengths, q_start=keys), torch.empty(shape, dtype=dtype))
+            triton.run(plan, rows, torch.empty(shape, dtype=dtype))
 
 
-def test_the_triton_kernel_is_lean_keeps_its_assert_and_ignores_sizes():
+def test_the_triton_kernel_is_lean_keeps_its_assert_and_ignores_sizes_and_types():
     compiled = gpu_compile.compile_triton(launch_many_sizes)
     assert set(compiled) == set(gpu_compile.ARCHITECTURES)
     for kernels in compiled.values():
@@ -72,19 +74,19 @@ def test_tritons_last_programs_write_at_offsets_past_two_to_the_31(monkeypatch):
         from triton.runtime.interpreter import interpreter_builder
 
         from shapesafe._kernels.span import triton
+        from shapesafe._runtime import triton_launch
 
         # The interpreter would take an hour over the whole grid, so it runs the end alone.
-        kernel, count, skipped = triton._write_spans, 20, []
+        interpret, count, skipped = triton_launch._interpret, 20, []
 
-        class LastPrograms:
-            def __getitem__(self, grid):
-                skipped.append(grid[0] - count)
-                return kernel[(count,)]
+        def interpret_the_end(variant, programs, *rest):
+            skipped.append(programs - count)
+            interpret(variant, count, *rest)
 
         def set_program(x, y, z):
             interpreter_builder.grid_idx = skipped[0] + x, y, z
 
-        monkeypatch.setattr(triton, "_write_spans", LastPrograms())
+        monkeypatch.setattr(triton_launch, "_interpret", interpret_the_end)
         monkeypatch.setattr(interpreter_builder, "set_grid_idx", set_program)
         shape = 2, 1, WIDTH, WIDTH
         plan = Plan(2, 1, WIDTH, WIDTH, WIDTH, Pattern(right=0), Values(torch.bool, 1, 0, False))

@@ -174,5 +174,5 @@ def test_the_kernel_itself_refuses_a_bad_row(backend, rows, monkeypatch):
     batch, documents = len(rows[0]), rows[0].shape[1] if rows[0].ndim == 2 else None
     plan = Plan(batch, 1, 1, 8, 8, Pattern(documents=documents), SEEN)
     out = torch.zeros(batch, 8, dtype=torch.bool)
-    with pytest.raises(Exception, match="does not fit the mask's width"):
+    with pytest.raises(Exception, match=r"does not fit the mask\\*'s width"):
         launch(SPAN, backend.device, plan, rows, out)
