@@ -52,7 +52,7 @@ class Forced:
 
     def draws(self, count):
         """How many random cases to try, of `count` on a quick backend in a full run."""
-        return max(count // (6 if self.name == "triton" or QUICK else 1), 1)
+        return max(count // (6 if self.variant == "triton-interpreted" or QUICK else 1), 1)
 
 
 def install_sanitized_build_if_asked():

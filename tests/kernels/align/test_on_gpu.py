@@ -32,8 +32,8 @@ def test_runs_in_order_on_a_side_stream(gpu_backend):
 
 
 def test_a_captured_graph_replays_on_new_data(gpu_backend):
-    up, skip = operands(gpu_backend.device)
-    shapesafe.cat([up, skip], 1)
+    shapesafe.cat(operands(gpu_backend.device), 1)
+    up, skip = operands(gpu_backend.device, 45)  # A size that is new, in a kernel that is not.
     graph = torch.cuda.CUDAGraph()
     with gpu_backend.must_run(), torch.cuda.graph(graph):
         result = shapesafe.cat([up, skip], 1)

@@ -1,31 +1,18 @@
-"""What can be proved of the GPU kernels with no GPU: bounds, code quality and 64-bit offsets."""
+"""What can be proved of the GPU kernels with no GPU: code quality, cost and 64-bit offsets."""
 
 import math
+import sys
 
 import pytest
 import torch
 
 import shapesafe
+from benchmarks import instructions
 from shapesafe._kernels.align.plan import Change, Rule, lay_out
 from shapesafe._runtime.tensors import describe
 from tests.align.oracle import fitted, rand
 from tests.support import gpu_compile, host_build
-from tests.support.tensors import Fenced, assert_identical
-
-
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize(("count", "width"), [(2, 3), (2, 7), (2, 17), (2, 451), (11, 17)])
-def test_writes_all_of_the_output_and_nothing_else(backend, dtype, count, width):
-    tensors = [
-        rand(2, 1 + i % 3, 3 + i % 2, width - 1 + i % 3, dtype=dtype, device=backend.device)
-        for i in range(count)
-    ]
-    expected = torch.cat([fitted(x, (2, x.shape[1], 3, width)) for x in tensors], 1)
-    fenced = Fenced(expected.shape, dtype, backend.device)
-    with backend.must_run():
-        shapesafe.cat(tensors, 1, size=(3, width), out=fenced.tensor)
-    assert_identical(fenced.tensor, expected)
-    fenced.assert_intact()
+from tests.support.tensors import assert_identical
 
 
 def far_apart(values, device):
@@ -53,36 +40,43 @@ def test_reads_past_two_to_the_31(backend, rule):
     assert torch.equal(gradient, wanted)
 
 
+def test_an_axis_of_one_element_may_have_any_stride(backend):
+    x = rand(5, device=backend.device).as_strided((1, 5), (2**40, 1))
+    with backend.must_run():
+        assert_identical(shapesafe.fit(x, (2, 5), fill="replicate"), x.expand(2, 5))
+
+
 @pytest.mark.slow
 def test_the_cpp_and_cuda_code_is_clean_under_the_sanitizers():
     report = host_build.run_sanitized(
         "tests/kernels/align/test_properties.py",
-        f"{__file__}::test_writes_all_of_the_output_and_nothing_else",
+        "tests/kernels/align/test_bounds.py",
+        "--deselect=tests/kernels/align/test_bounds.py::test_a_fold_finds",  # Only values vary.
     )
     assert " passed" in report
 
 
-@pytest.mark.parametrize("architecture", gpu_compile.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", gpu_compile.CUDA_ARCHITECTURES)
 @pytest.mark.slow
-def test_cuda_compiles_to_wide_stores_with_no_spills(architecture):
+def test_cuda_compiles_to_wide_stores_with_no_spills_within_the_budget(architecture):
     kernels = gpu_compile.compile_cuda("align", architecture)
     assert len(kernels) == 2 * (5 + 4 + 4)
     for kernel in kernels:
-        if "Fold" in kernel.name:  # It reads more than it writes, and stores single elements.
-            assert (kernel.stack_bytes, kernel.spill_bytes) == (0, 0), kernel.name
-        else:
-            kernel.assert_lean()
+        kernel.assert_lean()
+    if architecture == 90:  # Here, since it takes the same compilation.
+        pytest.importorskip("triton", reason="needs the disassembler that Triton ships")
+        assert instructions.report("align", ["cuda"], quick=True)
 
 
 def launch_triton_at_many_sizes():
     from shapesafe._kernels.align import triton
 
-    variants = [("copy", "constant", torch.half), ("copy", "nearest", torch.float)]
-    variants += [("add", "replicate", torch.bfloat16), ("fold", "nearest", torch.half)]
-    for op, mode, dtype in variants:
-        for height, width in [(15, 17), (16, 32), (61, 451)]:
-            shape = (2, 3, height, width)
-            up = torch.empty(2, 3, height + 1, width + 1, dtype=dtype)
+    variants = [("copy", "constant", torch.half), ("add", "replicate", torch.float)]
+    for op, mode, dtype in [*variants, ("fold", "nearest", torch.half)]:
+        # Each merges its axes in another way, and the last operand does not start on 16 bytes.
+        for shape, offset in ((2, 3, 15, 17), 0), ((1, 16, 1, 32), 0), ((5, 8, 3, 5, 451), 1):
+            grown = *shape[:2], shape[2] + 1, *shape[3:]
+            up = torch.empty(math.prod(grown) + offset, dtype=dtype)[offset:].view(grown)
             tensors = [up] if op == "fold" else [up, torch.empty(shape, dtype=dtype)]
             dim = 1 if op == "copy" else None
             plan = lay_out(
@@ -95,7 +89,14 @@ def launch_triton_at_many_sizes():
 @pytest.mark.slow
 def test_triton_compiles_once_for_all_sizes_to_wide_stores():
     for kernels in gpu_compile.compile_triton(launch_triton_at_many_sizes).values():
-        assert [kernel.name for kernel in kernels] == ["gather"] * 3 + ["fold"]
-        for kernel in kernels[:3]:
+        assert [kernel.name for kernel in kernels] == ["gather", "gather", "fold"]
+        for kernel in kernels:
             kernel.assert_lean()
-        assert (kernels[3].stack_bytes, kernels[3].spill_bytes) == (0, 0)
+
+
+@pytest.mark.slow
+def test_tritons_machine_code_is_right_and_within_the_budget():
+    pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
+    command = [sys.executable, instructions.__file__, "align", "--backend=triton", "--quick"]
+    table = host_build.run(command, env=host_build.tool_environment(TRITON_INTERPRET="0"))
+    assert table.count("16 |") + table.count("channels-last |") == 4

@@ -1,0 +1,109 @@
+"""Counts the sm_90 instructions that the GPU kernels execute for each 16 bytes that they write.
+
+    python benchmarks/instructions.py [KERNEL ...] [--backend cuda|triton] [--quick]
+
+It needs nvcc and Triton, but no GPU, and prints the tables of docs/gpu.md, which gives the method.
+The exit status is 1 if a count is over its budget. To count another kernel, add it to KERNELS.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+from torch import Tensor
+
+import shapesafe
+from shapesafe._cli.bench.suites.align import JOINS
+from shapesafe._cli.bench.suites.joins import FIXES, Join
+from tests.support.emulation import measure
+
+Call = Callable[[], Tensor]
+
+# What an H100 can issue in the time that it takes to read 16 bytes and write them.
+COPY_BUDGET = 350
+
+
+class Case(NamedTuple):
+    row: str
+    column: str
+    budget: float
+    prepare: Callable[[], Call]  # Makes the same inputs each time, and gives the call to count.
+    is_quick: bool = False
+
+
+def align_cases() -> Iterator[Case]:
+    # The dearest of each path, in few compilations.
+    quick = {"crop 8x512x7x7 fp16", "replicate 8x1024x7x7 bf16", "nearest 2x320x45x75 fp16"}
+    quick |= {"replicate 2x64x75x113 bf16 channels-last"}
+    for join in JOINS:
+        for call in "cat", "fit", "gradient", "add":
+            if (join.fix, call) != ("zeros", "gradient"):  # That is a view.
+                budget = COPY_BUDGET * (1.5 if call == "add" else 1)
+                is_quick = join.name() in quick and call != "add"
+                yield Case(join.name(), call, budget, partial(_align_call, join, call), is_quick)
+
+
+def _align_call(join: Join, call: str) -> Call:
+    torch.manual_seed(0)
+    up, skip = (join.make(shape, torch.device("cpu")) for shape in join.input_shapes())
+    options = {"like": skip, "dims": tuple(range(2, skip.dim())), **FIXES[join.fix]}
+    if call == "gradient":
+        out = shapesafe.cat([up.requires_grad_(), skip], 1, **options)
+        gradient = join.make(out.shape, out.device)
+        return lambda: torch.autograd.grad(out, up, gradient)[0]
+    return {
+        "cat": lambda: shapesafe.cat([up, skip], 1, **options),
+        "fit": lambda: shapesafe.fit(up, **options),
+        "add": lambda: shapesafe.add(up, skip, **options),
+    }[call]
+
+
+def span_cases() -> Iterator[Case]:
+    lengths, documents = [1000, 700, 333, 5], [[300, 500, 100], [1000, 0, 0]] * 2
+    for keys in 1024, 1001:
+        for name, mask in {
+            "causal": shapesafe.attention_mask(lengths, keys, causal=True),
+            "documents": shapesafe.document_mask(documents, keys, causal=True),
+        }.items():
+            yield Case(f"{name}, {keys} keys", "bool", COPY_BUDGET / 2, lambda x=mask: x.sdpa)
+
+
+KERNELS = {"align": align_cases, "span": span_cases}
+
+
+def report(kernel: str, backends: Sequence[str], quick: bool = False) -> bool:
+    """Prints a kernel's table, and says whether every count is within its budget."""
+    rows: dict[str, dict[str, str]] = {}
+    for case in KERNELS[kernel]():
+        for backend in backends if case.is_quick or not quick else ():
+            count = measure(backend, case.prepare, most_blocks=8 if quick else 64)
+            cell = f"{count:.0f}{' (over)' * (count > case.budget)}"
+            rows.setdefault(case.row, {})[f"{case.column}, {backend}"] = cell
+    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    lines = [[kernel, *columns], ["---"] * (1 + len(columns))]
+    lines += [[row, *(cells.get(column, "") for column in columns)] for row, cells in rows.items()]
+    print(*(f"| {' | '.join(line)} |" for line in lines), sep="\n", end="\n\n")
+    return not any("over" in cell for cells in rows.values() for cell in cells.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("kernels", nargs="*", default=list(KERNELS), help=", ".join(KERNELS))
+    parser.add_argument("--backend", choices=["cuda", "triton"])
+    parser.add_argument("--quick", action="store_true", help="the cases that the tests hold")
+    given = parser.parse_args()
+    if unknown := set(given.kernels) - set(KERNELS):
+        parser.error(f"there is no kernel {min(unknown)!r}. Choose from {', '.join(KERNELS)}")
+    backends = [given.backend] if given.backend else ["cuda", "triton"]
+    within = [report(kernel, backends, given.quick) for kernel in given.kernels]
+    return int(not all(within))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
