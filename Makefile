@@ -5,10 +5,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 WORKERS ?= 2
+GPU_WORKERS ?= auto
+SANITIZED ?= tests/kernels/align/test_bounds.py \
+	tests/kernels/span/test_kernel.py::test_writes_all_of_the_output_and_nothing_else \
+	tests/kernels/convert/test_convert.py::test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values
 # pip compiles nothing above, so Python must keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-install lint bench test-gpu bench-gpu build build-gpu
+.PHONY: demo test test-quick test-install lint bench test-gpu sanitize-gpu bench-gpu build build-gpu
 
 # The install too, or its objects would be compiled again with other flags.
 test test-quick test-install lint bench build: export SHAPESAFE_STRICT_BUILD := 1
@@ -37,7 +41,13 @@ bench: build
 	$(BIN)/python benchmarks/tables.py
 
 test-gpu: build-gpu
-	$(GPU_PYTHON) -m pytest -q -m gpu
+	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(GPU_PYTHON) -m pytest -q -m gpu \
+		-n $(GPU_WORKERS) --maxprocesses 16 --dist worksteal --durations 10
+
+# Torch's allocator would hide an access past the end of a tensor inside one of its own blocks.
+sanitize-gpu: build-gpu
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		$(GPU_PYTHON) -m pytest -q -m gpu -k "not torch-gpu" $(SANITIZED)
 
 bench-gpu: build-gpu
 	$(GPU_PYTHON) -m shapesafe bench --device cuda --json benchmarks/results/ $(BENCH)
@@ -45,9 +55,14 @@ bench-gpu: build-gpu
 build: $(VENV)/with-test
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+# This machine's cards, as CMake names them.
+PRINT_CARDS = import torch; cards = map(torch.cuda.get_device_capability, range(torch.cuda.device_count())); print(*{"%d%d-real" % card for card in cards}, sep=";")
+
+# Not strict, since a newer compiler's warning must not end a rental. Tests fail if CUDA is left out.
 build-gpu:
 	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
-	SHAPESAFE_STRICT_BUILD=1 $(GPU_PYTHON) setup.py --quiet build_ext --inplace
+	CUDAARCHS="$${CUDAARCHS:-$$($(GPU_PYTHON) -c '$(PRINT_CARDS)')}" \
+		$(GPU_PYTHON) setup.py --quiet build_ext --inplace
 
 # Without isolation, this build and the in-place ones above share their object files.
 $(VENV)/with-%: pyproject.toml

@@ -186,6 +186,7 @@ def test_a_left_padded_causal_transformers_model(attention, dtype):
 
 
 @implementations
+@pytest.mark.slow
 def test_a_transformers_encoder_padded_and_packed(attention):
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(**TINY, attn_implementation=attention)
@@ -208,13 +209,13 @@ def test_a_transformers_encoder_padded_and_packed(attention):
 
 @implementations
 @pytest.mark.parametrize("through", ["start", "keep"])
+@pytest.mark.slow
 @torch.no_grad()
 def test_generation_with_a_static_cache(attention, through):
-    from transformers import StaticCache
-
+    transformers = pytest.importorskip("transformers")
     model, ids, slots = tiny_llama(attention), torch.randint(50, (3, 8)), 12
-    cache, start = StaticCache(config=model.config, max_cache_len=slots), torch.tensor([0, 2, 4])
-    steps = []
+    cache = transformers.StaticCache(config=model.config, max_cache_len=slots)
+    start, steps = torch.tensor([0, 2, 4]), []
     for first, end in (0, 5), (5, 6), (6, 7), (7, 8):
         real = {"lengths": end - start, "size": slots, "start": start}
         if through == "keep":

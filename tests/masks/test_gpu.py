@@ -1,17 +1,22 @@
 """What only a real GPU can show."""
 
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from subprocess import run
 
 import pytest
 import torch
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import shapesafe
 from shapesafe import Packing, attention_mask, conv_lengths, document_mask, length_mask
+from shapesafe._runtime import launch
+from shapesafe._runtime.kernel import launches
 from tests.masks.oracle import random_spec
 from tests.support.host_build import ROOT
 from tests.support.tensors import assert_identical
@@ -26,6 +31,15 @@ def causal(lengths, width=70):
 def expected(lengths, width=70):
     key = torch.arange(width)
     return (key <= key[:, None]) & (key < torch.tensor(lengths)[:, None, None, None])
+
+
+@contextmanager
+def waiting_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_runs_on_the_callers_stream(gpu_backend):
@@ -49,6 +63,18 @@ def test_a_graph_replays_with_new_lengths(gpu_backend):
         lengths.copy_(torch.tensor(values))
         graph.replay()
         assert_identical(mask, expected(values))
+
+
+@pytest.mark.parametrize("given", [list, torch.tensor], ids=["list", "cpu tensor"])
+def test_lengths_on_the_host_are_refused_while_a_graph_is_captured(gpu_backend, given):
+    x, lengths = torch.ones(2, 70, device="cuda"), torch.tensor([70, 9], device="cuda")
+    wanted, graph = length_mask(given([70, 9]), like=x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match="in a GPU tensor before the capture"):
+            length_mask(given([70, 9]), like=x)
+        mask = length_mask(lengths, like=x)  # The fix, in a capture that the error did not spoil.
+    graph.replay()
+    assert_identical(mask, wanted)
 
 
 def test_runs_on_a_second_device(gpu_backend):
@@ -117,12 +143,22 @@ def test_no_call_waits_for_the_gpu(gpu_backend):
         return conv_lengths(lengths, (3, 2, 0))
 
     every_call()  # The first use runs the self-check, which does wait.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waiting_forbidden():
         shortened = every_call()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert shortened.tolist() == [2, 0]
+
+
+def test_a_self_check_that_may_not_wait_is_tried_again_later(gpu_backend, monkeypatch):
+    monkeypatch.setattr(launch, "_chosen", {})
+    monkeypatch.setattr(launch, "_verdicts", defaultdict(launch._Verdict))
+    lengths, before = torch.tensor([70, 9], device="cuda"), launches()
+    with gpu_backend.falls_back(), waiting_forbidden():
+        masks = [causal(lengths) for _ in range(5)]  # More than a backend that raises is tried.
+    assert launches() == {**before, "torch": before["torch"] + 5}
+    with gpu_backend.must_run():
+        masks.append(causal(lengths))
+    for mask in masks:
+        assert_identical(mask, expected([70, 9]))
 
 
 def test_efficient_attention_takes_a_bias_of_700_keys_as_it_is(gpu_backend):
@@ -133,6 +169,30 @@ def test_efficient_attention_takes_a_bias_of_700_keys_as_it_is(gpu_backend):
         out = sdpa(x, x, x, bias)
     alone = sdpa(*[x[1:, :, :130]] * 3, is_causal=True)
     torch.testing.assert_close(out[1:, :, :130], alone, rtol=0, atol=6e-2)
+
+
+@pytest.mark.parametrize("method", ["additive", "sdpa"])
+def test_cudnns_backward_with_a_query_that_has_no_key(method):
+    # At a width of 128k + 64, cuDNN's last tile of keys is half empty.
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, weights = torch.randn(4, 2, 2, 192, 64, generator=generator).bfloat16().cuda()
+    inputs = [x.clone().requires_grad_() for x in (q, k, v)]
+    mask = attention_mask([192, 100], like=q, dim=2, side="left", causal=True)
+    given = getattr(mask, method)()
+    assert not mask.sdpa()[1, 0, :92].any()
+    if not can_use_cudnn_attention(SDPAParams(*inputs, given, 0.0, False, False)):
+        pytest.skip("cuDNN's attention does not run on this card")
+    weights[1, :, :92] = 0  # No loss reads the padding.
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        gradients = torch.autograd.grad(sdpa(*inputs, given), inputs, weights)
+    is_finite = all(x.isfinite().all() for x in gradients)
+    if method == "sdpa" and not is_finite:
+        pytest.xfail("cuDNN gives NaN for an empty row, as docs/masks.md warns")
+    assert is_finite
+    alone = [x[1:, :, 92:].float().requires_grad_() for x in (q, k, v)]
+    wanted = torch.autograd.grad(sdpa(*alone, is_causal=True), alone, weights[1:, :, 92:].float())
+    for gradient, each in zip(gradients, wanted, strict=True):
+        torch.testing.assert_close(gradient[1:, :, 92:].float(), each, rtol=5e-2, atol=5e-2)
 
 
 def test_compiled_flex_attention_has_sdpas_gradients():
