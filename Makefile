@@ -7,6 +7,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 WORKERS ?= 2
 GPU_WORKERS ?= auto
 SANITIZED ?= tests/kernels/align/test_bounds.py \
+	tests/kernels/resize/test_linear.py::test_writes_all_of_the_output_and_nothing_else \
 	tests/kernels/span/test_kernel.py::test_writes_all_of_the_output_and_nothing_else \
 	tests/kernels/convert/test_convert.py::test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values
 # pip compiles nothing above, so Python must keep the bytecode of what it imports.
@@ -50,7 +51,7 @@ sanitize-gpu: build-gpu
 		$(GPU_PYTHON) -m pytest -q -m gpu -k "not torch-gpu" $(SANITIZED)
 
 bench-gpu: build-gpu
-	$(GPU_PYTHON) -m shapesafe bench --device cuda --json benchmarks/results/ $(BENCH)
+	$(GPU_PYTHON) benchmarks/gpu.py $(BENCH)
 
 build: $(VENV)/with-test
 	$(BIN)/python setup.py --quiet build_ext --inplace

@@ -7,6 +7,7 @@ The exit status is 1 if a count is over its budget. To count another kernel, add
 """
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,8 +20,8 @@ import torch
 from torch import Tensor
 
 import shapesafe
-from shapesafe._cli.bench.suites.align import JOINS
-from shapesafe._cli.bench.suites.joins import FIXES, Join
+from shapesafe._cli.bench.suites.align import JOINS, LINEAR
+from shapesafe._cli.bench.suites.joins import Join
 from tests.support.emulation import measure
 
 Call = Callable[[], Tensor]
@@ -35,6 +36,7 @@ class Case(NamedTuple):
     budget: float
     prepare: Callable[[], Call]  # Makes the same inputs each time, and gives the call to count.
     is_quick: bool = False
+    tolerance: float = 0
 
 
 def align_cases() -> Iterator[Case]:
@@ -51,8 +53,8 @@ def align_cases() -> Iterator[Case]:
 
 def _align_call(join: Join, call: str) -> Call:
     torch.manual_seed(0)
-    up, skip = (join.make(shape, torch.device("cpu")) for shape in join.input_shapes())
-    options = {"like": skip, "dims": tuple(range(2, skip.dim())), **FIXES[join.fix]}
+    up, *_, skip = (join.make(shape, torch.device("cpu")) for shape in join.input_shapes())
+    options = {"like": skip, "dims": tuple(range(2, skip.dim())), **join.options()}
     if call == "gradient":
         out = shapesafe.cat([up.requires_grad_(), skip], 1, **options)
         gradient = join.make(out.shape, out.device)
@@ -62,6 +64,18 @@ def _align_call(join: Join, call: str) -> Call:
         "fit": lambda: shapesafe.fit(up, **options),
         "add": lambda: shapesafe.add(up, skip, **options),
     }[call]
+
+
+def resize_cases() -> Iterator[Case]:
+    """Of the first operand that each join resizes. The budget follows the bytes that are moved."""
+    quick = {(LINEAR[6], "gradient"), (LINEAR[9], "cat")}  # Planes and chunks.
+    for join in LINEAR:
+        source, *_, skip = map(math.prod, join.input_shapes())
+        for call, written in {"cat": 2 * skip, "fit": skip, "gradient": source}.items():
+            moved = source + skip + 2 * skip * (call == "cat")
+            prepare = partial(_align_call, join, call)
+            budget = COPY_BUDGET * moved / (2 * written)
+            yield Case(join.name(), call, budget, prepare, (join, call) in quick, tolerance=0.02)
 
 
 def span_cases() -> Iterator[Case]:
@@ -74,7 +88,7 @@ def span_cases() -> Iterator[Case]:
             yield Case(f"{name}, {keys} keys", "bool", COPY_BUDGET / 2, lambda x=mask: x.sdpa)
 
 
-KERNELS = {"align": align_cases, "span": span_cases}
+KERNELS = {"align": align_cases, "resize": resize_cases, "span": span_cases}
 
 
 def report(kernel: str, backends: Sequence[str], quick: bool = False) -> bool:
@@ -82,7 +96,7 @@ def report(kernel: str, backends: Sequence[str], quick: bool = False) -> bool:
     rows: dict[str, dict[str, str]] = {}
     for case in KERNELS[kernel]():
         for backend in backends if case.is_quick or not quick else ():
-            count = measure(backend, case.prepare, most_blocks=8 if quick else 64)
+            count = measure(backend, case.prepare, 8 if quick else 64, case.tolerance)
             cell = f"{count:.0f}{' (over)' * (count > case.budget)}"
             rows.setdefault(case.row, {})[f"{case.column}, {backend}"] = cell
     columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))

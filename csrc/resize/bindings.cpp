@@ -43,6 +43,12 @@ const Bindings bindings([](py::module_& module) {
                const py::gil_scoped_release release;
                run_cpu(plan, to, from, threads);
              });
+#ifdef SHAPESAFE_WITH_CUDA
+  module.def("resize_cuda", [](py::handle given, int32_t number, py::handle out, py::handle source,
+                               uintptr_t stream) {
+    run_cuda(to_plan(Items(given), number), place_in(out, Items(given)), data_of(source), stream);
+  });
+#endif
 });
 
 }  // namespace

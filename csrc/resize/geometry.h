@@ -4,11 +4,15 @@
 #include <array>
 #include <vector>
 
+#include "runtime/divisor.h"
 #include "runtime/floats.h"
 
 namespace shapesafe::resize {
 
-// As `Axis` in shapesafe/_kernels/resize/plan.py. Strides count elements.
+// As `MOST_BATCH_AXES` in shapesafe/_kernels/resize/plan.py.
+constexpr int kMostBatchAxes = 4;
+
+// As `Axis` there. Strides count elements.
 struct Axis {
   int64_t size, source_size, source_stride, out_stride;
 
@@ -37,6 +41,8 @@ struct Span {
 template <typename Index>
 struct Map {
   Index step, origin, unit, inputs, outputs;
+  Index end;  // The last input's position.
+  Divisor<Index> by_step, by_unit;
 
   // `Index` must hold 2 * (inputs + 1) * (outputs + 1).
   static Map of(const Plan& plan, const Axis& axis) {
@@ -45,12 +51,19 @@ struct Map {
     const int64_t step = plan.align_corners ? larger<int64_t>(n - 1, 1) : 2 * n;
     const int64_t origin = plan.align_corners ? 0 : n - m;
     const int64_t unit = plan.align_corners ? larger<int64_t>(m - 1, 1) : 2 * m;
-    return {static_cast<Index>(step), static_cast<Index>(origin), static_cast<Index>(unit),
-            static_cast<Index>(n), static_cast<Index>(m)};
+    const auto index = [](int64_t value) { return static_cast<Index>(value); };
+    return {index(step),
+            index(origin),
+            index(unit),
+            index(n),
+            index(m),
+            index((n - 1) * unit),
+            Divisor<Index>::of(index(step)),
+            Divisor<Index>::of(index(unit))};
   }
 
   SHAPESAFE_HD Index position(Index output) const {
-    return smaller(larger(output * step + origin, Index{0}), (inputs - 1) * unit);
+    return smaller(larger(output * step + origin, Index{0}), end);
   }
 
   // What an input gives to an output, in units. It is positive for the pairs in the spans below.
@@ -60,7 +73,7 @@ struct Map {
   }
 
   SHAPESAFE_HD Span<Index> inputs_of(Index output) const {
-    const Index at = position(output), first = at / unit;
+    const Index at = position(output), first = by_unit.divide(at);
     return {first, first + 1 + (first * unit != at)};
   }
 
@@ -73,7 +86,7 @@ struct Map {
  private:
   // How many outputs lie before a position.
   SHAPESAFE_HD Index count_below(Index at) const {
-    return smaller(ceil_div(larger(at - origin, Index{0}), step), outputs);
+    return smaller(by_step.divide(larger(at - origin, Index{0}) + step - 1), outputs);
   }
 };
 

@@ -1,4 +1,4 @@
-"""Arithmetic that Triton kernels share: floats that move as integers, and quick division."""
+"""Arithmetic that Triton kernels share: floats that move as integers, addresses and division."""
 
 from typing import Any, NamedTuple
 
@@ -39,6 +39,16 @@ def narrow(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
 @triton.jit
 def unsigned(index: tl.tensor) -> tl.tensor:
     return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def addresses_of(pointer: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Of single elements, or of rows of LANES that the caller knows to start on 16 bytes."""
+    if LANES == 1:
+        addresses = pointer + offset
+    else:
+        addresses = tl.multiple_of(pointer + offset[:, None], (16, 16)) + tl.arange(0, LANES)
+    return addresses
 
 
 class Divisor(NamedTuple):

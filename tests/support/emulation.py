@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     threads: int
 
 
-def measure(backend, prepare, most_blocks=None):
+def measure(backend, prepare, most_blocks=None, tolerance=0):
     """The instructions of a call for each 16 bytes of its output, which must be the reference's.
 
     `prepare()` gives the call, a function of nothing. Of a launch with more than `most_blocks`,
@@ -55,9 +55,13 @@ def measure(backend, prepare, most_blocks=None):
         machine.run(*code)
         issued += machine.issued * blocks / count
         is_whole &= count == blocks
-    is_marked = written == Fenced.MARK
+    is_marked = (written == Fenced.MARK).view(-1, out.itemsize).all(1)
     assert not is_marked.all() and out.stride() == expected.stride()
-    assert ((written == _bytes_of(expected)) | (is_marked & (not is_whole))).all(), "wrong bits"
+    is_right = (written == _bytes_of(expected)).view(-1, out.itemsize).all(1)
+    if tolerance:
+        values = written.view(out.dtype), _bytes_of(expected).view(out.dtype)
+        is_right = torch.isclose(*values, tolerance, tolerance)
+    assert (is_right | (is_marked & (not is_whole))).all(), "wrong values"
     return 32 * issued * 16 / out.nbytes
 
 

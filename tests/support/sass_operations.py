@@ -225,6 +225,11 @@ def _(m, flags, to, a, b):
     _write_float(m, to, _float(m, a) * _float(m, b))
 
 
+@operation("FFMA")
+def _(m, flags, to, a, b, c):
+    _write_float(m, to, _float(m, a).astype(float) * _float(m, b) + _float(m, c))
+
+
 @operation("DADD")
 def _(m, flags, to, a, b):
     _write_pair(m, to, (_pair(m, a).view(np.float64) + _pair(m, b).view(np.float64)).view(np.int64))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.triton_numbers import Divisor, divide, narrow, unsigned, widen
+from ..._runtime.triton_numbers import Divisor, addresses_of, divide, narrow, unsigned, widen
 
 # An axis that is shorter than this has groups of one.
 PLANE_GROUP = tl.constexpr(16)
@@ -48,16 +48,6 @@ class Groups(NamedTuple):
     by_groups: Divisor  # The groups along it.
     size: int
     source_stride: int
-
-
-@triton.jit
-def _addresses(pointer: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """Of single elements, or of rows of LANES that the caller knows to start on 16 bytes."""
-    if LANES == 1:
-        addresses = pointer + offset
-    else:
-        addresses = tl.multiple_of(pointer + offset[:, None], (16, 16)) + tl.arange(0, LANES)
-    return addresses
 
 
 @triton.jit
@@ -108,19 +98,19 @@ def _read(
     LANES: tl.constexpr,
 ) -> tl.tensor:
     if MODE == "":
-        values = tl.load(_addresses(dense, element, LANES))
+        values = tl.load(addresses_of(dense, element, LANES))
     else:
         offset = _locate(element, source, MODE)
         if MODE == "constant":
             bits = fill[0].to(tl.uint32).to(tl.int64) | fill[1].to(tl.int64) << 32
             inside = offset >= 0 if LANES == 1 else offset[:, None] >= 0
             values = tl.load(
-                _addresses(mapped, offset, LANES), inside, bits.to(mapped.dtype.element_ty)
+                addresses_of(mapped, offset, LANES), inside, bits.to(mapped.dtype.element_ty)
             )
         else:
-            values = tl.load(_addresses(mapped, offset, LANES))
+            values = tl.load(addresses_of(mapped, offset, LANES))
     if NUMBER != "":
-        others = tl.load(_addresses(dense, element, LANES))
+        others = tl.load(addresses_of(dense, element, LANES))
         values = narrow(widen(values, NUMBER) + widen(others, NUMBER), NUMBER)
     return values
 
@@ -150,13 +140,15 @@ def _write(
     stores_chunks &= start + CHUNKS * LANES <= place.elements
     if stores_chunks & ((source.has_chunks != 0) | (MODE == "")):
         chunks = _read(mapped, dense, source, fill, first, MODE, NUMBER, LANES)
-        tl.store(_addresses(out, _place_of(first, place), LANES), chunks)
+        tl.store(addresses_of(out, _place_of(first, place), LANES), chunks)
     else:
         # Neighbouring threads read neighbours, and trade them if each is to store a chunk.
         element = tl.minimum(start + tl.arange(0, CHUNKS * LANES), place.elements - 1)
         values = _read(mapped, dense, source, fill, element, MODE, NUMBER, 1)
         if stores_chunks:
-            tl.store(_addresses(out, _place_of(first, place), LANES), values.reshape(CHUNKS, LANES))
+            tl.store(
+                addresses_of(out, _place_of(first, place), LANES), values.reshape(CHUNKS, LANES)
+            )
         else:
             exists = tl.arange(0, CHUNKS * LANES) < place.elements - start
             tl.store(out + _place_of(element, place), values, mask=exists)
@@ -246,7 +238,7 @@ def _sum_boxes(
         inside = step < copies
         offset = tl.where(inside, i * strides[2] + j * strides[1] + k * strides[0], 0)
         if LANES > 1:
-            bits, inside = tl.load(_addresses(data, origin + offset, LANES)), inside[:, None]
+            bits, inside = tl.load(addresses_of(data, origin + offset, LANES)), inside[:, None]
         else:
             bits = tl.load((data + (origin + members) + offset).ravel()).reshape(members.shape)
         total = tl.where(inside, total + widen(bits, NUMBER), total)
@@ -295,7 +287,7 @@ def fold(
     if source.has_chunks != 0:
         lanes = tl.zeros((GROUPS, LANES), tl.int32)
         chunks = _sum_boxes(data, group * LANES, lanes, source, MODE, NUMBER, LANES)
-        tl.store(_addresses(out, group * LANES, LANES), chunks)
+        tl.store(addresses_of(out, group * LANES, LANES), chunks)
     elif groups.size >= PLANE_GROUP:
         _fold_planes(out, data, source, groups, group, MODE, NUMBER, PLANE_GROUP)
     else:

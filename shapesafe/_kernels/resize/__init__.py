@@ -24,4 +24,4 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-RESIZE = Kernel("resize", __name__, ("cpu", "torch"), _sample, tolerance=2e-3)
+RESIZE = Kernel("resize", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=2e-3)

@@ -7,6 +7,8 @@ import torch
 from ..._runtime.tensors import Shape
 
 MOST_AXES = 3
+# As many as a tensor of five axes can have. A GPU kernel has room for these.
+MOST_BATCH_AXES = 4
 # Up to here, a position on an axis fits in 64 bits.
 _LONGEST_AXIS = 1 << 30
 
@@ -70,4 +72,6 @@ def plan_resize(
 
 
 def fits_kernels(plan: Plan) -> bool:
-    return all(max(axis.size, axis.source_size) < _LONGEST_AXIS for axis in plan.resized)
+    return len(plan.batch) <= MOST_BATCH_AXES and all(
+        max(axis.size, axis.source_size) < _LONGEST_AXIS for axis in plan.resized
+    )

@@ -17,7 +17,8 @@ from tests.support.tensors import Fenced
 def assert_rounded_once(result, expected, backend):
     """Within one rounding of the exact value, and float32's error on the sum."""
     # Torch finds its positions in float32, so the reference is off by a share of the axis's length.
-    sums = 2e-5 if backend.name == "torch" else 2e-6
+    # A GPU's thread adds a whole box in turn, here up to 15,600 terms. The CPU goes axis by axis.
+    sums = {"torch": 2e-5, "cpu": 2e-6}.get(backend.name, 5e-6)
     atol = (1e-12 if result.dtype == torch.float64 else sums) * max(expected.abs().max().item(), 3)
     rtol = torch.finfo(result.dtype).eps / 2
     torch.testing.assert_close(result.cpu().double(), expected.cpu(), rtol=rtol, atol=atol)

@@ -186,7 +186,8 @@ def _new_shapes(settings: Settings, join: Join) -> Contest:
     peers = {"eager": over_all(by_hand(join))}
     if not settings.quick:
         peers["compiled"] = over_all(compiled(by_hand(join), dynamic=True))
-    return Contest(over_all(with_shapesafe(join)), peers, backend="best", calls=_SHAPE_COUNT)
+    ours = over_all(with_shapesafe(join))
+    return Contest(ours, peers, check=join.check, backend="best", calls=_SHAPE_COUNT)
 
 
 def _call_cases(settings: Settings) -> Iterator[Case]:

@@ -40,6 +40,9 @@ class Join(NamedTuple):
         extras = " channels-last" * self.channels_last + " corners" * self.align_corners
         return f"{fix} {'x'.join(map(str, self.shape))} {self.dtype}{extras}"
 
+    def options(self) -> dict[str, Any]:
+        return FIXES.get(self.fix, {"resize": "linear", "align_corners": self.align_corners})
+
     def input_shapes(self) -> list[tuple[int, ...]]:
         """The skip's is last."""
         lead, sizes = self.shape[:2], self.shape[2:]
@@ -59,6 +62,9 @@ class Join(NamedTuple):
         read = sum(map(math.prod, self.input_shapes())) * DTYPES[self.dtype].itemsize
         return read + self.output_bytes()
 
+    def check(self, result: Any, expected: Any) -> None:
+        (_assert_near if self.fix == "linear" else assert_equal)(result, expected)
+
     def make(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         # Small integers, so that gradients are equal in whatever order they are summed.
         x = torch.randint(-8, 8, shape, dtype=DTYPES[self.dtype], device=device)
@@ -66,7 +72,7 @@ class Join(NamedTuple):
 
 
 def with_shapesafe(join: Join, adds: bool = False) -> Function:
-    options = FIXES.get(join.fix, {"resize": "linear", "align_corners": join.align_corners})
+    options = join.options()
     if adds:
         return lambda up, skip: add(up, skip, like=skip, **options)
     if len(join.scales) > 1:
@@ -123,7 +129,7 @@ def contest(
         limit=output.clone
         if output is not None and how == "eager" and not (backward or adds)
         else None,
-        check=_assert_near if join.fix == "linear" else assert_equal,
+        check=join.check,
         backend={"eager": "every", "fallback": "torch"}.get(how, "best"),
         launches_kernel=how in ("eager", "fallback"),
         output_bytes=join.output_bytes() // (1 + adds),
