@@ -17,10 +17,25 @@ constexpr int64_t kTaskBytes = 192 << 10;
 // L1.
 constexpr int64_t kPieceBytes = 16 << 10;
 
+// Maps the pages under elements [first, last) of a source. Where the sources alternate within a
+// task, the first maps those of all.
+void map_part(const Plan& plan, const Source& source, void* out, int64_t first, int64_t last) {
+  const auto map = [&](int64_t at, int64_t count) {
+    map_pages(static_cast<char*>(out) + at * plan.width, count * plan.width);
+  };
+  const int64_t piece = first / source.length, pieces = ceil_div(last, source.length) - piece;
+  if (pieces > 2)
+    return source.begin == 0 ? map(piece * plan.period, pieces * plan.period) : void();
+  const int64_t split = std::min(last, (piece + 1) * source.length);
+  map(piece * plan.period + source.begin + first % source.length, split - first);
+  if (split < last) map((piece + 1) * plan.period + source.begin, last - split);
+}
+
 void copy(const CpuPlan& plan, void* out, const void* const* inputs, int threads) {
   const int64_t bytes = plan.total * plan.width, sources = plan.sources.size();
   const int64_t rounds = ceil_div(bytes, kTaskBytes * sources * threads);
   const int64_t tasks = bytes < kParallelBytes ? 1 : rounds * threads;
+  const bool is_fresh = plan.mode != Mode::kLinear && needs_mapping(out, bytes);
   parallel_for(tasks, bytes, threads, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
       for (int64_t s = 0; s < sources; ++s) {
@@ -31,6 +46,7 @@ void copy(const CpuPlan& plan, void* out, const void* const* inputs, int threads
         const int64_t grain = row <= share ? row : 1;
         const auto edge = [&](int64_t t) { return std::min(t * share, count) / grain * grain; };
         if (edge(task) < edge(task + 1)) {
+          if (is_fresh) map_part(plan, source, out, edge(task), edge(task + 1));
           copy_range(plan, s, out, inputs[s], edge(task), edge(task + 1));
         }
       }
@@ -70,8 +86,8 @@ void add(const CpuPlan& plan, void* out, const void* const* inputs, int threads)
 }  // namespace
 
 void run_cpu(const CpuPlan& plan, void* out, const void* const* inputs, int threads) {
-  if (plan.mode != Mode::kLinear) prepare_output(out, plan.total * plan.width, threads);
   if (plan.op == Op::kCopy) return copy(plan, out, inputs, threads);
+  prepare_output(out, plan.total * plan.width, threads);
   if (plan.op == Op::kFold) return fold(plan, out, inputs[0], threads);
   add(plan, out, inputs, threads);
 }

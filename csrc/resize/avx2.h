@@ -18,14 +18,23 @@ struct Avx2 {
 
   template <typename Out, typename In>
   SHAPESAFE_AVX2 static void blend(Out* out, const In* in, int64_t stride, const float* weights,
-                                   int64_t count, int64_t run) {
+                                   int64_t count, int64_t run, int64_t ahead) {
     if (run < 8) return Portable::blend(out, in, stride, weights, count, run);
     if (count == 2) {
       const __m256 a = _mm256_set1_ps(weights[0]), b = _mm256_set1_ps(weights[1]);
-      return for_each_eight(run, [&](int64_t i) SHAPESAFE_AVX2 {
+      const auto mix = [&](int64_t i) SHAPESAFE_AVX2 {
         const __m256 second = _mm256_mul_ps(b, avx2::load8(in + stride + i));
-        avx2::store8(out + i, _mm256_fmadd_ps(a, avx2::load8(in + i), second));
-      });
+        return _mm256_fmadd_ps(a, avx2::load8(in + i), second);
+      };
+      int64_t at = 0;
+      for (; at + 16 <= run; at += 16) {
+        __builtin_prefetch(out + at + ahead, 1);
+        __builtin_prefetch(in + stride + at + 256);
+        avx2::store16(out + at, mix(at), mix(at + 8));
+      }
+      if (at + 8 < run) avx2::store8(out + at, mix(at));
+      if (at < run) avx2::store8(out + run - 8, mix(run - 8));
+      return;
     }
     int64_t at = 0;
     for (; at + 32 <= run; at += 32) blend_vectors<4>(out + at, in + at, stride, weights, count);
@@ -190,7 +199,8 @@ struct Avx2 {
         sums[v] = _mm256_fmadd_ps(weight, avx2::load8(in + 8 * v), sums[v]);
       }
     }
-    for (int v = 0; v < kVectors; ++v) avx2::store8(out + 8 * v, sums[v]);
+    if (kVectors == 1) return avx2::store8(out, sums[0]);
+    for (int v = 0; v + 1 < kVectors; v += 2) avx2::store16(out + 8 * v, sums[v], sums[v + 1]);
   }
 };
 

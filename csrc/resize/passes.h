@@ -66,6 +66,7 @@ class Walk {
   }
 
   bool is_single() const { return rank_ == 0; }
+  int64_t first_step() const { return loops_[0].out; }
 
  private:
   struct Loop {
@@ -89,6 +90,8 @@ void copy_tile(const View<Out>& out, const View<In>& in) {
   });
 }
 
+constexpr int64_t kAheadBytes = 2048;
+
 // Resizes an axis that has long runs inside it, by blending them.
 template <typename Math, typename Out, typename In, typename W>
 void blend_runs(const View<Out>& out, const View<In>& in, int axis, const Taps<W>& taps) {
@@ -96,11 +99,14 @@ void blend_runs(const View<Out>& out, const View<In>& in, int axis, const Taps<W
   const int64_t run = run_from(out.sizes, dense), count = taps.size();
   const int64_t out_stride = out.strides[axis], stride = in.strides[axis];
   const Walk inside(out, in, axis + 1, dense);
+  // Where runs have gaps between them, as in channels-last, the hardware cannot tell what is next.
+  const int64_t next = inside.is_single() ? out_stride : inside.first_step();
+  const int64_t ahead = next * ceil_div<int64_t>(kAheadBytes, run * sizeof(Out));
   Walk(out, in, 0, axis).run(out.data, in.data, [&](Out* outer_to, In* outer_from) {
     for (int64_t i = 0; i < count; ++i) {
       const auto entry = taps[i];
       const auto blend = [&](Out* to, In* from) {
-        Math::blend(to, from, stride, taps.weights_of(entry), entry.count, run);
+        Math::blend(to, from, stride, taps.weights_of(entry), entry.count, run, ahead);
       };
       Out* const to = outer_to + i * out_stride;
       In* const from = outer_from + entry.first * stride;

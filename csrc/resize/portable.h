@@ -11,10 +11,11 @@ struct Portable {
     work();
   }
 
-  // out[0, run) is the weighted sum of `count` runs that lie `stride` apart.
+  // out[0, run) is the weighted sum of `count` runs that lie `stride` apart. The last argument
+  // says how far ahead the output may be prefetched.
   template <typename Out, typename In, typename W>
   static void blend(Out* out, const In* in, int64_t stride, const W* weights, int64_t count,
-                    int64_t run) {
+                    int64_t run, int64_t = 0) {
     if (count == 2) {
       const W a = weights[0], b = weights[1];
       for (int64_t i = 0; i < run; ++i) {

@@ -1,5 +1,7 @@
 #include "runtime/pages.h"
 
+#include "runtime/parallel.h"
+
 #ifdef __linux__
 
 #include <sys/mman.h>
@@ -10,8 +12,6 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "runtime/parallel.h"
-
 namespace shapesafe {
 namespace {
 
@@ -21,6 +21,11 @@ constexpr int64_t kFreshBytes = 32 << 20;
 // From this size up, asking whether the pages are there costs under a hundredth of the writing.
 constexpr int64_t kWorthAsking = 4 << 20;
 constexpr int kPopulateWrite = 23;  // Older headers lack it, and older kernels just refuse.
+
+char* page_of(void* address) {
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(address) & -page);
+}
 
 // Huge pages are several times quicker than small ones when they reuse memory that was freed just
 // now. But a virtual machine's host takes back large free blocks after two seconds, and fetching
@@ -64,18 +69,15 @@ bool advise_output(void* data, int64_t bytes) {
   return madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE) == 0;
 }
 
-// Small pages are mapped many at a time, which is cheaper than a fault on each.
-void prepare_output(void* data, int64_t bytes, int threads) {
-  if (bytes < kWorthAsking || advise_output(data, bytes)) return;
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+bool needs_mapping(void* data, int64_t bytes) {
+  if (bytes < kWorthAsking || advise_output(data, bytes)) return false;
   unsigned char resident = 0;
-  mincore(reinterpret_cast<void*>((address + bytes / 2) & -page), 1, &resident);
-  if (resident & 1) return;
-  const uintptr_t origin = address & -page;
-  parallel_for((address + bytes - origin) / page, bytes, threads, [&](int64_t first, int64_t last) {
-    madvise(reinterpret_cast<void*>(origin + first * page), (last - first) * page, kPopulateWrite);
-  });
+  mincore(page_of(static_cast<char*>(data) + bytes / 2), 1, &resident);
+  return !(resident & 1);
+}
+
+void map_pages(void* data, int64_t bytes) {
+  madvise(page_of(data), static_cast<char*>(data) + bytes - page_of(data), kPopulateWrite);
 }
 
 }  // namespace shapesafe
@@ -83,6 +85,14 @@ void prepare_output(void* data, int64_t bytes, int threads) {
 #else
 
 bool shapesafe::advise_output(void*, int64_t) { return false; }
-void shapesafe::prepare_output(void*, int64_t, int) {}
+bool shapesafe::needs_mapping(void*, int64_t) { return false; }
+void shapesafe::map_pages(void*, int64_t) {}
 
 #endif
+
+void shapesafe::prepare_output(void* data, int64_t bytes, int threads) {
+  if (!needs_mapping(data, bytes)) return;
+  parallel_for(bytes, bytes, threads, [&](int64_t first, int64_t last) {
+    map_pages(static_cast<char*>(data) + first, last - first);
+  });
+}

@@ -46,6 +46,20 @@ SHAPESAFE_AVX2 inline void store8(T* to, __m256 values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), narrow8<T>(values));
 }
 
+// As two `store8`s. For bfloat16 it takes two thirds of their instructions.
+template <typename T>
+SHAPESAFE_AVX2 inline void store16(T* to, __m256 low, __m256 high) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (_mm256_movemask_ps(_mm256_cmp_ps(low, high, _CMP_UNORD_Q)) == 0) {
+      const __m256i packed = _mm256_packus_epi32(round_bfloat16(low), round_bfloat16(high));
+      return _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                                 _mm256_permute4x64_epi64(packed, 0b11011000));
+    }
+  }
+  store8(to, low);
+  store8(to + 8, high);
+}
+
 }  // namespace shapesafe::avx2
 
 #endif

@@ -25,8 +25,15 @@ class Options(NamedTuple):
     multiple: Any = None  # None, one for every axis, or a tuple
 
 
-_CENTER, _REPLICATE = "center", "replicate"
-DEFAULTS = Options(Rule(_CENTER, _REPLICATE))
+DEFAULTS = Options(Rule("center", "replicate"))
+_ZERO = 0
+# By `fill` and `resize`, where no other option is given.
+_USUAL = {
+    ("replicate", None): DEFAULTS,
+    (0, None): Options(Rule("center", "constant")),
+    ("replicate", "nearest"): Options(Rule("start", "nearest")),
+    ("replicate", "linear"): Options(Rule("start", "linear")),
+}
 
 
 def parse_options(
@@ -53,12 +60,14 @@ def parse_options(
         dims = parse_integers("dims", dims)
         dims = dims if isinstance(dims, tuple) else (dims,)
     elif (
-        anchor is _CENTER
-        and fill is _REPLICATE
-        and size is resize is tolerance is None
+        size is tolerance is None
         and align_corners is False
+        and (type(anchor) is str and anchor == "center")
+        and (type(fill) is str or fill is _ZERO)
+        and (type(resize) is str or resize is None)
+        and (fill, resize) in _USUAL
     ):
-        return DEFAULTS
+        return _USUAL[fill, resize]
     if tolerance is not None:
         tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
     return Options(_parse_rule(anchor, fill, resize, align_corners), size, dims, tolerance)

@@ -161,6 +161,6 @@ def _change(
 
 
 def _rule_for(rule: Rule, dtype: torch.dtype) -> Rule:
-    if rule.mode != "constant":
+    if rule.mode != "constant" or (rule.value == 0 and dtype in FLOATS and not rule.spelling):
         return rule
     return Rule(rule.anchor, rule.mode, fill_for(dtype, rule.value), rule.spelling)

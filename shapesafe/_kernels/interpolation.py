@@ -11,6 +11,8 @@ from torch import Tensor
 from .._runtime.symbolic import changed_axes
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+# A piece should stay in the cache, but be worth the calls that it takes.
+_FEWEST_PIECES, _LEAST_PIECE_BYTES, _PIECE_BYTES = 4, 256 << 10, 2 << 20
 
 
 def interpolate(x: Tensor, shape: Sequence[Any], mode: str, align_corners: bool | None) -> Tensor:
@@ -65,3 +67,15 @@ def gather_transposed(gradient: Tensor, axis: int, sources: Tensor, size: int, m
         part = gradient.index_select(axis, order[place.clamp(max=len(order) - 1)])
         total = total + torch.where((place < bounds[1:]).reshape(trailing), part, 0)
     return total
+
+
+def write_in_pieces(out: Tensor, x: Tensor, resize: Callable[[Tensor, Any], Tensor]) -> None:
+    """`out.copy_(resize(x, out.shape))`, with temporaries of a fraction of the size."""
+    count = min(out.nbytes // _LEAST_PIECE_BYTES, max(_FEWEST_PIECES, out.nbytes // _PIECE_BYTES))
+    kept = [a for a in range(x.dim()) if count > 1 and x.shape[a] == out.shape[a] > 1]
+    if not kept:
+        out.copy_(resize(x, out.shape))
+        return
+    axis = max(kept, key=lambda a: (out.stride(a) > 1, min(x.shape[a], count), out.stride(a)))
+    for to, piece in zip(out.chunk(count, axis), x.chunk(count, axis), strict=True):
+        to.copy_(resize(piece, to.shape))

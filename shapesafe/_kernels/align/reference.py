@@ -12,9 +12,11 @@ from torch import Tensor
 
 from ..._runtime.tensors import FLOATS, Shape
 from ..._runtime.torch_private.shortcuts import torch_cat
-from ..interpolation import interpolate, interpolate_transposed
+from ..interpolation import interpolate, interpolate_transposed, write_in_pieces
 from .plan import Plan, Rule, front_of
 from .remap import fold, remap
+
+_SHORT_ROW = 64
 
 
 class _View:
@@ -84,6 +86,8 @@ def _steps_for(operand: int, source: _View, place: _View, rule: Rule) -> list[St
     source = source.cropped(tuple(place.shape), rule.anchor)
     filled = place.cropped(tuple(source.shape), rule.anchor)
     steps: list[Step] = [partial(_copy, operand, source, filled)]
+    if rule.mode == "constant" and filled.shape != place.shape and _has_short_rows(filled, place):
+        return [partial(_fill, place, rule), *steps]
     # The pads grow from the inside out, so that each may repeat what the ones before it wrote.
     for axis in sorted(range(len(place.shape)), key=place.strides.__getitem__):
         size, gap = filled.shape[axis], place.shape[axis] - filled.shape[axis]
@@ -96,6 +100,12 @@ def _steps_for(operand: int, source: _View, place: _View, rule: Rule) -> list[St
                 steps.append(partial(_copy, None, filled.narrow(axis, edge, 1), margin))
         filled = filled.narrow(axis, -front, size + gap)
     return steps
+
+
+def _has_short_rows(filled: _View, place: _View) -> bool:
+    """Then one fill of the whole place is quicker than one for each margin."""
+    rows = zip(place.strides, filled.shape, place.shape, strict=True)
+    return any(stride == 1 and size < whole <= _SHORT_ROW for stride, size, whole in rows)
 
 
 def _concatenate(
@@ -117,7 +127,7 @@ def _fill(to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None
 
 
 def _remap(operand: int, to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    to.of(out).copy_(_remapped(tensors[operand], tuple(to.shape), rule))
+    write_in_pieces(to.of(out), tensors[operand], partial(_remapped, rule=rule))
 
 
 def _add(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
@@ -139,29 +149,18 @@ def _torch_interpolates(x: Tensor, shape: Shape, rule: Rule) -> bool:
 
 
 def _fold(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    (gradient,) = tensors
-    if _torch_interpolates(gradient, out.shape, rule):
-        out.copy_(interpolate_transposed(gradient, out.shape, "nearest", None))
-    elif rule.mode == "replicate" and all(map(int.__ge__, gradient.shape, out.shape)):
-        _fold_edges(out, gradient, rule.anchor)
-    else:
-        out.copy_(fold(gradient, out.shape, rule))
+    write_in_pieces(out, tensors[0], partial(_folded, rule=rule))
 
 
-def _fold_edges(out: Tensor, gradient: Tensor, anchor: str) -> None:
-    """Only the faces of a replicated tensor have sums, so the rest needs no wider type."""
-    out.copy_(remap(gradient, out.shape, Rule(anchor, "constant")))
-    for axis, (size, grown) in enumerate(zip(out.shape, gradient.shape, strict=True)):
-        front = front_of(anchor, grown - size)
-        back = grown - size - front
-        faces = (
-            [(0, 0, front + 1), (size - 1, grown - back - 1, back + 1)]
-            if size > 1
-            else [(0, 0, grown)]
-        )
-        for edge, start, width in faces:
-            if width > 1:
-                face = out.narrow(axis, edge, 1)
-                face.copy_(
-                    fold(gradient.narrow(axis, start, width), face.shape, Rule(anchor, "replicate"))
-                )
+def _folded(gradient: Tensor, shape: Shape, rule: Rule) -> Tensor:
+    if _torch_interpolates(gradient, shape, rule):
+        return interpolate_transposed(gradient, shape, "nearest", None)
+    gaps = [grown - size for grown, size in zip(gradient.shape, shape, strict=True)]
+    is_pad = rule.mode == "replicate" and 3 <= len(gaps) <= 5 and min(gaps) == max(gaps[:2]) == 0
+    if not (is_pad and gradient.is_cpu and gradient.dtype in FLOATS):  # On a GPU it takes atomics.
+        return fold(gradient, shape, rule)
+    fronts = [(front_of(rule.anchor, gap), gap) for gap in reversed(gaps[2:])]
+    pads = [width for front, gap in fronts for width in (front, gap - front)]
+    wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    backward = getattr(torch.ops.aten, f"replication_pad{len(fronts)}d_backward")
+    return backward(wide, wide.new_zeros(()).expand(shape), pads)

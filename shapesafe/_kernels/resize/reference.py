@@ -1,19 +1,20 @@
 """The resize kernel in plain PyTorch: the reference, the fallback, and what a tracer records."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..interpolation import gather_transposed, interpolate, interpolate_transposed
+from ..interpolation import gather_transposed, interpolate, interpolate_transposed, write_in_pieces
 from .plan import Plan
 
 
 def run(plan: Plan, out: Tensor, source: Tensor) -> None:
     place = out.as_strided(plan.shape, plan.strides, out.storage_offset() + plan.offset)
     resize = transposed if plan.transposed else resized
-    place.copy_(resize(source.detach(), plan.shape, plan.align_corners))
+    write_in_pieces(place, source.detach(), partial(resize, align_corners=plan.align_corners))
 
 
 def resized(x: Tensor, shape: Sequence[Any], align_corners: bool) -> Tensor:
