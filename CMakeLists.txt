@@ -59,7 +59,7 @@ endif()
 if(SHAPESAFE_CUDA_ON_HOST)
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
   # Optimising pybind11's templates would be a third of the build, and tests nothing.
-  file(GLOB bindings csrc/module.cpp csrc/*/bindings.cpp csrc/*/planner.cpp)
+  file(GLOB bindings csrc/module.cpp csrc/*/bindings.cpp csrc/*/planner.cpp csrc/*/at_once.cpp)
   set_source_files_properties(${bindings} PROPERTIES COMPILE_OPTIONS -O0)
   target_sources(${module} PRIVATE ${cuda_sources})
   target_compile_definitions(${module} PRIVATE SHAPESAFE_WITH_CUDA)

@@ -6,24 +6,12 @@
 namespace shapesafe::align {
 namespace {
 
-// The enumerator whose place among `names` is that of `name`.
-template <typename Enum>
-Enum to_enum(py::handle name, std::initializer_list<const char*> names) {
-  int32_t place = 0;
-  for (const char* each : names) {
-    if (is_text(name, each)) return Enum{place};
-    ++place;
-  }
-  throw py::value_error("the align kernel has no such operation, mode or anchor");
-}
-
 // A capsule that holds a `CpuPlan`, or None for a plan that the kernels do not take.
 py::object prepare(py::handle given, int32_t number, std::string_view fill) {
   const Items fields(given), rule(fields[PlanField::kRule]);
   auto plan = std::make_unique<CpuPlan>();
   plan->op = to_enum<Op>(fields[PlanField::kOp], {"copy", "add", "fold"});
-  plan->mode = to_enum<Mode>(rule[RuleField::kMode],
-                             {"constant", "replicate", "reflect", "nearest", "linear"});
+  plan->mode = mode_of(rule);
   plan->number = Number{number};
   plan->width = fill.size();
   if (fill.size() > sizeof(plan->fill)) return py::none();
@@ -40,10 +28,9 @@ py::object prepare(py::handle given, int32_t number, std::string_view fill) {
   const py::handle dim = fields[PlanField::kDim];
   const Output output{to_sizes(fields[PlanField::kShape]), to_sizes(fields[PlanField::kStrides]),
                       dim.is_none() ? -1 : to_integer(dim)};
-  const auto anchor = to_enum<Anchor>(rule[RuleField::kAnchor], {"start", "center", "end"});
-  if (!lay_out(*plan, operands, output, anchor)) return py::none();
+  if (!lay_out(*plan, operands, output, anchor_of(rule))) return py::none();
   if (is_text(attribute(fields[PlanField::kDevice], SHAPESAFE_NAME("type")), "cpu")) {
-    compile_programs(*plan);
+    compile_programs(*plan, true);
   }
   return capsule_of(std::move(plan));
 }

@@ -44,7 +44,10 @@ struct CpuPlan : Plan {
   std::vector<TileProgram> tiles;
 };
 
-void compile_programs(CpuPlan& plan);
+// Whether some source has rows so short that a tile program may be faster.
+bool has_short_rows(const Plan& plan);
+
+void compile_programs(CpuPlan& plan, bool with_tiles);
 
 // Writes elements [first, last) of one source, counted in its aligned shape, to their places.
 void copy_range(const CpuPlan& plan, size_t source, void* out, const void* input, int64_t first,

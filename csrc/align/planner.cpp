@@ -1,43 +1,12 @@
-// Plans the usual calls, as shapesafe/_align/planning.py does a hundred times slower. It only ever
-// accepts: whatever is wrong or unusual gives None, and Python then plans it or explains it.
+#include "align/planner.h"
+
 #include <cmath>
 #include <numeric>
 
 #include "align/fields.h"
-#include "runtime/python.h"
 
 namespace shapesafe::align {
 namespace {
-
-// Past this, sums and products of two sizes might overflow.
-constexpr int64_t kLargestSize = int64_t{1} << 30;
-
-struct Call {
-  enum Function { kCat, kAdd, kAlign, kFit } function;
-  std::vector<Sizes> shapes;
-  int64_t rank;
-  int64_t dim;  // Of a cat, or -1.
-  py::handle like, size, dims, tolerance, multiple;
-  bool resizes;
-
-  bool has_target() const { return !(like.is_none() && size.is_none() && multiple.is_none()); }
-};
-
-// A small integer, or -1.
-int64_t small(py::handle number) {
-  int overflow = 0;
-  const int64_t value =
-      PyLong_CheckExact(number.ptr()) ? PyLong_AsLongLongAndOverflow(number.ptr(), &overflow) : -1;
-  return value > kLargestSize ? -1 : value;
-}
-
-// An axis that may be negative as one that is not, or -1.
-int64_t normal_axis(py::handle given, int64_t rank) {
-  int overflow = 0;
-  if (!PyLong_CheckExact(given.ptr())) return -1;
-  const int64_t axis = PyLong_AsLongLongAndOverflow(given.ptr(), &overflow);
-  return overflow || axis < -rank || axis >= rank ? -1 : (axis + rank) % rank;
-}
 
 // For each axis, its place among those that may change, or -1.
 std::optional<Sizes> changing_axes(const Call& call) {
@@ -101,8 +70,8 @@ int64_t target_size(const Call& call, int64_t axis, int64_t place) {
   return target;
 }
 
-// Brings `aligned`, a copy of the shapes, to the target.
-bool align_shapes(const Call& call, std::vector<Sizes>& aligned) {
+bool align_shapes(Call& call) {
+  call.aligned = call.shapes;
   const std::optional<Sizes> places = changing_axes(call);
   if (!places) return false;
   const bool joins = call.function == Call::kCat || call.function == Call::kAdd;
@@ -110,7 +79,7 @@ bool align_shapes(const Call& call, std::vector<Sizes>& aligned) {
     if ((*places)[axis] >= 0) {
       const int64_t target = target_size(call, axis, (*places)[axis]);
       if (target <= 0) return false;
-      for (Sizes& shape : aligned) shape[axis] = target;
+      for (Sizes& shape : call.aligned) shape[axis] = target;
     } else if (joins ? axis != call.dim : axis == 0 && call.dims.is_none()) {
       for (const Sizes& shape : call.shapes) {
         if (shape[axis] != call.shapes[0][axis]) return false;
@@ -120,7 +89,8 @@ bool align_shapes(const Call& call, std::vector<Sizes>& aligned) {
   return true;
 }
 
-bool can_interpolate(const Call& call, const std::vector<Sizes>& aligned, py::handle dtype) {
+bool can_interpolate(const Call& call, py::handle dtype) {
+  const std::vector<Sizes>& aligned = call.aligned;
   for (size_t i = 0; i < aligned.size(); ++i) {
     const int64_t changed =
         std::inner_product(aligned[i].begin(), aligned[i].end(), call.shapes[i].begin(), int64_t{0},
@@ -149,49 +119,28 @@ bool is_channels_last(const Sizes& shape, const Sizes& strides) {
   return true;
 }
 
-class Planner {
- public:
-  Planner(py::handle plan_type, py::handle rule, const Call& call, const Items& operands,
-          const std::vector<Sizes>& aligned)
-      : plan_type_(plan_type), rule_(rule), call_(call), operands_(operands), aligned_(aligned) {}
-
-  // The `Plan` for the output that operands [first, last) make, or None if none of them changes.
-  py::object plan(int64_t first, int64_t last) const {
-    if (std::equal(&aligned_[first], &aligned_[0] + last, &call_.shapes[first])) return py::none();
-    py::tuple described(last - first), aligned(last - first);
-    Sizes shape = aligned_[first], strides(call_.rank);
-    bool channels_last = true;
-    for (int64_t i = first; i < last; ++i) {
-      PyTuple_SET_ITEM(described.ptr(), i - first, operands_[i].inc_ref().ptr());
-      PyTuple_SET_ITEM(aligned.ptr(), i - first, to_tuple(aligned_[i]).release().ptr());
-      if (i > first && call_.function == Call::kAdd) continue;
-      if (i > first) shape[call_.dim] += aligned_[i][call_.dim];
-      const Sizes steps = to_sizes(Items(operands_[i])[Description::kStrides]);
-      channels_last = channels_last && is_channels_last(call_.shapes[i], steps);
-    }
-    for (int64_t place = 0, step = 1; place < call_.rank; ++place) {
-      const int64_t axis = inner_axis(place, call_.rank, channels_last);
-      strides[axis] = step;
-      if (step > INT64_MAX / shape[axis]) throw std::overflow_error("the output is too large");
-      step *= shape[axis];
-    }
-    const Items one(operands_[first]);
-    const py::handle op =
-        call_.function == Call::kAdd ? SHAPESAFE_NAME("add") : SHAPESAFE_NAME("copy");
-    const py::object dim = call_.dim < 0 ? py::object(py::none()) : py::int_(call_.dim);
-    const py::tuple fields =
-        py::make_tuple(op, dim, rule_, aligned, one[Description::kDtype], one[Description::kDevice],
-                       described, to_tuple(shape), to_tuple(strides), py::dict());
-    auto* const type = reinterpret_cast<PyTypeObject*>(plan_type_.ptr());
-    return owned(PyTuple_Type.tp_new(type, py::make_tuple(fields).ptr(), nullptr));
+// The `Plan` for the output that operands [first, last) make, or None if none of them changes.
+py::object plan_of(py::handle plan_type, py::handle rule, const Call& call, const Items& operands,
+                   int64_t first, int64_t last) {
+  if (std::equal(&call.aligned[first], &call.aligned[0] + last, &call.shapes[first])) {
+    return py::none();
   }
-
- private:
-  py::handle plan_type_, rule_;
-  const Call& call_;
-  const Items& operands_;
-  const std::vector<Sizes>& aligned_;
-};
+  py::tuple described(last - first), aligned(last - first);
+  for (int64_t i = first; i < last; ++i) {
+    PyTuple_SET_ITEM(described.ptr(), i - first, operands[i].inc_ref().ptr());
+    PyTuple_SET_ITEM(aligned.ptr(), i - first, to_tuple(call.aligned[i]).release().ptr());
+  }
+  const Output output = output_of(call, operands, first, last);
+  const Items one(operands[first]);
+  const py::handle op =
+      call.function == Call::kAdd ? SHAPESAFE_NAME("add") : SHAPESAFE_NAME("copy");
+  const py::object dim = call.dim < 0 ? py::object(py::none()) : py::int_(call.dim);
+  const py::tuple fields =
+      py::make_tuple(op, dim, rule, aligned, one[Description::kDtype], one[Description::kDevice],
+                     described, to_tuple(output.shape), to_tuple(output.strides), py::dict());
+  auto* const type = reinterpret_cast<PyTypeObject*>(plan_type.ptr());
+  return owned(PyTuple_Type.tp_new(type, py::make_tuple(fields).ptr(), nullptr));
+}
 
 // Reads the shapes of operands that are of one dtype, device and rank, and are not empty.
 bool read_shapes(const Items& operands, Call& call) {
@@ -212,14 +161,35 @@ bool read_shapes(const Items& operands, Call& call) {
   return call.like.is_none() || Items(call.like).size() == call.rank;
 }
 
-py::object plan_call(py::handle plan_type, py::handle rule_for, py::handle function,
+py::object plan_call(py::handle plan_type, py::handle rule_for, py::handle name,
                      py::handle described, py::handle dim, py::handle like, py::handle given) {
-  const Items operands(described), options(given), rule(options[OptionsField::kRule]);
-  const bool is_linear = is_text(rule[RuleField::kMode], "linear");
-  Call call{is_text(function, "cat")     ? Call::kCat
-            : is_text(function, "add")   ? Call::kAdd
-            : is_text(function, "align") ? Call::kAlign
-                                         : Call::kFit,
+  const Items operands(described), options(given);
+  const auto function = to_enum<Call::Function>(name, {"cat", "add", "align", "fit"});
+  const std::optional<Call> call = usual_call(function, operands, dim, like, options);
+  if (!call) return py::none();
+  auto rule = py::reinterpret_borrow<py::object>(options[OptionsField::kRule]);
+  if (mode_of(Items(rule)) == Mode::kConstant) {
+    rule = rule_for(rule, Items(operands[0])[Description::kDtype]);
+  }
+  if (function == Call::kCat || function == Call::kAdd) {
+    return py::make_tuple(plan_of(plan_type, rule, *call, operands, 0, operands.size()));
+  }
+  py::tuple plans(operands.size());
+  for (int64_t i = 0; i < operands.size(); ++i) {
+    plans[i] = plan_of(plan_type, rule, *call, operands, i, i + 1);
+  }
+  return std::move(plans);
+}
+
+const Bindings bindings([](py::module_& module) { module.def("align_plan", &plan_call); });
+
+}  // namespace
+
+std::optional<Call> usual_call(Call::Function function, const Items& operands, py::handle dim,
+                               py::handle like, const Items& options) {
+  const Mode mode = mode_of(Items(options[OptionsField::kRule]));
+  Call call{function,
+            {},
             {},
             0,
             -1,
@@ -228,85 +198,31 @@ py::object plan_call(py::handle plan_type, py::handle rule_for, py::handle funct
             options[OptionsField::kDims],
             options[OptionsField::kTolerance],
             options[OptionsField::kMultiple],
-            is_linear || is_text(rule[RuleField::kMode], "nearest")};
-  if (!read_shapes(operands, call)) return py::none();
-  if (call.function == Call::kCat && (call.dim = normal_axis(dim, call.rank)) < 0)
-    return py::none();
-  std::vector<Sizes> aligned = call.shapes;
-  if (!align_shapes(call, aligned)) return py::none();
-  if (is_linear && !can_interpolate(call, aligned, Items(operands[0])[Description::kDtype])) {
-    return py::none();
+            mode == Mode::kLinear || mode == Mode::kNearest};
+  if (!read_shapes(operands, call)) return {};
+  if (function == Call::kCat && (call.dim = normal_axis(dim, call.rank)) < 0) return {};
+  if (!align_shapes(call)) return {};
+  if (mode == Mode::kLinear && !can_interpolate(call, Items(operands[0])[Description::kDtype])) {
+    return {};
   }
-
-  auto checked = py::reinterpret_borrow<py::object>(options[OptionsField::kRule]);
-  if (is_text(rule[RuleField::kMode], "constant")) {
-    checked = rule_for(checked, Items(operands[0])[Description::kDtype]);
-  }
-  const Planner planner(plan_type, checked, call, operands, aligned);
-  if (call.function == Call::kCat || call.function == Call::kAdd) {
-    return py::make_tuple(planner.plan(0, operands.size()));
-  }
-  py::tuple plans(operands.size());
-  for (int64_t i = 0; i < operands.size(); ++i) plans[i] = planner.plan(i, i + 1);
-  return std::move(plans);
+  return call;
 }
 
-// torch.cat crashes on a view at an offset into a freed storage, where `describe` raises.
-bool may_be_freed(py::handle x) {
-  try {
-    return to_integer(call(x, SHAPESAFE_NAME("storage_offset"))) != 0 &&
-           to_integer(call(call(x, SHAPESAFE_NAME("untyped_storage")), SHAPESAFE_NAME("nbytes"))) ==
-               0;
-  } catch (py::error_already_set& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return true;
+Output output_of(const Call& call, const Items& operands, int64_t first, int64_t last) {
+  Output output{call.aligned[first], Sizes(call.rank), call.dim};
+  bool channels_last = true;
+  for (int64_t i = first; i < (call.function == Call::kAdd ? first + 1 : last); ++i) {
+    if (i > first) output.shape[call.dim] += call.aligned[i][call.dim];
+    const Sizes strides = to_sizes(Items(operands[i])[Description::kStrides]);
+    channels_last = channels_last && is_channels_last(call.shapes[i], strides);
   }
+  for (int64_t place = 0, step = 1; place < call.rank; ++place) {
+    const int64_t axis = inner_axis(place, call.rank, channels_last);
+    output.strides[axis] = step;
+    if (step > INT64_MAX / output.shape[axis]) throw std::overflow_error("the output is too large");
+    step *= output.shape[axis];
+  }
+  return output;
 }
 
-// Whether the tensors, and `like`, have one size on every axis but `dim`, and the options can
-// neither ask for another nor be wrong.
-bool sizes_agree(py::handle types, int64_t most, py::handle sequence, py::handle dim,
-                 py::handle like, py::handle given) {
-  const Items options(given);
-  if (!Items::are_in(sequence) || !options[OptionsField::kSize].is_none() ||
-      !options[OptionsField::kDims].is_none() ||
-      PyObject_IsTrue(Items(options[OptionsField::kRule])[RuleField::kValue].ptr())) {
-    return false;
-  }
-  const Items tensors(sequence);
-  const int64_t count = tensors.size();
-  if (count == 0 || count > most) return false;
-  py::object first;
-  int64_t joined = -1;
-  for (int64_t i = 0; i < count + !like.is_none(); ++i) {
-    const py::handle x = i < count ? tensors[i] : like;
-    if (!has_type_in(Items(types), x)) return false;
-    if (i > 0 && (x.is(tensors[0]) || x.is(tensors[i - 1]))) continue;
-    auto shape =
-        py::reinterpret_steal<py::object>(PyObject_GetAttr(x.ptr(), SHAPESAFE_NAME("shape")));
-    if (!shape) return PyErr_Clear(), false;  // A nested tensor has none.
-    const Items sizes(shape);
-    if (i == 0) first = shape, joined = normal_axis(dim, sizes.size());
-    if (joined < 0 || sizes.size() != Items(first).size()) return false;
-    for (int64_t axis = 0; axis < sizes.size(); ++axis) {
-      // A size that is not a small integer may be one that jit.trace is recording.
-      if (axis != joined && (small(sizes[axis]) < 0 || !sizes[axis].equal(Items(first)[axis]))) {
-        return false;
-      }
-    }
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    if (i == 0 || !tensors[i].is(tensors[i - 1])) {
-      if (may_be_freed(tensors[i])) return false;
-    }
-  }
-  return true;
-}
-
-const Bindings bindings([](py::module_& module) {
-  module.def("align_plan", &plan_call);
-  module.def("align_sizes_agree", &sizes_agree);
-});
-
-}  // namespace
 }  // namespace shapesafe::align

@@ -183,12 +183,18 @@ TileProgram compile_tile(const Plan& plan, const Source& source) {
 
 }  // namespace
 
-void compile_programs(CpuPlan& plan) {
+bool has_short_rows(const Plan& plan) {
+  return std::any_of(plan.sources.begin(), plan.sources.end(), [&](const Source& source) {
+    return source.axes.back().size * plan.width < kShortRowBytes;
+  });
+}
+
+void compile_programs(CpuPlan& plan, bool with_tiles) {
   plan.rows.reserve(plan.sources.size());
   plan.tiles.reserve(plan.sources.size());
   for (const Source& source : plan.sources) {
     plan.rows.push_back(compile_row(plan, source.axes.back()));
-    plan.tiles.push_back(compile_tile(plan, source));
+    plan.tiles.push_back(with_tiles ? compile_tile(plan, source) : TileProgram{});
   }
 }
 

@@ -7,8 +7,15 @@ namespace {
 
 bool is_true(py::handle flag) { return flag.ptr() == Py_True; }
 
+// What follows from a dtype, which is asked once for a run of tensors that share it.
+struct Kind {
+  py::object dtype;
+  int64_t width = 0;
+  bool is_complex = false;
+};
+
 // None where no kernel may take the tensor.
-py::object describe_one(py::handle x, py::handle freed) {
+py::object describe_one(py::handle x, py::handle freed, Kind& kind) {
   py::object shape, strides, storage;
   int64_t address = 0;
   try {
@@ -20,36 +27,27 @@ py::object describe_one(py::handle x, py::handle freed) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     return py::none();
   }
-  if (is_true(attribute(x, SHAPESAFE_NAME("is_quantized")))) return py::none();
   const py::object dtype = attribute(x, SHAPESAFE_NAME("dtype"));
+  if (!kind.dtype.is(dtype)) {
+    if (is_true(attribute(x, SHAPESAFE_NAME("is_quantized")))) return py::none();
+    kind = {dtype, to_integer(attribute(dtype, SHAPESAFE_NAME("itemsize"))),
+            is_true(attribute(dtype, SHAPESAFE_NAME("is_complex")))};
+  }
   const Sizes sizes = to_sizes(shape), steps = to_sizes(strides);
   if (!sizes.is_empty()) {
     int64_t end = to_integer(call(x, SHAPESAFE_NAME("storage_offset"))) + 1;
     for (int64_t axis = 0; axis < sizes.size(); ++axis) end += (sizes[axis] - 1) * steps[axis];
-    end *= to_integer(attribute(dtype, SHAPESAFE_NAME("itemsize")));
+    end *= kind.width;
     if (end > to_integer(call(storage, SHAPESAFE_NAME("nbytes")))) {
       throw std::runtime_error(freed.cast<std::string>());
     }
     if (address == 0) return py::none();
   }
   const bool is_lazy = is_true(call(x, SHAPESAFE_NAME("is_neg"))) ||
-                       (is_true(attribute(dtype, SHAPESAFE_NAME("is_complex"))) &&
-                        is_true(call(x, SHAPESAFE_NAME("is_conj"))));
+                       (kind.is_complex && is_true(call(x, SHAPESAFE_NAME("is_conj"))));
   const py::object device = attribute(x, SHAPESAFE_NAME("device"));
   return owned(PyTuple_Pack(5, shape.ptr(), strides.ptr(), dtype.ptr(), device.ptr(),
                             is_lazy ? Py_True : Py_False));
-}
-
-py::object describe(py::handle types, py::handle freed, py::handle sequence) {
-  const Items tensors(sequence);
-  py::tuple found(tensors.size());
-  for (size_t i = 0; i < found.size(); ++i) {
-    if (!has_type_in(Items(types), tensors[i])) return py::none();
-    py::object one = describe_one(py::reinterpret_borrow<py::object>(tensors[i]), freed);
-    if (one.is_none()) return one;
-    PyTuple_SET_ITEM(found.ptr(), i, one.release().ptr());
-  }
-  return std::move(found);
 }
 
 const Bindings bindings([](py::module_& module) {
@@ -61,4 +59,18 @@ const Bindings bindings([](py::module_& module) {
 });
 
 }  // namespace
+
+py::object describe(py::handle types, py::handle freed, py::handle sequence) {
+  const Items tensors(sequence);
+  py::tuple found(tensors.size());
+  Kind kind;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (!has_type_in(Items(types), tensors[i])) return py::none();
+    py::object one = describe_one(py::reinterpret_borrow<py::object>(tensors[i]), freed, kind);
+    if (one.is_none()) return one;
+    PyTuple_SET_ITEM(found.ptr(), i, one.release().ptr());
+  }
+  return std::move(found);
+}
+
 }  // namespace shapesafe

@@ -110,4 +110,7 @@ struct Description {
   enum Field { kShape, kStrides, kDtype, kDevice, kIsLazy };
 };
 
+// As `describe` there. `freed` is the message for a tensor whose storage is gone.
+py::object describe(py::handle types, py::handle freed, py::handle sequence);
+
 }  // namespace shapesafe

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime.fills import Number
 from .execute import run
-from .joining import plan_cat, run_cat
+from .joining import cat_at_once, plan_cat, run_cat
 from .options import Axes, Options, Size, parse_integers, parse_options
 from .planning import plan_call
 
@@ -49,6 +49,8 @@ def cat(
         if dim != 0:
             raise TypeError("cat() takes dim or axis, not both.")
         dim = axis
+    if out is None and (joined := cat_at_once(tensors, dim, like, options)) is not None:
+        return joined
     plan = plan_cat(tensors, dim, like, options)
     return run_cat(plan, tensors, dim, like, options, out)
 

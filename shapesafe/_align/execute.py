@@ -9,8 +9,8 @@ from torch import Tensor
 from .._kernels.align.plan import Change, Plan, is_passed_over
 from .._runtime.backends import forced_backend
 from .._runtime.compiling import graph_keeps_kernel
-from .._runtime.symbolic import changed_axes
-from .._runtime.tensors import describe
+from .._runtime.symbolic import changed_axes, known
+from .._runtime.tensors import FRESH_BYTES, describe
 from .._runtime.torch_private.tracing import is_tracing
 from . import traced
 from .gradients import gradients_of
@@ -63,7 +63,20 @@ def _suits_operator(change: Change, tensors: Sequence[Tensor]) -> bool:
     count = change.dtype.itemsize * len(tensors)
     for size in change.aligned[0]:
         count = count * size
+    if known(count < FRESH_BYTES) and _inductor_keeps_up(change, tensors):
+        return False
     return graph_keeps_kernel(tensors, count)
+
+
+def _inductor_keeps_up(change: Change, tensors: Sequence[Tensor]) -> bool:
+    """Its loops for a known crop, or a constant pad of wide elements, run at memory speed too."""
+    mode = change.rule.mode
+    pads_well = mode == "constant" and change.dtype.itemsize >= 4
+    for x, shape in zip(tensors, change.aligned, strict=True):
+        for old, new in zip(x.shape, shape, strict=True):
+            if not (known(old >= new) or (pads_well and known(old < new))):
+                return False
+    return mode not in ("nearest", "linear")
 
 
 def _add_resized(change: Change, tensors: Sequence[Tensor]) -> Tensor:

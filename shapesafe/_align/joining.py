@@ -1,35 +1,43 @@
 """What `cat` does beyond the others: it leaves matching sizes to torch.cat, and it fills `out=`."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._kernels.align import ALIGN
 from .._kernels.align.plan import Change, Plan
 from .._runtime import extension
-from .._runtime.tensors import KERNEL_TYPES, extent_of, kernel_can_take
-from .._runtime.torch_private.shortcuts import torch_cat
+from .._runtime.launch import cpu_backend
+from .._runtime.tensors import FREED, KERNEL_TYPES, extent_of, kernel_can_take
+from .._runtime.torch_private.shortcuts import empty_on_cpu, torch_cat
 from .._runtime.torch_private.tracing import function_mode_is_active, is_tracing
 from .execute import run
 from .options import DEFAULTS, Options
 from .planning import MOST_OPERANDS, plan_call
 from .writing import write
 
-# Whether a cat plainly has nothing to change, found sooner than its operands can be described.
-_sizes_agree: Callable[..., bool] = (
-    functools.partial(extension.module.align_sizes_agree, KERNEL_TYPES, MOST_OPERANDS)
-    if extension.module
-    else lambda *arguments: False
-)
+# csrc/align/at_once.cpp reads these by their places.
+_SETTINGS = KERNEL_TYPES, MOST_OPERANDS, FREED, empty_on_cpu, torch.is_grad_enabled
+
+
+def cat_at_once(tensors: Any, dim: Any, like: Tensor | None, options: Options) -> Tensor | None:
+    """The result if the sizes agree, or if one call of the extension can plan and write it."""
+    if is_compiling() or (module := extension.module) is None:
+        return None
+    if module.align_sizes_agree(_SETTINGS, tensors, dim, like, options):
+        return torch_cat(tensors, dim)
+    if is_tracing() or (backend := cpu_backend(ALIGN)) is None:
+        return None
+    out = module.align_cat_at_once(_SETTINGS, tensors, dim, like, options, extension.cpu_threads())
+    backend.launches += out is not None
+    return out
 
 
 def plan_cat(tensors: Any, dim: Any, like: Tensor | None, options: Options) -> Plan | Change | None:
     """None where torch.cat is the answer, be that its result or its own error."""
-    if not is_compiling() and _sizes_agree(tensors, dim, like, options):
-        return None
     if not isinstance(tensors, (list, tuple)) or not tensors:
         return None
     if type(dim) is not int:

@@ -66,6 +66,13 @@ def launch(kernel: Kernel, device: torch.device, plan: Any, *arguments: Any) -> 
         return backend.run(plan, *arguments)
 
 
+def cpu_backend(kernel: Kernel) -> Backend | None:
+    """The C++ backend, unless another is forced. Whoever calls it directly counts the launch."""
+    if forced_backend.get() in (None, "cpu"):
+        return kernel.loaded.get("cpu") or kernel.load("cpu")
+    return None
+
+
 def backend_for(kernel: Kernel, device: torch.device) -> str:
     """The backend that `launch` would offer a plan to."""
     key = kernel, device, forced_backend.get()

@@ -24,9 +24,13 @@ Description = tuple[Shape, Shape, torch.dtype, torch.device, bool]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FLOAT_CODES = {dtype: code for code, dtype in enumerate(FLOATS)}
 
+# From here up an output is new pages, and the kernels map those faster than torch does. As
+# kFreshBytes in csrc/runtime/pages.cpp.
+FRESH_BYTES = 32 << 20
+
 KERNEL_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
-_FREED = (
+FREED = (
     "A tensor's storage has been freed or shrunk, as FSDP does between passes, so it has no "
     "values. Use it while it is whole, or clone it first."
 )
@@ -45,7 +49,7 @@ def describe_in_python(tensors: Sequence[Any]) -> tuple[Description, ...] | None
             return None
         if 0 not in shape:
             if (x.storage_offset() + extent_of(shape, strides)) * x.itemsize > storage.nbytes():
-                raise RuntimeError(_FREED)
+                raise RuntimeError(FREED)
             if not address:  # Meta tensors, and autograd's zeros.
                 return None
         found.append((shape, strides, x.dtype, x.device, x.is_neg() or x.is_conj()))
@@ -54,7 +58,7 @@ def describe_in_python(tensors: Sequence[Any]) -> tuple[Description, ...] | None
 
 # As csrc/runtime/bindings.cpp. Each question costs Python as much as a small kernel takes.
 describe: Callable[[Sequence[Any]], tuple[Description, ...] | None] = (
-    functools.partial(extension.module.describe, KERNEL_TYPES, _FREED)
+    functools.partial(extension.module.describe, KERNEL_TYPES, FREED)
     if extension.module
     else describe_in_python
 )

@@ -89,6 +89,17 @@ def test_inductor_may_make_the_operands_channels_last():
         assert_close(torch.compile(net, fullgraph=True)(*inputs), net(*inputs))
 
 
+@pytest.mark.parametrize(("up", "fill"), [((64, 64), "replicate"), ((62, 64), 0)])
+def test_a_static_crop_or_constant_pad_is_left_for_inductor_to_fuse(up, fill):
+    def join(up, skip):
+        return cat([up, skip], 1, fill=fill)
+
+    inputs = operands(up)
+    expected, before = join(*inputs), launches()
+    assert_close(torch.compile(join, backend="aot_eager", fullgraph=True)(*inputs), expected)
+    assert launches() == before
+
+
 def test_small_calls_transforms_and_exports_stay_plain_pytorch():
     class Join(torch.nn.Module):
         def forward(self, up, skip):

@@ -9,10 +9,11 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from shapesafe import ShapeError, add, align, cat, fit
+from shapesafe import ShapeError, add, align, cat, fit, use_backend
 from shapesafe._align import planning
 from shapesafe._align.options import parse_options
 from shapesafe._runtime import extension
+from shapesafe._runtime.kernel import launches
 from shapesafe._runtime.tensors import describe
 from tests.align.oracle import fitted, rand
 from tests.support.tensors import assert_identical
@@ -87,7 +88,7 @@ def test_other_options_are_other_calls():
 
 def test_the_memory_is_bounded():
     for size in range(3, 1200, 2):
-        cat([torch.ones(1, 1, size), torch.ones(1, 1, size + 1)], 1)
+        fit(torch.ones(1, 1, size), size + 1)
     assert planning.cached.cache_info().currsize <= 256
 
 
@@ -150,6 +151,18 @@ def test_cpp_plans_as_python_does_or_leaves_the_call_to_it(monkeypatch):
             assert native in (None, planning._plan_for_kernel(*call)), call
         planned += bool(native and any(native))
     assert planned > 500
+
+
+@pytest.mark.parametrize("rule", [{}, {"fill": 0}, {"fill": "reflect", "anchor": "end"}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.complex128])
+def test_the_usual_cat_needs_no_plan_in_python(monkeypatch, rule, dtype):
+    up, skip = rand(2, 3, 40, 44).to(dtype), rand(2, 3, 42, 41).to(dtype)
+    with use_backend("torch"):
+        expected = cat([up, skip], 1, like=skip, **rule)
+    monkeypatch.setattr(planning, "cached", None)
+    before = launches()["cpu"]
+    assert_identical(cat([up, skip], 1, like=skip, **rule), expected)
+    assert launches()["cpu"] == before + 1
 
 
 def test_the_usual_calls_never_reach_the_python_planner(monkeypatch):

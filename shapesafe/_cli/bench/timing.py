@@ -17,6 +17,7 @@ from ..._kernels import all_kernels
 from ..._runtime.backends import available_backends, use_backend
 from ..._runtime.kernel import launches
 from ..._runtime.launch import backend_for
+from ..._runtime.tensors import FRESH_BYTES
 from .case import Call, Contest, Settings, Timing, WrongResult
 from .clocks import Clock, GpuClock, cpu_clock
 from .memory import peak_bytes
@@ -27,8 +28,6 @@ from .rounds import interleave
 # short enough that a disturbance hits few samples.
 _SAMPLE_SECONDS = 0.004
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
-
-_HUGE_FROM = 32 << 20  # As kFreshBytes in csrc/runtime/pages.cpp.
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,7 @@ def _check_results(contenders: list[_Contender], contest: Contest) -> None:
 
 def _uses_huge_pages(settings: Settings, contest: Contest) -> bool:
     return (
-        contest.output_bytes >= _HUGE_FROM
+        contest.output_bytes >= FRESH_BYTES
         and (settings.device.type, sys.platform) == ("cpu", "linux")
         and contest.backend != "torch"
         and os.environ.get("SHAPESAFE_HUGE_PAGES") != "0"
