@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.symbolic import changed_axes
+from .._runtime.tensors import FRESH_BYTES
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 # A piece should stay in the cache, but be worth the calls that it takes.
-_FEWEST_PIECES, _LEAST_PIECE_BYTES, _PIECE_BYTES = 4, 256 << 10, 2 << 20
+_FEWEST_PIECES, _LEAST_PIECE_BYTES, _PIECE_BYTES = 4, 128 << 10, 2 << 20
 
 
 def interpolate(x: Tensor, shape: Sequence[Any], mode: str, align_corners: bool | None) -> Tensor:
@@ -72,6 +73,8 @@ def gather_transposed(gradient: Tensor, axis: int, sources: Tensor, size: int, m
 def write_in_pieces(out: Tensor, x: Tensor, resize: Callable[[Tensor, Any], Tensor]) -> None:
     """`out.copy_(resize(x, out.shape))`, with temporaries of a fraction of the size."""
     count = min(out.nbytes // _LEAST_PIECE_BYTES, max(_FEWEST_PIECES, out.nbytes // _PIECE_BYTES))
+    if x.dim() > 3 and x.stride(1) == 1 and x.itemsize >= 4 and out.nbytes < FRESH_BYTES:
+        count = 1  # In channels-last, torch's threads share out the batch.
     kept = [a for a in range(x.dim()) if count > 1 and x.shape[a] == out.shape[a] > 1]
     if not kept:
         out.copy_(resize(x, out.shape))

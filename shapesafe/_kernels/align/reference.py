@@ -4,13 +4,14 @@ It is all that an install with no compiler has, so it writes straight into the o
 and works out its views once for each plan.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..._runtime.tensors import FLOATS, Shape
+from ..._runtime.tensors import FLOATS, FRESH_BYTES, Shape
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..interpolation import interpolate, interpolate_transposed, write_in_pieces
 from .plan import Plan, Rule, front_of
@@ -70,6 +71,9 @@ def _steps(plan: Plan) -> list[Step]:
     )
     if only_crops and plan.dim is not None:
         return [partial(_concatenate, crops, plan.dim)]
+    is_small = math.prod(plan.shape) * plan.dtype.itemsize < FRESH_BYTES
+    if plan.rule.mode == "nearest" and plan.dim is not None and is_small and plan.strides[-1] > 1:
+        return [partial(_concatenate_remapped, plan.aligned, plan.rule, plan.dim)]
     steps, place, begin = [], _View(plan.shape, plan.strides), 0
     for i, shape in enumerate(plan.aligned):
         if plan.dim is not None and 0 not in shape:
@@ -116,6 +120,15 @@ def _concatenate(
     )
 
 
+def _concatenate_remapped(
+    aligned: Sequence[Shape], rule: Rule, dim: int, out: Tensor, tensors: Sequence[Tensor]
+) -> None:
+    """For channels-last, where `cat` copies faster than `copy_`."""
+    pairs = zip(tensors, aligned, strict=True)
+    parts = [x if x.shape == shape else _remapped(x, shape, rule) for x, shape in pairs]
+    torch_cat(parts, dim, out=out)
+
+
 def _copy(
     operand: int | None, source: _View, to: _View, out: Tensor, tensors: Sequence[Tensor]
 ) -> None:
@@ -127,7 +140,23 @@ def _fill(to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None
 
 
 def _remap(operand: int, to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    write_in_pieces(to.of(out), tensors[operand], partial(_remapped, rule=rule))
+    x, place = tensors[operand].detach(), to.of(out)
+    if x.is_cpu and x.dim() > 3 and x.shape[:2] == place.shape[:2] and _gathers_well(x, place):
+        order = torch.arange(x[0, 0].numel(), dtype=torch.float32, device=x.device)
+        index = _remapped(order.view(1, 1, *x.shape[2:]), (1, 1, *to.shape[2:]), rule).long()
+        if x.itemsize == 2:  # Torch would gather these through a buffer of float32.
+            x, place = x.view(torch.int16), place.view(torch.int16)
+        shared = index.flatten().expand(*x.shape[:2], -1)
+        torch.gather(x.flatten(2), 2, shared, out=place.flatten(2))
+    else:
+        write_in_pieces(place, x, partial(_remapped, rule=rule))
+
+
+def _gathers_well(x: Tensor, place: Tensor) -> bool:
+    """Whether many dense planes can share one index, which float32 holds exactly."""
+    planes = x.shape[0] * x.shape[1]
+    is_dense = x.is_contiguous() and place[0, 0].is_contiguous()
+    return is_dense and x.dtype in FLOATS and planes >= 16 and x.numel() < planes << 24
 
 
 def _add(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
@@ -149,7 +178,26 @@ def _torch_interpolates(x: Tensor, shape: Shape, rule: Rule) -> bool:
 
 
 def _fold(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    write_in_pieces(out, tensors[0], partial(_folded, rule=rule))
+    (gradient,) = tensors
+    gaps = [grown - size for grown, size in zip(gradient.shape, out.shape, strict=True)]
+    has_long_rows = any(step == 1 and not gap for step, gap in zip(out.stride(), gaps, strict=True))
+    if rule.mode == "replicate" and has_long_rows and min(gaps) == 0:
+        _fold_edges(out, gradient, gaps, rule)
+    else:
+        write_in_pieces(out, gradient, partial(_folded, rule=rule))
+
+
+def _fold_edges(out: Tensor, gradient: Tensor, gaps: list[int], rule: Rule) -> None:
+    """The gradient of a replicating pad is a crop, but for the faces that were repeated."""
+    whole = _View(gradient.shape, gradient.stride())
+    out.copy_(whole.cropped(out.shape, rule.anchor).of(gradient))
+    for axis, gap in enumerate(gaps):
+        front, size = front_of(rule.anchor, gap), out.shape[axis]
+        faces = [(0, 0, gap)] if size == 1 else [(0, 0, front), (-1, front + size - 1, gap - front)]
+        for place, start, repeats in faces:
+            if repeats:
+                face = out.narrow(axis, place, 1)
+                face.copy_(fold(gradient.narrow(axis, start, repeats + 1), face.shape, rule))
 
 
 def _folded(gradient: Tensor, shape: Shape, rule: Rule) -> Tensor:

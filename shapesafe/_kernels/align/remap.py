@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.symbolic import changed_axes, known
+from ..._runtime.tensors import FLOATS
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..interpolation import gather_transposed
 from .plan import Rule, front_of
@@ -87,6 +88,9 @@ def _pad(x: Tensor, axis: int, gap: Any, rule: Rule) -> Tensor:
         return [x.narrow(axis, edge, 1).expand(shape)]
 
     front = front_of(rule.anchor, gap)
+    if rule.mode == "constant" and x.dtype in FLOATS:  # Inductor fuses this, and not a cat.
+        widths = [0, 0] * (x.dim() - 1 - axis) + [front, gap - front]
+        return torch.constant_pad_nd(x, widths, rule.value)
     return concatenate([*margin(0, front), x, *margin(x.shape[axis] - 1, gap - front)], axis)
 
 

@@ -61,6 +61,14 @@ def _pad_to_skip(up: Tensor, skip: Tensor) -> Tensor:
     return torch.cat([up, skip], 1)
 
 
+def _repeat_edges(up: Tensor, skip: Tensor) -> Tensor:
+    """The same values. Inductor 2.14 fails on the backward of F.pad's "replicate" in this net."""
+    for axis in 2, 3:
+        if up.shape[axis] < skip.shape[axis]:
+            up = torch.cat([up, up.narrow(axis, -1, 1)], axis)
+    return torch.cat([up, skip], 1)
+
+
 def _training_step(
     model: Callable[[Tensor], Tensor], weights: nn.Module, image: Tensor
 ) -> Callable[[], Tensor]:
@@ -82,7 +90,7 @@ def _unet(settings: Settings, trains: bool, dynamic: bool | None) -> Contest:
     """Both sides are compiled, unless `dynamic` is None."""
     net = UNet(lambda up, skip: cat([up, skip], 1, like=skip)).to(settings.device)
     by_hand = copy.deepcopy(net)
-    by_hand.join = _pad_to_skip
+    by_hand.join = _repeat_edges if trains and dynamic is not None else _pad_to_skip
     image = torch.rand(2, 3, 125, 189, device=settings.device)
 
     def bind(weights: UNet) -> Callable[[], Tensor]:
@@ -96,7 +104,7 @@ def _unet(settings: Settings, trains: bool, dynamic: bool | None) -> Contest:
     eager = dynamic is None
     return Contest(
         bind(net),
-        {"F.pad and torch.cat": bind(by_hand)},
+        {"by hand": bind(by_hand)},
         check=_close,
         backend="every" if eager else "best",
         launches_kernel=eager,
