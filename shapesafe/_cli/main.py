@@ -1,6 +1,7 @@
 """Parses the command line, and turns bad input into one line and a non-zero exit."""
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -78,6 +79,8 @@ def _one_line(message: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = make_parser().parse_args(argv)
     try:
         return _dispatch(arguments)

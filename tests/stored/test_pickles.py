@@ -1,4 +1,4 @@
-"""Pickles that version 0.1 wrote. They must load in every later version, so never rewrite one."""
+"""Pickles that releases wrote. They must load in every later version, so never rewrite one."""
 
 import pickle
 from pathlib import Path
@@ -12,19 +12,24 @@ from tests.stored.models import Join, Net
 pytestmark = pytest.mark.filterwarnings("ignore:shapesafe mended")
 
 
+PATCHED = ["patched_0_1", "patched_fast_resize"]
+
+
 def load(name):
-    return pickle.loads(Path(__file__).with_name(f"{name}_0_1.pickle").read_bytes())
+    return pickle.loads(Path(__file__).with_name(f"{name}.pickle").read_bytes())
 
 
+@pytest.mark.parametrize("name", PATCHED)
 @torch.no_grad()
-def test_a_patched_model_keeps_its_patch_and_its_options():
-    stored = load("patched")
+def test_a_patched_model_keeps_its_patch_and_its_options(name):
+    stored = load(name)
     for model in stored["model"], pickle.loads(pickle.dumps(stored["model"])):
         torch.testing.assert_close(model(stored["input"]), stored["output"])
 
 
-def test_a_patched_model_can_be_unpatched():
-    stored = load("patched")
+@pytest.mark.parametrize("name", PATCHED)
+def test_a_patched_model_can_be_unpatched(name):
+    stored = load(name)
     model = shapesafe.unpatch(stored["model"])
     assert (type(model), type(model.join)) == (Net, Join)
     assert not [name for m in model.modules() for name in vars(m) if "shapesafe" in name]
@@ -33,7 +38,7 @@ def test_a_patched_model_can_be_unpatched():
 
 
 def test_masks_packings_and_reports():
-    stored = load("results")
+    stored = load("results_0_1")
     for mask, dense in stored["masks"]:
         assert torch.equal(mask.sdpa(), dense)
     packing, packed, unpacked = stored["packing"]

@@ -171,9 +171,9 @@ def _remapped(x: Tensor, shape: Shape, rule: Rule) -> Tensor:
 
 
 def _torch_interpolates(x: Tensor, shape: Shape, rule: Rule) -> bool:
-    """Its kernels are quicker than indexing. Under autocast they might round."""
+    """Its kernels are quicker than indexing. Autocast may round, and float64 picks otherwise."""
     changed = sum(old != new for old, new in zip(x.shape, shape, strict=True))
-    is_exact = x.dtype in FLOATS and not torch.is_autocast_enabled(x.device.type)
+    is_exact = x.dtype in FLOATS[:3] and not torch.is_autocast_enabled(x.device.type)
     return rule.mode == "nearest" and 1 <= changed <= 3 and is_exact and x.is_cpu
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._align import fit
+from ..._kernels.align.plan import is_channels_last
 from ..._runtime.tensors import FLOATS, kernel_can_take
 
 _LINEAR_RANKS = {"linear": 3, "bilinear": 4, "trilinear": 5}
@@ -29,6 +30,8 @@ def fast_interpolate(
     is_nearest = mode == "nearest" and align_corners is None and 3 <= input.dim() <= 5
     if not (is_nearest or _LINEAR_RANKS.get(mode) == input.dim()):
         return None
+    if is_nearest and input.dtype == torch.float64:  # There torch may pick other elements.
+        return None
     if align_corners not in (None, True, False) or (size is None) == (scale_factor is None):
         return None
     old = tuple(input.shape[2:])
@@ -37,11 +40,15 @@ def fast_interpolate(
         new = _scaled(old, _for_each_axis(scale_factor, len(old), (int, float)), ignores_scale)
     else:
         new = () if recompute_scale_factor else _for_each_axis(size, len(old), (int,))
-    if not new or new == old or min(new) < 1:
+    if not new or min(new) < 1:
         return None
     if torch.is_autocast_enabled(input.device.type):
         one = input.new_zeros([1] * input.dim())
         input = input.to(F.interpolate(one, 1, mode=mode).dtype)
+    if new == old:  # Torch copies too, but its backward still interpolates.
+        last = torch.channels_last if input.dim() == 4 else torch.channels_last_3d
+        is_last = is_channels_last(input.shape, input.stride())
+        return input.clone(memory_format=last if is_last else torch.contiguous_format)
     resize = "nearest" if is_nearest else "linear"
     return fit(input, new, resize=resize, align_corners=bool(align_corners))
 

@@ -210,3 +210,11 @@ def test_rows_of_every_width_through_each_kind_of_program(backend, dtype):
             assert_identical(joined, torch.cat([skip, expected], 1))
             with backend.falls_back(dtype not in FLOATS):
                 assert_identical(shapesafe.add(up, skip, like=skip, **options), expected + skip)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 26), (1, 1, 1, 1, 26)], ids=str)
+def test_nearest_in_float64_picks_as_in_float32_and_its_gradient_follows(backend, shape):
+    x = torch.arange(26.0, dtype=torch.float64, device=backend.device).view(shape).requires_grad_()
+    picked = shapesafe.fit(x, 22, dims=-1, resize="nearest").flatten()[11]
+    assert picked == 12
+    assert torch.autograd.grad(picked, x)[0].flatten().nonzero().tolist() == [[12]]

@@ -110,3 +110,8 @@ def test_an_unedited_segmentation_net_trains_as_before(name):
     model(x).square().mean().backward()
     gradients = ([p.grad for p in each.parameters()] for each in (patched, model))
     assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_nearest_in_float64_picks_what_torch_does():
+    x = torch.arange(26.0, dtype=torch.float64).view(1, 1, 26)
+    assert torch.equal(patch(Resizes(size=22), fast_resize=True)(x), F.interpolate(x, 22))
