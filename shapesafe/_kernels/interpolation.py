@@ -79,6 +79,7 @@ def write_in_pieces(out: Tensor, x: Tensor, resize: Callable[[Tensor, Any], Tens
     if not kept:
         out.copy_(resize(x, out.shape))
         return
-    axis = max(kept, key=lambda a: (out.stride(a) > 1, min(x.shape[a], count), out.stride(a)))
+    strides = out.stride()
+    axis = max(kept, key=lambda a: (strides[a] > 1, min(x.shape[a], count), strides[a]))
     for to, piece in zip(out.chunk(count, axis), x.chunk(count, axis), strict=True):
         to.copy_(resize(piece, to.shape))

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._kernels.span.plan import UNLIMITED, Column, Pattern
 from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
+from .._runtime.tensors import require_storage
 from .._runtime.torch_private.tracing import is_tracing
 from .plan import PAD_LEFT, PAD_RIGHT
 
@@ -63,7 +64,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         if values.layout != torch.strided or values.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one.")
-        return values
+        return require_storage(values)
     if isinstance(values, numpy.ndarray):
         if torch.compiler.is_dynamo_compiling():
             return torch.as_tensor(values)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._runtime.errors import ShapeError
 from .._runtime.fills import as_number, fill_for
 from .._runtime.symbolic import known
+from .._runtime.tensors import require_storage
 from .._runtime.torch_private.tracing import is_tracing
 from .api import document_mask, length_mask
 from .arguments import Integers, as_int, as_integers, as_tensor, padding_pattern
@@ -119,7 +120,7 @@ class Packing:
         """
         if not isinstance(packed, Tensor):
             raise TypeError(f"unpack takes a tensor, not {type(packed).__name__}.")
-        shape = packed.shape
+        shape = require_storage(packed).shape
         if len(shape) < 2 or known(shape[0] != self._rows) or known(shape[1] != self._size):
             raise ShapeError(
                 f"This packing has {self._rows} rows of {self._size}, but unpack got shape "

@@ -119,8 +119,7 @@ def subclass(original: Any, methods: frozenset[str]) -> Any:
         if inspect.isfunction(value) and _climbs(inspect.unwrap(value))
     }
     relayed = {name: _from_above(original, name) for name in climbing}
-    # Nor is the original told of a subclass, which it might register, or want keywords from.
-    relay = type("Relay", (), {**relayed, "__init_subclass__": lambda cls: None})
+    relay = _relay_for(original, relayed)
     members = {
         **climbing,
         **{name: _layered(original, relay, name) for name in methods},
@@ -132,9 +131,25 @@ def subclass(original: Any, methods: frozenset[str]) -> Any:
         "__doc__": original.__doc__,
     }
     if "forward" in methods:
-        members["__call__"] = _covering(members.get("__call__") or _below(relay, "__call__"))
+        members["__call__"] = _covering(
+            members.get("__call__") or _below(original, relay, "__call__")
+        )
     make: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type
     return make.__new__(type(original), original.__name__, (relay, original), members)
+
+
+def _relay_for(original: Any, members: dict[str, Any]) -> type:
+    """It keeps a subclass from the original, which might register it, or want keywords from it."""
+    # Python lets an instance change its class only if both add their dict to the same base.
+    base = original
+    while base.__dictoffset__:
+        base = base.__base__
+    members = members | {
+        "__init_subclass__": lambda cls: None,
+        "__orig_bases__": (),  # Generic refuses a subclass without them.
+        "__qualname__": original.__qualname__,  # torch.fx finds its own classes by this.
+    }
+    return type(base)("Relay", (base,), members)
 
 
 def _climbs(function: Any) -> bool:
@@ -146,18 +161,25 @@ def _from_above(original: Any, name: str) -> property:
     return property(lambda self: getattr(super(original, self), name))
 
 
-def _below(relay: type, name: str) -> Callable[..., Any]:
+def _inner(original: type, relay: type, module: nn.Module, name: str) -> Any:
     """Looked up on each call: it may be static or a property, or be replaced later."""
+    if relay in type(module).__mro__:
+        return getattr(super(relay, module), name)
+    # The method was bound before the module was unpatched, or became another class.
+    found = inspect.getattr_static(original, name)
+    return found.__get__(module, original) if hasattr(found, "__get__") else found
 
+
+def _below(original: type, relay: type, name: str) -> Callable[..., Any]:
     def below(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(relay, self), name)(*args, **kwargs)
+        return _inner(original, relay, self, name)(*args, **kwargs)
 
     return below
 
 
 def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
     def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        inner = getattr(super(relay, self), name)
+        inner = _inner(original, relay, self, name)
         return _through(layers_of(self).get(name, ()), self, inner, args, kwargs)
 
     # Libraries read the signature, to learn which arguments a model takes.
@@ -203,6 +225,9 @@ def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 def _rebuild(make: Callable[..., nn.Module], arguments: tuple[Any, ...], layers: Layers) -> Any:
     """Pickles name this function, so it keeps its place, its name and its arguments."""
-    module = make(*arguments)
+    is_bare = (
+        getattr(make, "__name__", None) == "__newobj__" and len(arguments) == 1
+    )  # `__new__` may want more.
+    module = (object.__new__ if is_bare else make)(*arguments)
     _set(module, _class_for(type(module), layers), layers)
     return module

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,7 +20,9 @@ def as_number(value: Any) -> Number | None:
     if isinstance(value, numbers.Integral):
         return value  # type: ignore[return-value]
     if isinstance(value, numbers.Real):
-        return float(value)
+        near = float(value)  # It may lose a long double's last units, or overflow.
+        is_whole = near != value and value % 1 == 0
+        return int(cast(float, value)) if is_whole else near
     return complex(value) if isinstance(value, numbers.Complex) else None
 
 

@@ -140,5 +140,5 @@ def _warn(backend: str, device: torch.device, reasons: dict[str, str]) -> None:
     why = " ".join(f"Not {name}: {reason}." for name, reason in reasons.items())
     message = f"shapesafe runs on its {backend} backend on {device}. {why}"
     if message not in _warned:
-        _warned.add(message)
         warnings.warn(message, FallbackWarning, stacklevel=2)
+        _warned.add(message)  # Where the warning is an error, every call raises it.

@@ -69,6 +69,12 @@ def kernel_can_take(*tensors: Tensor) -> bool:
     return not is_tracing() and describe(tensors) is not None
 
 
+def require_storage(x: Tensor) -> Tensor:
+    """Raises for a view of a freed storage, on which torch's own operations crash."""
+    kernel_can_take(x)
+    return x
+
+
 def extent_of(shape: Shape, strides: Shape) -> int:
     """One past the furthest element of a tensor that is not empty."""
     extent = 1

@@ -119,6 +119,8 @@ def test_takes_numpy_numbers_and_torch_sizes():
     assert_identical(fit(x, np.array([5, 5]), fill=np.float32(2)), expected)
     assert_identical(fit(x, 5, fill=np.longdouble(2)), expected)
     assert_identical(fit(x, 5, fill=np.clongdouble(2)), expected)
+    large = np.longdouble(2**62) + 1
+    assert fit(x.long(), 5, fill=large).flatten()[-1].item() == int(large)
     assert_identical(fit(x, expected.shape[2:], dims=(np.int64(2), 3), fill=2), expected)
 
 

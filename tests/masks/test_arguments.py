@@ -79,3 +79,23 @@ def test_host_values_are_refused_while_a_cuda_graph_is_captured(monkeypatch):
     monkeypatch.setattr(placement, "is_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match=r"being captured.*GPU tensor before the capture"):
         placement.send(torch.tensor([1]), torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, row: shapesafe.attention_mask(keep=x),
+        lambda x, row: shapesafe.document_mask(x, 4),
+        lambda x, row: shapesafe.conv_lengths(row, (3, 2, 0)),
+        lambda x, row: shapesafe.Packing(row, 4),
+        lambda x, row: shapesafe.Packing([1, 2], 4).pack(x),
+        lambda x, row: shapesafe.Packing([3, 4], 4).unpack(x, 4),
+    ],
+)
+def test_a_view_of_a_freed_storage_is_an_error(call):
+    whole = torch.ones(2, 2, 4, dtype=torch.int64)
+    x = whole[1]
+    row = x[1]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        call(x, row)

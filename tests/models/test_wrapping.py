@@ -6,6 +6,7 @@ import gc
 import inspect
 import pickle
 import types
+import typing
 
 import pytest
 import torch
@@ -160,3 +161,50 @@ def test_layers_combine_in_any_order_and_on_any_method(orders):
     assert patch(module).doubled(3) == [0, [1, 6]]
     assert module(UP, SKIP).shape == (1, 2, 3)
     assert type(unpatch(module)) is Base and module.doubled(3) == 6
+
+
+def mismatched(self, x):
+    return torch.cat([x, x[..., 1:]], 1)
+
+
+class AbstractFirst(abc.ABC, nn.Module):
+    forward = mismatched
+
+    def __init_subclass__(cls, *, name):
+        raise AssertionError("patch made itself known")
+
+
+class GenericFirst(typing.Generic[typing.AnyStr], nn.Module):
+    forward = mismatched
+
+
+class Counted(nn.Module):
+    forward = mismatched
+
+    def __new__(cls, count):
+        return super().__new__(cls)
+
+    def __init__(self, count):
+        super().__init__()
+
+
+@pytest.mark.filterwarnings("ignore:shapesafe mended")
+@pytest.mark.parametrize("make", [AbstractFirst, GenericFirst, lambda: Counted(1)])
+def test_another_first_base_or_a_new_with_arguments(make):
+    model = patch(make())
+    for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert each(torch.ones(1, 1, 4)).shape == (1, 2, 3)
+        assert type(unpatch(each)) is type(make())
+
+
+def test_a_forward_that_was_bound_while_patched_is_the_original_after_unpatch():
+    model = patch(Counted(1))
+    forward = model.forward
+    unpatch(model)
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        forward(torch.ones(1, 1, 4))
+
+
+def test_a_patched_fx_graph_can_be_copied():
+    graph = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU()))
+    assert copy.deepcopy(patch(graph))(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]

@@ -250,3 +250,12 @@ def test_the_environment_forces_a_backend():
     assert "{'cpu': 0, 'cuda': 0, 'triton': 0, 'torch': 1}" in run(
         [sys.executable, "-c", code], env=env
     )
+
+
+def test_as_an_error_the_warning_is_raised_by_every_call(pretend):
+    pretend.acts["cuda"] = lambda: "wrong"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        for _ in range(2):
+            with pytest.raises(FallbackWarning):
+                pretend.run()

@@ -1,6 +1,7 @@
 """Pickles that releases wrote. They must load in every later version, so never rewrite one."""
 
 import pickle
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,18 @@ def test_masks_packings_and_reports():
     assert torch.equal(packing.pack(unpacked), packed)
     report, printed = stored["report"]
     assert repr(report) == printed
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "_runtime.errors:ShapeError",
+        "_runtime.errors:FallbackWarning",
+        "_masks.attention:AttentionMask",
+        "_masks.packing:Packing",
+        "_weights.errors:MaterializeError",
+        "_weights.report:Report",
+    ],
+)
+def test_a_public_class_is_found_where_pickles_name_it(path):
+    assert pkgutil.resolve_name(f"shapesafe.{path}") is getattr(shapesafe, path.split(":")[1])

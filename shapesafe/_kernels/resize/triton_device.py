@@ -167,7 +167,7 @@ def resize(
             first, count, own = _find_side(i, groups.resized[a], TRANSPOSED)
             source += first * groups.resized[a].source_stride
             to += i * groups.resized[a].out_stride
-        firsts, counts, owns = firsts + (first,), counts + (count,), owns + (own,)  # noqa: RUF005
+        firsts, counts, owns = firsts + (first,), counts + (count,), owns + (own,)  # type: ignore[assignment]  # noqa: RUF005
     for a in tl.static_range(len(groups.batch)):
         if a < groups.batch_rank:
             number, source, to = _place(number, source, to, groups.batch[a])

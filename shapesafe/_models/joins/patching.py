@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..._align.options import parse_options
-from ..wrapping import Layer, Model, check_module, original_class, wrap
+from ..wrapping import Layer, Model, check_module, layers_of, original_class, wrap
 from .mender import Settings, Suspension
 
 _OPTIONS = {
@@ -30,6 +30,14 @@ def patch(model: Model, **options: Any) -> Model:
 
     A call that torch accepts is left alone. Each call site that is mended warns once. With
     `fast_resize=True`, the model's own `F.interpolate` calls run on shapesafe's kernels too.
+
+    Args:
+        model: A `torch.nn.Module`. Its submodules are patched too.
+        **options: `fast_resize`, and those of `cat` but `like`. `size` is "min" or "max".
+
+    Raises:
+        TypeError: `model` is no module or is TorchScript, or an option is unknown.
+        ValueError: An option has a wrong value.
 
     >>> class Join(torch.nn.Module):
     ...     def forward(self, up, skip):
@@ -64,7 +72,7 @@ def _layers_for(module: nn.Module, settings: Settings) -> Iterator[tuple[nn.Modu
     if (
         not _is_torchs(kind.forward)  # type: ignore[attr-defined]
         or ("forward" in module.__dict__ and not is_fused)
-        or (settings.fast_resize and isinstance(module, nn.Upsample))
+        or (isinstance(module, nn.Upsample) and (settings.fast_resize or layers_of(module)))
     ):
         yield module, "forward", settings
     elif not _is_torchs(kind.__call__):

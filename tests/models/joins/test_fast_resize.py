@@ -115,3 +115,9 @@ def test_an_unedited_segmentation_net_trains_as_before(name):
 def test_nearest_in_float64_picks_what_torch_does():
     x = torch.arange(26.0, dtype=torch.float64).view(1, 1, 26)
     assert torch.equal(patch(Resizes(size=22), fast_resize=True)(x), F.interpolate(x, 22))
+
+
+def test_patching_again_turns_it_off():
+    model, x = torch.nn.Upsample(scale_factor=2, mode="bilinear"), rand(1, 2, 4, 4)
+    assert reaches_a_kernel(partial(patch(model, fast_resize=True), x))
+    assert not reaches_a_kernel(partial(patch(model), x))
