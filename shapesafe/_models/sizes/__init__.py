@@ -1,0 +1,1 @@
+"""Makes a whole model take any size: `size_rule`, `any_size` and `explain`."""

@@ -1,0 +1,162 @@
+"""Finds the valid sizes round an example, in few probes."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .growth import Group, Growth, Slopes
+from .probes import Prober, Shapes, Sizes
+
+
+class Found(NamedTuple):
+    growth: Growth
+    multiples: dict[Group, int]  # An axis that is in no group has a fixed size.
+    minimum: Sizes
+    only_rounds: bool
+
+
+def search(prober: Prober, sizes: Sizes, shapes: Shapes, stride: int) -> Found:
+    """`stride` is a guess at the multiple."""
+    growth, multiples = _steps(prober, sizes, shapes, stride)
+    exact = _exact_sizes(growth, multiples)
+    if exact is not None:
+        growth, multiples = _steps(prober, *exact, stride)
+    coarse = {group: 1 for group, multiple in multiples.items() if multiple > 1}
+    only_rounds = bool(coarse) and prober.shapes_at(growth.moved(coarse)) is not None
+    return Found(growth, multiples, _minimum(growth, multiples), only_rounds)
+
+
+def _steps(
+    prober: Prober, sizes: Sizes, shapes: Shapes, stride: int
+) -> tuple[Growth, dict[Group, int]]:
+    """Finds a long step that works on each axis, and then shortens it."""
+    growth, long = Growth(prober, sizes, shapes), {}
+    while stride > 2 * max(sizes):
+        stride //= next(_primes(stride))
+
+    def explore(group: Group) -> None:
+        if found := _long_step(growth, group, stride):
+            long[group], growth.slopes[group] = found
+
+    for place in range(len(sizes)):
+        explore((place,))
+    stuck = [place for place in range(len(sizes)) if (place,) not in long]
+    tied = tuple(place for place in stuck if sizes[place] == sizes[stuck[-1]])
+    if len(tied) > 1:
+        explore(tied)
+    steps = _shortened(growth, long, stride)
+    # Each axis a different distance out, so that no probe above is repeated.
+    far = {g: long[g] + step if i % 2 else 2 * long[g] - step for i, (g, step) in enumerate(steps.items())}
+    if not growth.holds(far):
+        steps = {g: step if growth.holds({g: far[g]}) else long[g] for g, step in steps.items()}
+    return growth, {group: abs(step) for group, step in steps.items()}
+
+
+def _long_step(growth: Growth, group: Group, stride: int) -> tuple[int, Slopes] | None:
+    """Only a long step shows the scale of an output that is rounded."""
+    size = growth.sizes[group[0]]
+    power = min(max(1 << size.bit_length() >> 2, 32), 256)
+    # The size itself is a multiple of any window that the strides do not show.
+    found = []
+    for step in dict.fromkeys([math.lcm(stride, power), size, max(size - 1, 1)]):
+        if (slopes := growth.measure(group, step)) is not None:
+            found.append((step, slopes))
+            if _oddness(slopes) == (0, 0):
+                break
+    if found:
+        return min(found, key=lambda each: _oddness(each[1]))
+    # A table of positions may end near the example.
+    for step in dict.fromkeys([3 * stride, 2 * stride, stride, -stride]):
+        if (slopes := growth.measure(group, step)) is not None:
+            return step, slopes
+    return None
+
+
+def _oddness(slopes: Slopes) -> tuple[int, int]:
+    """A step that is no multiple of the true one gives crooked growth, or a scale like 21/64."""
+    straight = [slope for slope in slopes.values() if slope is not None]
+    return len(slopes) - len(straight), sum(min(s.numerator, s.denominator) > 1 for s in straight)
+
+
+def _shortened(growth: Growth, long: dict[Group, int], stride: int) -> dict[Group, int]:
+    steps = dict(long)
+
+    def shorten(shorter: dict[Group, int]) -> None:
+        """All at once if that works, which it mostly does."""
+        shorter = {g: step for g, step in shorter.items() if _followers_allow(growth, g, step)}
+        for trial in [shorter] + [{g: step} for g, step in shorter.items()] * (len(shorter) > 1):
+            if trial and growth.holds(trial) and growth.holds({g: long[g] - s for g, s in trial.items()}):
+                steps.update(trial)
+                if trial is shorter:
+                    return
+
+    shorten({g: stride for g, step in steps.items() if step > stride and step % stride == 0})
+    for prime in sorted({prime for step in steps.values() for prime in _primes(abs(step))}):
+        groups = list(steps)
+        while groups := [group for group in groups if steps[group] % prime == 0]:
+            before = dict(steps)
+            shorten({group: steps[group] // prime for group in groups})
+            groups = [group for group in groups if steps[group] != before[group]]
+    return steps
+
+
+def _followers_allow(growth: Growth, group: Group, step: int) -> bool:
+    scales = [each.scales[place] for each in growth.prober.followers.values() for place in group]
+    return all(step * scale.times % scale.over == 0 for scale in scales)
+
+
+def _primes(number: int) -> Iterator[int]:
+    prime = 2
+    while number > 1:
+        if prime * prime > number:
+            prime = number
+        if number % prime:
+            prime += 1
+        else:
+            yield prime
+            number //= prime
+
+
+def _exact_sizes(growth: Growth, multiples: dict[Group, int]) -> tuple[Sizes, Shapes] | None:
+    """Sizes at which the largest output has no offset, if it is only rounded at the example."""
+    rounded = {}
+    for group, multiple in multiples.items():
+        straight = {key: slope for key, slope in growth.slopes[group].items() if slope}
+        own = [k for k in straight if sum(s[k] != 0 for s in growth.slopes.values()) == 1]
+        if multiple > 1 and (keys := own or list(straight)):
+            key = max(keys, key=straight.__getitem__)
+            rounded[group] = key, straight[key]
+
+    def is_exact(group: Group, sizes: Sizes, shapes: Shapes | None) -> bool:
+        (path, axis), slope = rounded[group]
+        shape = shapes and shapes.get(path)
+        return bool(shape and shape[axis : axis + 1] == (slope * sizes[group[0]],))
+
+    off = [group for group in rounded if not is_exact(group, growth.sizes, growth.shapes)]
+    # A causal or corner-aligned encoder means 4k+1, though by its shapes it might be rounding up.
+    if all(growth.sizes[g[0]] % multiples[g] == 1 and rounded[g][1] < 1 for g in off):
+        return None
+    steps = {}
+    for group in off:
+        for remainder in 0, 1:
+            step = (remainder - growth.sizes[group[0]]) % multiples[group]
+            sizes = growth.moved({group: step})
+            if step and is_exact(group, sizes, growth.prober.shapes_at(sizes)):
+                steps[group] = step
+                break
+    shapes = growth.prober.shapes_at(growth.moved(steps)) if steps else None
+    return None if shapes is None else (growth.moved(steps), shapes)
+
+
+def _minimum(growth: Growth, multiples: dict[Group, int]) -> Sizes:
+    steps = {g: -((growth.sizes[g[0]] - 1) // m * m) for g, m in multiples.items()}
+    if not growth.holds(steps):
+        for group, multiple in multiples.items():
+            below = range(steps[group], 0, multiple)
+            first = bisect.bisect_left(below, True, key=lambda n, g=group: growth.holds({g: n}))  # type: ignore[misc]
+            steps[group] += first * multiple
+        # Instance norm takes one row or one column, but not one pixel.
+        while any(steps.values()) and not growth.holds(steps):
+            steps = {group: min(step + multiples[group], 0) for group, step in steps.items()}
+    return growth.moved(steps)

@@ -1,0 +1,82 @@
+"""Finds and replaces the tensors in a model's arguments and outputs, whatever holds them."""
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+from torch import Tensor, nn
+
+Visit = Callable[[str, Any], Any]  # Of a dotted path and a value. It gives the replacement.
+
+_OPAQUE = (str, bool, type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
+
+
+def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] = ()) -> Any:
+    """A tree of the same classes, with each tensor, array and number replaced. `tree` is unchanged."""
+    if tree is None or isinstance(tree, _OPAQUE) or any(tree is each for each in above):
+        return tree
+    if isinstance(tree, (Tensor, numpy.ndarray, numpy.number, int, float)):
+        return visit(path, tree)
+    changed = {}
+    for key, child in _children(tree):
+        new = map_values(visit, child, f"{path}.{key}" if path else f"{key}", (*above, tree))
+        if new is not child:
+            changed[key] = new
+    return _replaced(tree, changed) if changed else tree
+
+
+def values_of(tree: Any, path: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+
+    def note(path: str, value: Any) -> Any:
+        found[path] = value
+        return value
+
+    map_values(note, tree, path)
+    return found
+
+
+def tensors_of(tree: Any, path: str = "") -> dict[str, Tensor]:
+    return {path: x for path, x in values_of(tree, path).items() if isinstance(x, Tensor)}
+
+
+def is_within(path: str, name: str) -> bool:
+    return path == name or path.startswith(f"{name}.")
+
+
+def _children(tree: Any) -> list[tuple[Any, Any]]:
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return list(zip(tree._fields, tree, strict=True))
+    if isinstance(tree, (list, tuple)):
+        return list(enumerate(tree))
+    if isinstance(tree, Mapping):
+        return list(tree.items())
+    if dataclasses.is_dataclass(tree):
+        return [(f.name, getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
+    names = [*getattr(tree, "__dict__", ())]
+    for kind in type(tree).__mro__:
+        slots = getattr(kind, "__slots__", ())
+        names += [name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"]
+    # The numbers in any other object are its settings.
+    pairs = [(name, getattr(tree, name, None)) for name in dict.fromkeys(names)]
+    return [(name, value) for name, value in pairs if not isinstance(value, (int, float))]
+
+
+def _replaced(tree: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(tree, (list, tuple)):
+        items = [changed.get(key, child) for key, child in _children(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if type(tree) is dict:
+        return {**tree, **changed}
+    if isinstance(tree, Mapping) and dataclasses.is_dataclass(tree):  # As transformers' outputs.
+        return type(tree)(**{**tree, **changed})
+    new: Any = copy.copy(tree)
+    for key, value in changed.items():
+        if isinstance(tree, Mapping):
+            new[key] = value
+        else:
+            object.__setattr__(new, key, value)
+    return new
