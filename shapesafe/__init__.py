@@ -1,6 +1,6 @@
 """Fused PyTorch kernels that end shape, mask and meta-tensor crashes."""
 
-from ._align import add, align, cat, fit
+from ._align import Padding, SizeRule, add, align, cat, collate, fit, pad
 from ._masks import (
     AttentionMask,
     Packing,
@@ -9,7 +9,7 @@ from ._masks import (
     document_mask,
     length_mask,
 )
-from ._models import patch, unpatch
+from ._models import any_size, explain, patch, size_rule, unpatch
 from ._runtime.backends import available_backends, use_backend
 from ._runtime.errors import FallbackWarning, ShapeError
 from ._weights import MaterializeError, Report, deferred_init, materialize
@@ -23,6 +23,13 @@ __all__ = [
     "Packing",
     "Report",
     "ShapeError",
+    "Padding",
+    "SizeRule",
+    "any_size",
+    "collate",
+    "explain",
+    "pad",
+    "size_rule",
     "add",
     "align",
     "attention_mask",

@@ -33,6 +33,7 @@ SCRIPTS = {
         "--seconds 1 --no-bench",
         r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved",
     ),
+    "examples/any_size.py": ("", r"(?s)rounds.*any_size\(model.*300, 451.*Saved"),
     "benchmarks/ner_throughput.py": ("--sentences 2", "packed, arrival order"),
     "benchmarks/tables.py": ("--check", ""),
 }
@@ -40,6 +41,7 @@ SCRIPTS = {
 
 def marked(line):
     marks = {"pip ": pytest.mark.install, "ner_throughput": pytest.mark.hub}
+    marks["examples/any_size"] = pytest.mark.hub
     return pytest.param(line, marks=[mark for word, mark in marks.items() if word in line])
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import shapesafe
 
@@ -57,12 +58,22 @@ SIGNATURES = {
     "patch": ("(model, **options)"),
     "unpatch": ("(model)"),
     "use_backend": ("(name)"),
+    "SizeRule": "(multiple, remainder=0, *, minimum=1, scale=1, offset=0, dims=None)",
+    "SizeRule.next": "(self, sizes)",
+    "Padding.crop": "(self, y, scale=1, offset=0, dims=None)",
+    "Padding.mask": "(self, scale=1, offset=0)",
+    "any_size": "(fn, rule, *, fill=0, uncropped=())",
+    "collate": "(tensors, rule=1, *, dims=None, fill=0)",
+    "explain": "(fn, /, *args, dims=None, follow=(), **kwargs)",
+    "pad": "(x, rule, *, dims=None, fill=0)",
+    "size_rule": "(fn, /, *args, dims=None, follow=(), **kwargs)",
 }
 # Keywords that later versions added, with their defaults.
 ADDED = {name: {"align_corners": False} for name in ("add", "align", "cat", "fit")}
 # Users catch these or get them back, and do not construct them.
 OTHERS = {"AttentionMask", "MaterializeError", "Report", "ShapeError"}
-OTHERS |= {"FallbackWarning"}
+OTHERS |= {"FallbackWarning", "Padding", "Padding.sizes"}
+OTHERS |= {f"SizeRule.{x}" for x in ("multiple", "remainder", "minimum", "scale", "offset", "dims")}
 
 
 def public(names):
@@ -86,7 +97,8 @@ def test_signature(name):
 def test_nothing_else_is_public():
     assert public(vars(shapesafe)) == set(shapesafe.__all__)
     mask, packing = shapesafe.attention_mask([1], 2), shapesafe.Packing([1], 2)
-    members = {f"{type(x).__name__}.{name}" for x in (mask, packing) for name in public(dir(x))}
+    made = mask, packing, shapesafe.SizeRule(2), shapesafe.collate([torch.ones(1)])[1]
+    members = {f"{type(x).__name__}.{name}" for x in made for name in public(dir(x))}
     assert {*shapesafe.__all__, *members} == {*SIGNATURES, *OTHERS, "Packing.mask"}
     fields = {"loaded", "tied", "kept", "initialized", "missing", "unused", "prefix"}
     assert public(dir(shapesafe.Report())) == fields

@@ -6,6 +6,11 @@ from .._runtime.errors import ShapeError
 from .call import Call, Sizes
 
 _NO_BATCH_AXIS = "An image with no batch axis does this. Add one, with x.unsqueeze(0)."
+_OTHER_RATE = (
+    "If the scale or the rate differs, as with another stride or hop length, a crop would misalign "
+    'them. Resize instead: pass like=<the tensor with the right size>, resize="linear", or "nearest" '
+    "for integers."
+)
 
 
 def different_rank(call: Call, other: Sizes) -> ShapeError:
@@ -15,7 +20,10 @@ def different_rank(call: Call, other: Sizes) -> ShapeError:
         f"Got {_show(first)} and {'like=' if other is call.like else ''}{_show(other)}."
     )
     cause = "Tensors of different rank are never aligned."
-    if other is call.like:
+    if call.function in ("align", "fit"):
+        cause = "Tensors of different rank are aligned only on axes that are counted from the end."
+        cure = "For logits and labels, pass dims=(-2, -1). Or add a missing axis, with unsqueeze."
+    elif other is call.like:
         cure = "To use some of its sizes, pass them as size=, with dims=."
     elif abs(len(first) - len(other)) == 1:
         cure = "One of them may have no batch axis, or no channel axis: add it with unsqueeze."
@@ -69,11 +77,18 @@ def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
     elif _is_wrong_level(a[axis], b[axis]):
         why = f"Rounding explains a gap of 1. {_wrong_level(a[axis], b[axis])}"
     else:
-        why = (
-            f"Rounding explains a gap of 1, not of {abs(a[axis] - b[axis])}. A convolution with "
-            "too little or too much padding does this, as valid convolutions do.\n"
-            "To crop or pad on purpose, pass like=<the tensor with the right size>."
-        )
+        gap = abs(a[axis] - b[axis])
+        far = ", tolerance=math.inf" if any(
+            abs(n - m) > max(max(n, m) // 3, 1) for i, (n, m) in enumerate(zip(a, b, strict=True)) if i != call.dim
+        ) else ""
+        causes = [
+            f'If a stride of more than 2 rounded the end, pass like=<the skip>, anchor="start"{far}.',
+            "If valid convolutions, with no padding, took a border from both sides, pass "
+            f"like=<the smaller tensor>{far}, which crops the centre.",
+        ]
+        # A stride of 4 leaves a gap of up to 3.
+        causes.insert(0 if gap > 3 else 2, _OTHER_RATE)
+        why = "\n".join([f"Rounding by two explains a gap of 1, not of {gap}.", *causes])
     return ShapeError(f"{_seen(call, a, b, axis)}\n{_if_tokens(call)}{why}")
 
 
@@ -90,7 +105,9 @@ def past_tolerance(call: Call, shape: Sizes, axis: int, target: Any, limit: Any)
     elif call.options.tolerance is None and _is_wrong_level(size, target):
         why = _wrong_level(size, target)
     else:
-        why = "So large a change is more often a bug than a border."
+        why = f"So large a change is more often a bug than a border.\n{_OTHER_RATE}"
+    if call.options.rule.mode in ("nearest", "linear"):
+        return ShapeError(f"{seen}\nTo resize that far, leave tolerance= out.")
     cure = f"To crop or pad that far, pass tolerance={abs(size - target)}, or math.inf."
     return ShapeError(f"{seen}\n{_if_tokens(call)}{why}\n{cure}")
 

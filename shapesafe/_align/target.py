@@ -23,6 +23,11 @@ def aligned_shapes(call: Call) -> list[Sizes]:
     if call.function == "add" and len(call.shapes[1]) != rank:
         _check_broadcast(call)
         return list(call.shapes)
+    ranks = [len(shape) for shape in (*call.shapes, call.like) if shape is not None]
+    given = call.options.dims
+    counts_from_end = given and all(-min(ranks) <= axis < 0 for axis in given)
+    if min(ranks) < max(ranks) and counts_from_end and call.function in ("align", "fit"):
+        return _aligned_at_end(call, max(ranks))
     for shape in (*call.shapes, call.like):
         if shape is not None and len(shape) != rank:
             raise refusals.different_rank(call, shape)
@@ -38,6 +43,14 @@ def aligned_shapes(call: Call) -> list[Sizes]:
         if _is_empty(shape) and not _is_empty(new):
             raise refusals.empty_operand(call, shape)
     return [tuple(shape) for shape in aligned]
+
+
+def _aligned_at_end(call: Call, rank: int) -> list[Sizes]:
+    """For tensors of different rank, such as logits and labels."""
+    shapes = tuple([(1,) * (rank - len(shape)) + shape for shape in call.shapes])
+    like = None if call.like is None else (1,) * (rank - len(call.like)) + call.like
+    aligned = aligned_shapes(Call(call.function, shapes, None, like, call.options))
+    return [new[rank - len(old) :] for old, new in zip(call.shapes, aligned, strict=True)]
 
 
 def _changing_axes(call: Call, rank: int) -> tuple[int, ...] | None:

@@ -1,6 +1,8 @@
 """Changes to a whole model, each made in place and undone by `unpatch`."""
 
 from .joins.patching import patch
+from .sizes.api import any_size, size_rule
+from .sizes.explaining import explain
 from .wrapping import unpatch
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["any_size", "explain", "patch", "size_rule", "unpatch"]

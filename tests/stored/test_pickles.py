@@ -52,6 +52,8 @@ def test_masks_packings_and_reports():
 @pytest.mark.parametrize(
     "path",
     [
+        "_align.padding:Padding",
+        "_align.rule:SizeRule",
         "_runtime.errors:ShapeError",
         "_runtime.errors:FallbackWarning",
         "_masks.attention:AttentionMask",

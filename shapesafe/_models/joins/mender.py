@@ -20,6 +20,8 @@ from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..._runtime.torch_private.tracing import innermost_function_mode
+from ..folders import LIBRARY_FOLDERS
+from ..trees import tensors_of
 from .resizing import fast_interpolate
 
 _CATS = (torch_cat, torch.concat, torch.concatenate)
@@ -30,7 +32,7 @@ _INTERPOLATE = torch.nn.functional.interpolate
 _JOINS = (*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS)
 
 _PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
+_ROUNDED = "the output's size", 0  # Among the places that have been warned of.
 
 
 @dataclass(eq=False)
@@ -42,13 +44,18 @@ class Settings:
     warned: set[tuple[str, int]]  # By file and line.
     fast_resize: bool = False
     order = 2
+    mended = 0  # How many joins have been changed.
 
     def run(self, module: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         mode = innermost_function_mode()
         if isinstance(mode, Mender) and mode.settings is self:
             return inner(*args, **kwargs)
+        before = 0 if is_compiling() else self.mended
         with Mender(self):
-            return inner(*args, **kwargs)
+            result = inner(*args, **kwargs)
+        if not is_compiling() and self.mended > before and self.options.get("size") is None:
+            _warn_if_rounded(self, (args, kwargs), result)
+        return result
 
 
 class Suspension:
@@ -158,14 +165,40 @@ def _should_mend(settings: Settings, shapes: Sequence[Sequence[Any]], joined: in
     return any(not known(shape[a] == shapes[0][a]) for shape in shapes[1:] for a in axes)
 
 
+def _users_line() -> tuple[tuple[str, int], int]:
+    """Its file and number, and its `stacklevel` for this function's caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    return (frame.f_code.co_filename, frame.f_lineno), level
+
+
+def _warn_if_rounded(settings: Settings, arguments: Any, result: Any) -> None:
+    """A net with no skip at full size returns a rounded size, however its joins are fixed."""
+    given = [] if _ROUNDED in settings.warned else [*tensors_of(arguments).values()]
+    if not given or given[0].is_nested:
+        return
+    x = given[0]
+    axes = [axis for axis in settings.dims or range(2, x.dim()) if -x.dim() <= axis < x.dim()]
+    sizes = tuple(x.shape[axis] for axis in axes)
+    alike = [y for y in tensors_of(result).values() if y.dim() == x.dim() and not y.is_nested]
+    outputs = [tuple(y.shape[axis] for axis in axes) for y in alike]
+    near = [o for o in outputs if all(abs(m - n) <= max(n // 4, 1) for m, n in zip(o, sizes, strict=True))]
+    if near and sizes not in near:
+        settings.warned.add(_ROUNDED)
+        message = (
+            f"shapesafe mended this model's joins, but its output has sizes {near[0]}, and its input "
+            f"{sizes}. To get the input's size, use shapesafe.any_size(model, example)."
+        )
+        warnings.warn(message, UserWarning, stacklevel=_users_line()[1])
+
+
 def _warn(settings: Settings, what: str, shapes: Sequence[Any], result: Tensor) -> None:
     # A tracer may not know whether this input needs mending, and a graph cannot warn.
     if is_compiling() or not all(type(size) is int for shape in shapes for size in shape):
         return
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame, level = frame.f_back, level + 1
-    site = frame.f_code.co_filename, frame.f_lineno
+    settings.mended += 1
+    site, level = _users_line()
     if site not in settings.warned:
         settings.warned.add(site)
         given = " and ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))

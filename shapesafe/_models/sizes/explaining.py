@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._align.options import Axes
 from ..._runtime.errors import ShapeError
+from ..folders import LIBRARY_FOLDERS
 from ..wrapping import wrap
 from .api import prober_for
 from .calls import Follow
@@ -19,7 +20,6 @@ from .layer import AnySize
 from .probed import ProbedRule, follow_hint
 from .probes import Outcome, Prober, Sizes, run
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
 _USUAL_MULTIPLES = 8, 16, 32, 64, 128, 256, 14, 56, 224, 3, 12, 48, 96, 10, 160, 320
 _USUAL_SIZES = 16, 28, 32, 64, 96, 128, 224, 256, 384, 512
 _MOST_ADDED = 128
@@ -82,7 +82,7 @@ def explain(
 
 def _failure(sizes: Sizes, error: Exception) -> list[str]:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARY_FOLDERS)]
     frame = (own or [f for f in frames if f.name == "forward"] or frames)[-1]
     return [
         f"The call fails at sizes {sizes}, in {frame.filename}, line {frame.lineno}:",

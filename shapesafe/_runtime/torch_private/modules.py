@@ -19,6 +19,10 @@ unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 pre_load_hooks = attrgetter("_load_state_dict_pre_hooks")
 post_load_hooks = attrgetter("_load_state_dict_post_hooks")
 pre_forward_hooks = attrgetter("_forward_pre_hooks")
+forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
+other_hooks_of = attrgetter(
+    "_backward_hooks", "_backward_pre_hooks", "_state_dict_hooks", "_state_dict_pre_hooks"
+)
 # Of a pruning hook.
 pruned_name = attrgetter("_tensor_name")
 
@@ -29,6 +33,10 @@ _USUAL_LOADING = (
     private("nn.Module._load_from_state_dict"),
     private("nn.BatchNorm1d._load_from_state_dict"),
 )
+
+
+def global_forward_hooks() -> tuple[dict[int, Any], ...]:
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
 def overrides_loading(kind: type[nn.Module]) -> bool:

@@ -36,7 +36,7 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
         if backend:  # Loading a backend, with its self-check, counts as importing.
             with use_backend(backend):
                 backend_for(CONVERT, load.device)
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     with use_backend(backend) if backend else nullcontext():
         start = time.perf_counter()
         result = loader(load)
@@ -54,7 +54,7 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
         _as_bytes(tensor)[:: mmap.PAGESIZE].sum()
     seconds += time.perf_counter() - start
 
-    peak = _status_bytes("VmHWM") - before
+    peak = status_bytes("VmHWM") - before
     ran = {name for name, count in launches().items() if count}
     # Triton leaves copies to the reference, so a load with no cast never reaches it.
     if backend and not (ran == {backend} or (backend == "triton" and ran <= {backend, "torch"})):
@@ -82,7 +82,7 @@ def _digest(state: Iterable[tuple[str, Tensor]]) -> str:
     return hashlib.sha256(repr(sorted(lines)).encode()).hexdigest()
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     with open("/proc/self/status") as lines:
         return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 

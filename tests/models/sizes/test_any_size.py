@@ -1,0 +1,176 @@
+"""`any_size` equals a pad and a crop by hand, or raises."""
+
+import copy
+import dataclasses
+import pickle
+from collections import OrderedDict, namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from shapesafe import ShapeError, SizeRule, any_size, pad, patch, size_rule, unpatch
+from tests.align.oracle import rand
+from tests.models.sizes.nets import Calls, UNet, ValidUNet, pad_to, upscale
+from tests.support.tensors import assert_identical
+
+EXAMPLE, ODD = rand(2, 1, 16, 16), rand(2, 1, 13, 19)
+Pair = namedtuple("Pair", "map total")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: torch.Tensor
+
+
+class Holder:
+    def __init__(self, value):
+        self.value, self.me, self.setting = value, self, 3
+
+
+def quarter(x):
+    return F.avg_pool2d(x, 4)
+
+
+def test_an_upscaler_at_337_rows():
+    x = rand(1, 1, 337, 21)
+    assert_identical(any_size(Calls(upscale), EXAMPLE)(x), upscale(pad_to(x, 344, 24))[..., :674, :42].clone())
+
+
+def test_logits_at_a_quarter():
+    x = rand(1, 1, 101, 135)
+    result = any_size(Calls(quarter), EXAMPLE)(x)
+    assert result.shape[2:] == (26, 34) and torch.equal(result, quarter(pad_to(x, 104, 136)))
+
+
+@pytest.mark.parametrize("rule", [rand(1, 1, 92, 92), SizeRule(8, 4, minimum=92, offset=-88)])
+def test_valid_convolutions(rule):
+    model, x = ValidUNet(), rand(1, 1, 101, 135)
+    expected = model(pad_to(x, 108, 140))[..., :13, :47]
+    assert torch.equal(any_size(model, rule)(x), expected)
+    with pytest.raises(ShapeError, match="too small"):
+        model(rand(1, 1, 50, 135))
+
+
+def test_at_a_valid_size_the_call_is_untouched():
+    assert any_size(nn.Identity(), SizeRule(4))(EXAMPLE) is EXAMPLE
+
+
+def test_each_output_is_cropped_at_its_own_axes_whatever_holds_it():
+    def forward(x):
+        y = F.pixel_shuffle(F.pixel_unshuffle(x, 8), 8).repeat(1, 3, 1, 1)
+        last = y.contiguous(memory_format=torch.channels_last)
+        return OrderedDict(a=[quarter(y), None], b=Frozen(y.permute(0, 3, 2, 1)), c=Holder(last))
+
+    result, full = any_size(Calls(forward), EXAMPLE)(x=ODD), ODD.repeat(1, 3, 1, 1)
+    assert type(result) is OrderedDict and result["a"][0].shape == (2, 3, 4, 5)
+    assert torch.equal(result["b"].value, full.permute(0, 3, 2, 1))
+    assert torch.equal(result["c"].value, full)
+    assert result["c"].value.is_contiguous(memory_format=torch.channels_last)
+    assert result["a"][0].is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [torch.sum, lambda y: y.flatten(2), lambda y: y.mean(3), lambda y: y.sum().item(), lambda y: y.shape[2]],
+)
+def test_an_output_that_cannot_be_cropped_is_named_and_may_be_let_through(extra):
+    def forward(x):
+        return Pair(upscale(x), extra(upscale(x)))
+
+    rule = size_rule(Calls(forward), EXAMPLE)
+    with pytest.raises(ShapeError, match=r"(?s)output total,.*cannot be cropped.*uncropped=\('total',\)"):
+        any_size(Calls(forward), rule)(ODD)
+    for uncropped in "total", [1], True:
+        result = any_size(Calls(forward), rule, uncropped=uncropped)(ODD)
+        assert result.map.shape == (2, 1, 26, 38)
+        assert_close(result.total, forward(pad_to(ODD, 16, 24)).total)
+
+
+def test_a_rule_by_hand_is_checked_against_each_output():
+    with pytest.raises(ShapeError, match="does not have the rule's scale"):
+        any_size(Calls(quarter), SizeRule(4))(ODD)
+    assert any_size(Calls(quarter), SizeRule(4, scale=0.25))(ODD).shape == (2, 1, 4, 5)
+
+
+def test_an_argument_with_the_inputs_sizes_must_follow():
+    def forward(x, other):
+        return upscale(x.masked_fill(other[:, None], -1))
+
+    mask, example = ODD[:, 0] > 0, (EXAMPLE, EXAMPLE[:, 0] > 0)
+    with pytest.raises(ShapeError, match=r"(?s)argument other.*follow=\{'other'"):
+        any_size(Calls(forward), SizeRule(8, scale=2))(ODD, mask)
+    with pytest.raises(ShapeError, match="other must grow with the input, name it in follow"):
+        any_size(Calls(forward), size_rule(Calls(forward), *example))(ODD, mask)
+    model = any_size(Calls(forward), size_rule(Calls(forward), *example, follow={"other": True}))
+    expected = forward(pad_to(ODD, 16, 24), pad_to(mask, 16, 24, True))[..., :26, :38]
+    assert torch.equal(model(other=mask, x=ODD), expected)
+    with pytest.raises(ShapeError, match="axis 1 should be 13"):
+        model(ODD, mask[:, 1:])
+
+
+def test_a_fill_that_makes_nan():
+    def forward(x):
+        return quarter(x.log() - x.log().mT.mT)
+
+    x = ODD.abs() + 1
+    with pytest.raises(ShapeError, match=r'NaN.*fill=0.*"replicate"'):
+        any_size(Calls(forward), EXAMPLE)(x)
+    assert any_size(Calls(forward), EXAMPLE, fill="replicate")(x).isfinite().all()
+
+
+def test_a_fixed_size_points_to_pad_which_works():
+    model = Calls(lambda x: x + torch.ones(16, 16))
+    rule, x = size_rule(model, EXAMPLE), ODD[..., :9]
+    with pytest.raises(ShapeError, match=r"(?s)fixed size.*shapesafe\.pad.*sliding-window"):
+        any_size(model, rule)(x)
+    padded, padding = pad(x, rule)
+    assert torch.equal(padding.crop(model(padded)), x + 1)
+
+
+def test_a_rule_that_does_not_fit_the_input():
+    with pytest.raises(ShapeError, match="Add the batch axis"):
+        any_size(Calls(quarter), EXAMPLE)(ODD[0])
+    with pytest.raises(ShapeError, match=r"for 3 axes.*dims="):
+        any_size(Calls(quarter), SizeRule((2, 2, 2)))(ODD)
+    with pytest.raises(TypeError, match=r"pass SizeRule\(32\)"):
+        any_size(Calls(quarter), 32)
+
+
+def gradients(model, call):
+    x = ODD.clone().requires_grad_()
+    model.zero_grad()
+    call(x).square().sum().backward()
+    return [x.grad, *(p.grad for p in model.parameters())]
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda model, x: model(x),
+        lambda model, x: checkpoint(model, x, use_reentrant=True),
+        lambda model, x: checkpoint(model, x, use_reentrant=False),
+    ],
+)
+def test_it_trains_with_the_hand_written_gradients(through):
+    model = UNet()
+    expected = gradients(model, lambda x: model(pad_to(x, 16, 20))[..., :13, :19])
+    any_size(model, EXAMPLE)
+    assert_close(gradients(model, lambda x: through(model, x)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_it_combines_with_patch_is_copied_and_is_undone(order, recwarn):
+    model = UNet().eval()
+    expected, keys = model(pad_to(ODD, 16, 20))[..., :13, :19], list(model.state_dict())
+    for change in (patch, lambda model: any_size(model, SizeRule(4)))[::order]:
+        change(model)
+    probed = any_size(copy.deepcopy(model), size_rule(unpatch(copy.deepcopy(model)), EXAMPLE))
+    for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(probed)):
+        assert torch.equal(each(ODD), expected) and list(each.state_dict()) == keys
+    assert not recwarn and type(unpatch(model)) is UNet
+    with pytest.raises(RuntimeError, match="must match"):
+        model(ODD)
