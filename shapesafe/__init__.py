@@ -9,7 +9,7 @@ from ._masks import (
     document_mask,
     length_mask,
 )
-from ._models import any_size, explain, patch, size_rule, unpatch
+from ._models import any_size, explain, patch, size_rule, skip_padding, unpatch
 from ._runtime.backends import available_backends, use_backend
 from ._runtime.errors import FallbackWarning, ShapeError
 from ._weights import MaterializeError, Report, deferred_init, materialize
@@ -30,6 +30,7 @@ __all__ = [
     "explain",
     "pad",
     "size_rule",
+    "skip_padding",
     "add",
     "align",
     "attention_mask",

@@ -25,7 +25,7 @@ from .arguments import (
 )
 from .attention import AttentionMask
 from .bounds import as_keep, check_lengths, spans_of_keep
-from .placement import admit
+from .placement import admit, send
 from .plan import PAD_RIGHT, Spans, build_dense
 
 _CAUSAL = Pattern(right=0), Pattern(pad_left=True, right=0)
@@ -83,7 +83,7 @@ def attention_mask(
 ) -> AttentionMask:
     """Describe which keys each query sees. The result's methods give each consumer its own form.
 
-    The real keys are given as for `length_mask`, or by `keep`, a tokenizer's 0/1 mask.
+    The real keys are given as for `length_mask`, or by `keep`, a 0/1 mask that may have holes.
     `window=(left, right)` is the greatest distance seen on each side. `chunk` shows a query its own
     chunk and `left_chunks` before it. Every query of a causal mask sees the first `prefix_length`
     tokens. There are `q_size` queries, the first at position `q_start` among the keys.
@@ -103,17 +103,19 @@ def attention_mask(
             _check_prefix_is_possible(causal, pattern)
     if q_size is not None:
         q_size = as_int(q_size, "q_size")
+    holes = None
     if keep is not None:
         if lengths is not None or start is not None or side != "right":
             raise ValueError("keep says which tokens are real: drop lengths, start and side.")
         keep = as_keep(keep)
         size = keep.shape[1] if size is None else resolve_width(size, keep, 1, None)
-        lengths, start = spans_of_keep(keep)
+        lengths, start, holes = spans_of_keep(keep, _counting_option(pattern, prefix_length))
     if lengths is None and start is not None:
         raise ValueError("start says where the real tokens begin, so it needs their lengths.")
     spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
     placed = q_size is None or q_start is not None or known(q_size == spans.keys)
-    mask = AttentionMask(spans, pattern, None if like is None else like.dtype, q_size, placed)
+    holes = None if holes is None else send(holes, spans.device)
+    mask = AttentionMask(spans, pattern, None if like is None else like.dtype, q_size, placed, holes)
     if not placed and not mask._is_uniform():
         mask._require_positions()
     return mask
@@ -200,6 +202,15 @@ def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
         if isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0:
             return as_integers(value, name).shape[0]
     return 1
+
+
+def _counting_option(pattern: Pattern, prefix_length: Any) -> str | None:
+    """The option, if any, that counts tokens."""
+    if prefix_length is not None:
+        return "prefix_length"
+    if pattern.chunk is not None:
+        return "chunk"
+    return "window" if pattern.left is not None or pattern.right not in (None, 0) else None
 
 
 def _check_prefix_is_possible(causal: bool, pattern: Pattern) -> None:

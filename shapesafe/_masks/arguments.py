@@ -30,7 +30,8 @@ _LONGEST_RANGE = 1 << 22
 
 _WRONG_RANK = {
     "lengths": "one for each sequence. If this is a tokenizer's 0/1 mask, pass it as "
-    "attention_mask(keep=mask), or pass mask.sum(1) as the lengths. Write one length as [n]",
+    "attention_mask(keep=mask) or Packing(keep=mask), which keep the side of its padding. In "
+    "place of length_mask, use mask.bool(). Write one length as [n]",
     "doc_lengths": "(rows, documents), padded with zeros. Write one row as [[3, 2]]",
 }
 
@@ -108,7 +109,7 @@ def as_integers(values: Any, name: str, rank: int = 1) -> Tensor:
         )
     if values.dtype not in INTEGER_DTYPES:
         cure = (
-            "If this is a mask, pass its sum over the tokens."
+            "If this is one row's mask, pass it as attention_mask(keep=mask[None])."
             if values.dtype == torch.bool
             else f"Pass {name}.long() if they are whole, or (fractions * width).round().long(). "
             "After a convolution, use conv_lengths."

@@ -11,8 +11,9 @@ from .._runtime.symbolic import known
 from .._runtime.torch_private.tracing import is_tracing, version_of
 from .arguments import as_int
 from .blocks import block_mask
+from .holes import hide
 from .picture import draw
-from .placement import admit
+from .placement import admit, send
 from .plan import PAD_RIGHT, Spans, build_dense
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class AttentionMask:
     """
 
     _versions: tuple[tuple[Tensor, int], ...] = ()  # Of the columns that are held uncopied.
+    _holes: Tensor | None = None  # `(batch, keys)`: the pads inside the rows' spans.
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class AttentionMask:
         dtype: torch.dtype | None,
         q_size: int | None = None,
         placed: bool = True,
+        holes: Tensor | None = None,
     ) -> None:
         rows, self._batch, self._keys, self._device, self._for_kernel = spans
         self._rows = Rows(*map(self._held, rows))
@@ -54,6 +57,7 @@ class AttentionMask:
         self._q_size = q_size
         self._queries = self._keys if q_size is None else q_size
         self._placed = placed  # Whether the queries' positions among the keys are known.
+        self._holes = holes
 
     def sdpa(self) -> Tensor:
         """For `scaled_dot_product_attention`: bool, True attends.
@@ -84,7 +88,7 @@ class AttentionMask:
         """
         heads = as_int(num_heads, "num_heads", least=1)
         shape = self._batch * heads, self._queries, self._keys
-        return build_dense(self._spans(), self._pattern, _IGNORES, shape, heads, self._queries)
+        return self._dense(_IGNORES, shape, heads, self._queries)
 
     def key_padding(self) -> Tensor:
         """For torch's `key_padding_mask` arguments: bool, True ignores, `(batch, keys)`."""
@@ -93,14 +97,14 @@ class AttentionMask:
                 "key_padding() gives every query the same keys, so it would drop this mask's "
                 f"pattern ({self._options()}). Pass .mha(num_heads) as the attention mask instead."
             )
-        return build_dense(self._spans(), self._pattern, _IGNORES, (self._batch, self._keys))
+        return self._dense(_IGNORES, (self._batch, self._keys))
 
     def flex(self) -> "BlockMask":
         """For `flex_attention`'s `block_mask`. The dense mask is never made."""
         rows = self._checked_rows()
         shape = self._batch, self._queries
         lo, hi = reference.intervals(rows, self._pattern, shape[1], self._keys, self._device)
-        return block_mask(lo.expand(shape), hi.expand(shape), self._keys)
+        return block_mask(lo.expand(shape), hi.expand(shape), self._keys, self._holes)
 
     def varlen(self) -> tuple[Tensor, int]:
         """For variable-length kernels: `(cu_seqlens, max_len)`.
@@ -123,6 +127,8 @@ class AttentionMask:
         lengths = reference.as_int64(self._checked_rows().lengths, self._device).expand(
             self._batch, -1
         )
+        if self._holes is not None:
+            lengths = lengths - self._holes.sum(1, keepdim=True)
         offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
         if not known(self._batch * self._keys < 2**31):
             reference.assert_all(offsets[-1] < 2**31, "too many tokens for int32 offsets")
@@ -131,7 +137,7 @@ class AttentionMask:
     def position_ids(self, offset: int = 0) -> Tensor:
         """int64 `(batch, queries)`, from `offset` at each sequence's or document's first token.
 
-        Padding gets `offset`.
+        Only real tokens count, and padding gets `offset`.
         """
         offset = as_int(offset, "offset", least=None)
         if known(offset > UNLIMITED) and known(offset + self._keys > 2**63):
@@ -140,7 +146,15 @@ class AttentionMask:
         rows = self._checked_rows()
         position = reference.positions(rows, self._queries, self._device)
         first, end = reference.real_spans(rows, self._pattern, position, self._keys)
-        ids = (position - first).masked_fill((position < first) | (position >= end), 0) + offset
+        ids, is_padding = position - first, (position < first) | (position >= end)
+        if self._holes is not None:
+            # One more column serves the queries past the last key.
+            holes = torch.cat([self._holes, self._holes.new_zeros(self._batch, 1)], 1).long()
+            last = reference.as_int64(self._keys, self._device)
+            column = torch.minimum(position, last).expand(self._batch, self._queries)
+            ids = ids - holes.cumsum(1).gather(1, column)
+            is_padding = is_padding | (holes.gather(1, column) > 0)
+        ids = ids.masked_fill(is_padding, 0) + offset
         return ids.expand(self._batch, self._queries).contiguous()
 
     def to(self, device: torch.device | str | int) -> "AttentionMask":
@@ -149,7 +163,8 @@ class AttentionMask:
             raise TypeError("to() takes a device, as x.device. Pass a dtype to .additive().")
         there = torch.empty(0, device=device)
         spans = admit(self._rows_as_made(), self._batch, self._keys, there)
-        return AttentionMask(spans, self._pattern, self._dtype, self._q_size, self._placed)
+        holes = None if self._holes is None else send(self._holes, spans.device)
+        return AttentionMask(spans, self._pattern, self._dtype, self._q_size, self._placed, holes)
 
     def __repr__(self) -> str:
         sizes = f"batch={self._batch}, queries={self._queries}, keys={self._keys}"
@@ -157,7 +172,7 @@ class AttentionMask:
         if not self._for_kernel or is_tracing() or 0 in (self._batch, self._queries, self._keys):
             return title
         rows = self._rows_as_made()
-        return f"{title}\n{draw(rows, self._pattern, self._batch, self._queries, self._keys)}"
+        return f"{title}\n{draw(rows, self._pattern, self._batch, self._queries, self._keys, self._holes)}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has tensors of its own, whose versions start again."""
@@ -172,9 +187,17 @@ class AttentionMask:
     def _four_axes(self, values: Values) -> Tensor:
         queries = 1 if self._pattern is PAD_RIGHT or self._is_uniform() else self._queries
         shape = self._batch, 1, queries, self._keys
-        return build_dense(
-            self._spans(), self._pattern, values, shape, 1, queries, self._pads_rows()
-        )
+        return self._dense(values, shape, 1, queries, self._pads_rows())
+
+    def _dense(
+        self, values: Values, shape: tuple[int, ...], heads: int = 1, queries: int = 1, padded: bool = False
+    ) -> Tensor:
+        spans = self._spans()
+        mask = build_dense(spans, self._pattern, values, shape, heads, queries, padded)
+        if self._holes is None:
+            return mask
+        planes = mask.view(self._batch, heads, queries, self._keys)
+        return hide(planes, self._holes, values, in_place=spans.for_kernel).view(shape)
 
     def _pads_rows(self) -> bool:
         """GPU attention copies a mask whose rows are not aligned."""

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 _BLOCK = 128
 
 
-def block_mask(lo: Tensor, hi: Tensor, keys: int) -> "BlockMask":
-    """`lo` and `hi` are `(batch, queries)`."""
+def block_mask(lo: Tensor, hi: Tensor, keys: int, holes: Tensor | None) -> "BlockMask":
+    """`lo` and `hi` are `(batch, queries)`, and `holes` is `(batch, keys)`."""
     # This import brings in torch's compiler, which takes seconds.
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -32,15 +32,22 @@ def block_mask(lo: Tensor, hi: Tensor, keys: int) -> "BlockMask":
     # Neighbouring queries' intervals touch, so a block of queries sees one interval too.
     seen = (block_lo.amin(-1, True) < end_key) & (block_hi.amax(-1, True) > first_key)
     full = (block_lo.amax(-1, True) <= first_key) & (block_hi.amin(-1, True) >= end_key)
+    if holes is not None:
+        holes = pad(holes, (0, key_blocks * _BLOCK - keys))
+        in_blocks = holes.view(batch, 1, 1, key_blocks, _BLOCK)
+        seen, full = seen & ~in_blocks.all(-1), full & ~in_blocks.any(-1)
     partial = seen & ~full
 
     def per_sequence(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= lo[b, query]) & (key < hi[b, query])
+        inside = (key >= lo[b, query]) & (key < hi[b, query])
+        return inside if holes is None else inside & ~holes[b, key]
 
     only_lo, only_hi = lo.flatten(), hi.flatten()  # Torch 2.6 cannot vmap `lo[0, query]`.
+    only_holes = None if holes is None else holes.flatten()
 
     def for_any_batch(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= only_lo[query]) & (key < only_hi[query])
+        inside = (key >= only_lo[query]) & (key < only_hi[query])
+        return inside if only_holes is None else inside & ~only_holes[key]
 
     return BlockMask(
         (queries, keys),

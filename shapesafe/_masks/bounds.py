@@ -1,6 +1,6 @@
 """Checks the values that are on the host. Those on a GPU are left to a device-side assert."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -103,24 +103,46 @@ def as_keep(keep: Any) -> Tensor:
     return keep
 
 
-def spans_of_keep(keep: Tensor) -> tuple[Tensor, Tensor]:
-    """The lengths and the starts of a 0/1 mask that has one run of ones in each row."""
+class Kept(NamedTuple):
+    """A 0/1 mask, as the span from each row's first real token to its last."""
+
+    lengths: Tensor
+    start: Tensor
+    holes: Tensor | None  # The pads inside those spans. None if there are known to be none.
+
+
+def real_of(keep: Tensor) -> Tensor:
+    """A 0/1 mask as bool."""
+    if keep.dtype == torch.bool:
+        return keep
     real = keep != 0
-    lengths, start = real.sum(1), (real.long().cumsum(1) == 0).sum(1)
-    offset = torch.arange(keep.shape[1], device=keep.device) - start[:, None]
-    rebuilt = (offset >= 0) & (offset < lengths[:, None])
-    agrees = rebuilt.to(keep.dtype) == keep
     if not is_readable(keep):
-        assert_all(agrees, "keep must be 0 and 1, with no holes")
-    elif not agrees.all():
-        strays = keep[real & (keep != 1)] if keep.dtype != torch.bool else keep[:0]
-        if strays.numel():
-            raise ValueError(
-                f"keep must hold only 0 and 1, where 1 is a real token, but it holds "
-                f"{strays[0].item()}. For token ids pass ids != pad_id; for a bias, bias == 0."
-            )
+        assert_all(real.to(keep.dtype) == keep, "keep must hold only 0 and 1")
+    elif not torch.equal(real.to(keep.dtype), keep):
+        stray = next(x for x in keep.flatten().tolist() if x not in (0, 1))
         raise ValueError(
-            f"keep has a hole in row {int((~agrees).any(1).nonzero()[0])}: padding between real "
-            "tokens. Move each row's real tokens together. If 1 marks padding, pass keep == 0."
+            f"keep must hold only 0 and 1, where 1 is a real token, but it holds {stray}. "
+            "For token ids pass ids != pad_id; for a bias, bias == 0."
         )
-    return lengths, start
+    return real
+
+
+def spans_of_keep(keep: Tensor, refused_by: str | None) -> Kept:
+    """`refused_by` names the option, if any, that has no one meaning with holes."""
+    real = real_of(keep)
+    counts = real.long().cumsum(1)
+    started = counts > 0
+    inside = started & (real | (counts < counts[:, -1:]))
+    lengths, start, holes = inside.sum(1), (~started).sum(1), inside & ~real
+    if is_readable(keep) and not holes.any():
+        return Kept(lengths, start, None)
+    if refused_by is None:
+        return Kept(lengths, start, holes)
+    if is_readable(keep):
+        raise ValueError(
+            f"keep has a hole in row {int(holes.any(1).nonzero()[0])}: padding between real tokens. "
+            f"{refused_by} could count those pads or not, so it takes no holes. Move each row's "
+            "real tokens together. If 1 marks padding, pass keep == 0."
+        )
+    assert_all(~holes, f"with {refused_by}, keep must have no holes")
+    return Kept(lengths, start, None)

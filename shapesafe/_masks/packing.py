@@ -1,7 +1,7 @@
 """Packs many short sequences into few full rows, and takes them out again."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy
 import torch
@@ -13,18 +13,29 @@ from .._runtime.symbolic import known
 from .._runtime.tensors import require_storage
 from .._runtime.torch_private.tracing import is_tracing
 from .api import document_mask, length_mask
-from .arguments import Integers, as_int, as_integers, as_tensor, padding_pattern
+from .arguments import Integers, Window, as_int, as_integers, as_tensor, padding_pattern, window_reach
 from .attention import AttentionMask
 from .binning import bin_sequences
-from .bounds import refuse_value
+from .bounds import as_keep, real_of, refuse_value
 from .placement import send
+
+_IGNORED = -100  # By torch's losses.
 
 
 class Packing:
     """Bins sequences of these lengths into rows of width `size`, with little padding left.
 
-    `mask` keeps the sequences of a row apart. `side` is where the padding is in the padded
-    tensors that `pack` takes and `unpack` gives. Binning reads the lengths on the host.
+    `mask` keeps the sequences of a row apart. Binning reads the lengths on the host.
+
+    Args:
+        lengths: One for each sequence.
+        size: The width of a packed row. With `keep`, it defaults to the width of that.
+        side: Where the padding is in the padded tensors that `pack` takes and `unpack` gives.
+        keep: A tokenizer's 0/1 mask, in place of `lengths` and `side`. It may have holes.
+        causal, window: The pattern of `mask` within each sequence, as in `document_mask`.
+
+    Raises:
+        ShapeError: A sequence is longer than `size`.
 
     >>> packing = Packing([1, 3, 2], 3)
     >>> packed = packing.pack(torch.tensor([[1, 0, 0], [2, 3, 4], [5, 6, 0]]))
@@ -38,8 +49,27 @@ class Packing:
     """
 
     mask: AttentionMask
+    _real: Tensor | None = None  # From `keep`, on the host.
+    _causal = False
 
-    def __init__(self, lengths: Integers, size: int, *, side: str = "right") -> None:
+    def __init__(
+        self,
+        lengths: Integers | None = None,
+        size: int | None = None,
+        *,
+        side: str = "right",
+        keep: Integers | None = None,
+        causal: bool = False,
+        window: Window | None = None,
+    ) -> None:
+        self._causal, self._window = window_reach(causal, window)[1] == 0, window
+        if keep is not None:
+            if lengths is not None or side != "right":
+                raise ValueError("keep says which tokens are real: drop lengths and side.")
+            real = real_of(as_keep(keep))
+            lengths, size = real.sum(1), real.shape[1] if size is None else size
+        if lengths is None or size is None:
+            raise TypeError("Pass the lengths and the width of a row, or a 0/1 mask as keep=.")
         if not torch.compiler.is_dynamo_compiling():
             self._bin(lengths, size, side)
         elif _are_constant(lengths, size):
@@ -51,6 +81,13 @@ class Packing:
             self._set_up(list(lengths), size, side, values, first_slots, doc_lengths)
         else:
             torch.compiler.disable(self._bin)(lengths, size, side)
+        if keep is not None:
+            self._real, self._width = real.to("cpu", copy=True), real.shape[1]
+
+    @property
+    def doc_lengths(self) -> Tensor:
+        """`(rows, documents)`, padded with zeros, as `document_mask` takes them."""
+        return cast(Tensor, self.mask._rows_as_made().lengths).clone()
 
     def _bin(self, lengths: Integers, size: int, side: str) -> None:
         size = as_int(size, "size")
@@ -83,7 +120,7 @@ class Packing:
         self._lengths = lengths
         self._first_slots = first_slots
         self._width: int | None = None
-        self.mask = document_mask(doc_lengths, size)
+        self.mask = document_mask(doc_lengths, size, causal=self._causal, window=self._window)
 
     def pack(self, padded_or_list: Tensor | Sequence[Any], fill: float = 0) -> Tensor:
         """`(rows, size, ...)`, from a padded `(batch, width, ...)` or a list of unpadded sequences.
@@ -112,6 +149,21 @@ class Packing:
         packed = tokens.new_full((slot_count + 1, *features), fill).index_put_((slots,), tokens)
         self._width = width
         return packed[:slot_count].view(self._rows, self._size, *features).to(dtype)
+
+    def pack_labels(self, labels: Tensor | Sequence[Any]) -> Tensor:
+        """As `pack`, with -100 in the slots that hold no token.
+
+        A causal packing also gives -100 to each sequence's first label. The model shifts its
+        labels, and would predict that one from the sequence before.
+
+        >>> Packing([2, 3], 6, causal=True).pack_labels([[1, 2], [3, 4, 5]])
+        tensor([[-100,    4,    5, -100,    2, -100]])
+        """
+        packed = self.pack(labels, fill=_IGNORED)
+        if not self._causal:
+            return packed
+        is_first = send(self.mask.position_ids(), packed.device) == 0
+        return packed.masked_fill(is_first.view(*is_first.shape, *[1] * (packed.ndim - 2)), _IGNORED)
 
     def unpack(self, packed: Tensor, size: int | None = None, fill: float = 0) -> Tensor:
         """`(batch, size, ...)` in the original order, with `fill` as the padding.
@@ -147,6 +199,14 @@ class Packing:
 
     def _slots_of_padded(self, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The slot of each position of a padded batch, and which positions are padding."""
+        if self._real is not None:
+            if known(width != self._real.shape[1]):
+                raise ShapeError(
+                    f"The padded width is {width}, but keep has {self._real.shape[1]} columns. "
+                    "Make the packing from this batch's own mask."
+                )
+            real, first = send(self._real, device), send(self._first_slots, device)
+            return first[:, None] + real.cumsum(1) - 1, ~real
         if known(width < self._longest):
             raise ShapeError(
                 f"The padded width is {width}, but the longest sequence has {self._longest} "

@@ -65,7 +65,7 @@ def original_class(kind: type) -> type:
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch` and `any_size`, in place. A model that was never changed is left as it is.
+    """Undo `patch`, `any_size` and `skip_padding`, in place. A model that was never changed is left as it is.
 
     Args:
         model: A `torch.nn.Module`. Its submodules are restored too.
@@ -84,9 +84,10 @@ def unwrap(module: nn.Module) -> None:
     _set(module, original_class(type(module)), {})
 
 
-def drop_layers(module: nn.Module, order: int) -> None:
+def drop_layers(module: nn.Module, keeping: int) -> None:
+    """All but those of one order."""
     layers = layers_of(module).items()
-    _set(module, type(module), {k: tuple(x for x in v if x.order != order) for k, v in layers})
+    _set(module, type(module), {k: tuple(x for x in v if x.order == keeping) for k, v in layers})
 
 
 def check_module(function: str, model: Any) -> None:

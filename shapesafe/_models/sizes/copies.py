@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._runtime.torch_private.modules import forward_hooks_of, global_forward_hooks, other_hooks_of
+from ..joins.mender import Settings
 from ..wrapping import drop_layers
 
 OWN_ORDER = 1  # Of the layer that `any_size` adds.
@@ -56,7 +57,7 @@ def copy_of(value: Any, on_meta: bool, memo: dict[int, Any] | None = None) -> An
 
 
 def copy_of_model(model: nn.Module, on_meta: bool) -> nn.Module:
-    """It has none of the user's hooks, and does not pad."""
+    """It has none of the user's hooks, and neither pads nor skips padding."""
     modules, copying = list(model.modules()), _Copying(on_meta)
     memo: dict[int, Any] = {
         id(p): nn.Parameter(copying.tensor(p), p.requires_grad)
@@ -73,7 +74,7 @@ def copy_of_model(model: nn.Module, on_meta: bool) -> nn.Module:
                     memo[id(hook)] = _ignore
     copied = copy_of(model, on_meta, memo)
     for module in copied.modules():
-        drop_layers(module, OWN_ORDER)
+        drop_layers(module, keeping=Settings.order)
     return copied
 
 

@@ -39,6 +39,35 @@ def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it runs any hook, its own or a global one."""
+    shared = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
+
+
+def compiled_original(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` was given, if it made this one."""
+    original = module._modules.get("_orig_mod")
+    return module if original is None else original
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
 def overrides_loading(kind: type[nn.Module]) -> bool:
     return kind._load_from_state_dict not in _USUAL_LOADING
 

@@ -8,6 +8,9 @@ from torch import Tensor
 from .lookup import private
 
 make_subclass = private("Tensor._make_subclass")
+make_wrapper = private("Tensor._make_wrapper_subclass")
+# An extension that asks a wrapper for its memory then raises, where it would have crashed.
+forbid_data_pointer = private("_C._set_throw_on_mutable_data_ptr", lambda tensor: None)
 can_share_data = private("_has_compatible_shallow_copy_type")
 swap_impl = private("_C._swap_tensor_impl")
 set_conjugate_bit = private("_C._set_conj")

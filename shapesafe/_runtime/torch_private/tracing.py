@@ -9,6 +9,7 @@ from .lookup import private
 from .shortcuts import jit_is_tracing
 
 dispatch_mode_count = private("_C._len_torch_dispatch_stack")
+_dispatch_mode_at = private("_C._get_dispatch_stack_at")
 functorch_is_active = private("_C._are_functorch_transforms_active")
 function_mode_is_active = private("_C._is_torch_function_mode_enabled")
 innermost_function_mode = private("overrides._get_current_function_mode")
@@ -30,6 +31,20 @@ def is_tracing() -> bool:
         or functorch_is_active()
         or forward_ad._current_level >= 0
         or (function_mode_is_active() and _has_dispatch_key(torch.DispatchKey.PreDispatch))
+    )
+
+
+def is_recording() -> bool:
+    """As `is_tracing`, but a mode that only counts or watches operators is no tracer."""
+    if not is_tracing():
+        return False
+    modes = map(_dispatch_mode_at, range(0 if is_compiling() else dispatch_mode_count()))
+    return (
+        is_compiling()
+        or jit_is_tracing()
+        or is_transforming()
+        or _has_dispatch_key(torch.DispatchKey.PreDispatch)
+        or any(getattr(mode, "_mode_key", None) is not None for mode in modes)
     )
 
 

@@ -1,0 +1,124 @@
+"""The rule for `scaled_dot_product_attention`: on a CPU, one call for each sequence.
+
+A key is left out only if the model's own mask hides it. Attention that reads its padding gets the
+stand-in there, as any other operator does, so the guards can see it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._runtime.torch_private.tracing import version_of
+from .layout import Layout
+from .rules import rule
+from .tokens import Tokens, map_nested
+
+_NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+# A key whose bias is this far below the query's best has a weight of exactly 0. Masks use -1e4.
+_HIDDEN = 5000
+
+
+class _Plan(NamedTuple):
+    spans: list[slice] | None  # Of each sequence's padded keys. None if its kept keys will do.
+    masks: list[Tensor | None]
+
+
+@rule("scaled_dot_product_attention", is_cheap=False)
+def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    options = dict(zip(_NAMES, args, strict=False)) | kwargs
+    query, key, value = (options.pop(name) for name in _NAMES[:3])
+    if type(query) is not Tokens or not _is_sequences(query):
+        return None
+    layout, rank = query.batch.layout, len(query.shape)
+    mask = map_nested(Tokens.padded, Tokens, options.pop("attn_mask", None))
+    if len(key.shape) != rank or len(value.shape) != rank:
+        return None
+    if (
+        query.is_whole
+        or not layout.by_sequence
+        or not query.shape[0] == key.shape[0] == value.shape[0]
+        or (mask is not None and options.get("is_causal"))
+    ):
+        padded = func(*map_nested(Tokens.padded, Tokens, (query, key, value)), mask, **options)
+        return Tokens(query.batch, padded, query.places, is_whole=True)
+
+    keys = _shared_layout(query, key, value)
+    plan = _cached_plan(query, keys, key.shape[-2], mask, options.pop("is_causal", False))
+    if keys is not None and plan.spans is None:
+        key, value = (x.packed().split(keys.counts, -2) for x in (key, value))
+    else:
+        key, value = (
+            [row[..., span, :] for row, span in zip(x.chunk(layout.batch), plan.spans or (), strict=True)]
+            for x in map_nested(Tokens.padded, Tokens, (key, value))
+        )
+    sequences = zip(query.packed().split(layout.counts, -2), key, value, plan.masks, strict=True)
+    # Token by token in memory, as torch's own result is.
+    outputs = [func(*sequence, **options).transpose(-2, -3) for sequence in sequences]
+    return query.like(torch.cat(outputs, -3).transpose(-2, -3))
+
+
+def _is_sequences(x: Tokens) -> bool:
+    """Whether it is `(batch, ..., time, features)`. Heads may share the batch's axis."""
+    time, *batch = x.places
+    return (
+        len(x.shape) > 2
+        and (time.axis, time.size) == (-2, x.shape[-2])
+        and all((b.axis, b.size * b.inner) == (-len(x.shape), x.shape[0]) for b in batch)
+    )
+
+
+def _shared_layout(query: Tokens, key: Any, value: Any) -> Layout | None:
+    if type(key) is type(value) is Tokens and key.batch is value.batch:
+        if key.places[1:] == value.places[1:] == query.places[1:]:
+            return key.batch.layout if _is_sequences(key) and _is_sequences(value) else None
+    return None
+
+
+def _cached_plan(
+    query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, causal: bool
+) -> _Plan:
+    """A model gives each of its layers the same mask, or one of a few."""
+    if mask is not None and mask.requires_grad:
+        return _plan(query, keys, width, mask, causal)
+    version = None if mask is None or mask.is_inference() else version_of(mask)
+    plans, name = query.batch.layout.attention_plans, (id(mask), version, id(keys), width, causal, query.places)
+    if (found := plans.get(name)) is None:
+        if len(plans) > 3:
+            plans.clear()
+        found = plans[name] = _plan(query, keys, width, mask, causal), mask  # It keeps its id.
+    return found[0]
+
+
+def _plan(query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, causal: bool) -> _Plan:
+    layout = query.batch.layout
+    if mask is None and not causal:
+        return _Plan([slice(None)] * layout.batch, [None] * layout.batch)
+    if mask is None:
+        rows = torch.arange(width, device="cpu") <= layout.columns[:, None]
+    else:
+        rows = layout.pack(mask.expand(*mask.shape[:-1], width), query.places)
+    rows = rows.expand(*rows.shape[:-2], layout.count, width)
+    # A query whose biases are all `finfo.min` sees every key.
+    visible = rows if rows.dtype == torch.bool else rows >= rows.amax(-1, keepdim=True) - _HIDDEN
+    visible = visible.reshape(-1, layout.count, width).view(torch.uint8).amax(0)
+    visible[layout.stand_in] = 0
+    seen = torch.stack([each.amax(0) for each in visible.split(layout.counts)])
+
+    columns: list[Any]
+    if keys is not None and not (seen.bool() & keys.skipped).any():
+        spans, columns = None, [_as_slice(each) for each in keys.columns.split(keys.counts)]
+    else:
+        starts, ends = seen.argmax(1).tolist(), (width - seen.flip(1).argmax(1)).tolist()
+        spans = columns = list(map(slice, starts, ends))
+    masks = [each[..., kept] for each, kept in zip(rows.split(layout.counts, -2), columns, strict=True)]
+    return _Plan(spans, [None if _hides_nothing(each) else each for each in masks])
+
+
+def _as_slice(columns: Tensor) -> Tensor | slice:
+    """Kept columns start at 0."""
+    return slice(len(columns)) if int(columns[-1]) == len(columns) - 1 else columns
+
+
+def _hides_nothing(mask: Tensor) -> bool:
+    return not mask.requires_grad and bool(mask.all() if mask.dtype == torch.bool else not mask.any())

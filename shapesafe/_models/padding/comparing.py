@@ -1,0 +1,87 @@
+"""Whether two passes gave the same result on real tokens."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..trees import tensors_of, values_of
+from .layout import Layout
+from .places import Place, Places, factors_of, plain_places
+
+_CHUNK = 1 << 22
+# Larger values are masks, and would hide every error if they set the scale.
+_LARGEST_SCALE = 5000
+
+
+class Output(NamedTuple):
+    value: Tensor
+    where: tuple[Layout, Places] | None = None  # If it is known to be tokens.
+
+
+def outputs_of(result: Any, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, Output]:
+    """By path. A cache is left out: its keys and values agree if the tokens do."""
+    parts = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else ()
+    cached = set(map(id, tensors_of([x for x in parts if "Cache" in type(x).__name__]).values()))
+    return {
+        path: Output(torch.as_tensor(x).detach(), known.get(id(x)))
+        for path, x in values_of(result).items()
+        if id(x) not in cached and getattr(getattr(x, "dtype", None), "kind", "f") in "biuf"
+    }
+
+
+def has_values(outputs: Mapping[str, Output]) -> bool:
+    return any(bool(x.isfinite().any()) for x, _ in outputs.values())
+
+
+def first_difference(
+    expected: Mapping[str, Output], found: Mapping[str, Output], layouts: Sequence[Layout], tolerance: float
+) -> str | None:
+    """The path of an output that differs by more than `tolerance` of its largest value."""
+    for path in [*expected, *found]:
+        if path not in expected or path not in found:
+            return path
+        a, b = expected[path].value, found[path].value
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return path
+        wrong = _wrong(a, b, tolerance)
+        known = found[path].where
+        # An output that lost its axes on the way may differ on the padding of any axes that fit.
+        readings = [known] if known else _readings(a.shape, layouts)
+        if wrong.any() and all(_is_on_real_tokens(wrong, *reading) for reading in readings):
+            return path
+    return None
+
+
+def _wrong(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
+    a, b = (x.to_dense() if x.is_sparse else x for x in (a, b))
+    if not (a.is_floating_point() or a.is_complex()) or not a.numel():
+        return a != b
+    pieces = [x.reshape(-1).split(_CHUNK) for x in (a, b)]
+    sizes = (piece.abs().nan_to_num_(0) for piece in pieces[0])
+    scale = max(float(x.masked_fill_(x > _LARGEST_SCALE, 0).max()) for x in sizes)
+    scale = max(scale, a.ndim == 0)  # A loss near zero keeps the rounding of its logits.
+    close = [
+        torch.isclose(x, y, tolerance, tolerance * scale, equal_nan=True)
+        for x, y in zip(*pieces, strict=True)
+    ]
+    return ~torch.cat(close).view(a.shape)
+
+
+def _readings(shape: Sequence[int], layouts: Sequence[Layout]) -> Iterator[tuple[Layout, Places]]:
+    for layout in layouts:
+        batch, width = layout.batch, layout.width
+        for axes in itertools.permutations(range(len(shape)), 2):
+            if (shape[axes[0]], shape[axes[1]]) == (batch, width):
+                yield layout, plain_places(shape, *axes)
+        for axis, size in enumerate(shape, -len(shape)):
+            if size == batch * width:
+                yield layout, (Place(axis, width), Place(axis, batch, width))[: 1 + (batch > 1)]
+
+
+def _is_on_real_tokens(wrong: Tensor, layout: Layout, places: Places) -> bool:
+    sizes, batch_at, time_at = factors_of(wrong.shape, places)
+    grid = wrong.reshape(sizes).movedim((batch_at, time_at), (0, 1)).flatten(2).any(2)
+    return bool((grid.cpu() & layout.real).any())

@@ -1,0 +1,159 @@
+"""The tensor that a model sees in place of its padded tokens. It has their shape, and no storage."""
+
+import types
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._runtime.torch_private.autograd import is_in_custom_forward
+from ..._runtime.torch_private.dispatch import no_subclass_function, schema_of
+from ..._runtime.torch_private.tensor_objects import forbid_data_pointer, make_wrapper
+from ..._runtime.torch_private.tracing import version_of
+from .layout import RunPadded
+from .operating import operate
+from .places import packed_shape
+from .rules import RULES, operators
+from .tokens import Tokens, map_nested
+
+_ABOUT_ITSELF = frozenset(
+    operators("""__hash__ __len__ dim element_size get_device is_complex is_contiguous
+    is_floating_point is_inference ndimension nelement numel requires_grad size storage_offset
+    stride""")
+) | {Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_READING_PROPERTIES = frozenset(operators("H mH real imag"))
+# A pointer would be to a copy, and a hook would watch a tensor that the gradient passes by.
+_REFUSED = frozenset(operators("data_ptr register_hook retain_grad storage untyped_storage")) | {
+    Tensor.data.__set__  # type: ignore[attr-defined]
+}
+
+# Torch's attention is written in Python. This runs its body, whose steps all have rules.
+_ATTENTION = F.multi_head_attention_forward
+_attention_steps = types.FunctionType(
+    _ATTENTION.__code__,
+    {**_ATTENTION.__globals__, "has_torch_function": lambda tensors: False},
+    argdefs=_ATTENTION.__defaults__,
+)
+
+
+class Packed(Tensor):
+    """Operators work on `tokens`, whose data carries the autograd graph.
+
+    A custom `autograd.Function` takes this object itself, as reentrant checkpointing does. So it
+    has an edge of its own to that graph, along which gradients are ordinary padded tensors.
+    """
+
+    tokens: Tokens
+    edge_version: int | None = None  # Of the data, when the edge was made.
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in RULES:
+            is_property = getattr(func, "__name__", "") == "__get__"
+            if func in _ABOUT_ITSELF or (is_property and func not in _READING_PROPERTIES):
+                with no_subclass_function():
+                    return func(*args, **kwargs)
+            if func is _ATTENTION:
+                return _attention_steps(*args, **kwargs)
+            if func in _REFUSED:
+                raise RunPadded(f"uses {func.__name__} on its tokens")
+        given: dict[Tokens, Packed] = {}
+
+        def opened(x: Packed) -> Tokens:
+            given[tokens := tokens_of(x)] = x
+            return tokens
+
+        args, kwargs = map_nested(opened, Packed, args), map_nested(opened, Packed, kwargs)
+        if not given:  # It is hidden in a slice or the like, so the dispatcher will unpack it.
+            with no_subclass_function():
+                return func(*args, **kwargs)
+        result = operate(func, args, kwargs, list(given))
+        return map_nested(lambda x: given[x] if x in given else as_tensor(x), Tokens, result)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Only C++ and TorchScript get here. Autograd is above, and uses the edge."""
+
+        def detached(x: Packed) -> Tokens:
+            return x.tokens.with_data(x.tokens.data.detach())
+
+        if func is torch.ops.aten.detach.default:
+            return _shell(detached(args[0]))
+        if schema_of(func).is_mutable and type(args[0]) is Packed:
+            raise RunPadded(f"changes its tokens in place outside Python, with {func.__name__}")
+        args, kwargs = map_nested(lambda x: detached(x).unpacked(), Packed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def as_tensor(tokens: Tokens) -> Packed:
+    if not tokens.data.requires_grad:
+        return _shell(tokens)
+    if not torch.is_grad_enabled():
+        return _shell(tokens.with_data(tokens.data.detach()))
+    packed = _ToShell.apply(tokens.data, tokens)
+    packed.edge_version = version_of(tokens.data)
+    return packed
+
+
+def tokens_of(x: Packed) -> Tokens:
+    if x.edge_version is not None:
+        if is_in_custom_forward() and version_of(x.tokens.data) != x.edge_version:
+            raise RunPadded("changes its tokens in place, and then gives them to an autograd.Function")
+        return x.tokens
+    if not torch.is_grad_enabled():
+        return x.tokens
+    with no_subclass_function():
+        if not x.requires_grad:
+            return x.tokens
+        # A custom Function returned it, or it was made a leaf.
+        tokens = x.tokens.with_data(_FromShell.apply(x)).in_graph()
+        if not x.is_leaf:  # The graph holds a leaf, which must not hold the graph in turn.
+            x.tokens, x.edge_version = tokens, version_of(tokens.data)
+    return tokens
+
+
+def _shell(tokens: Tokens) -> Packed:
+    data = tokens.data
+    packed = make_wrapper(Packed, tokens.shape, dtype=data.dtype, device=data.device)
+    forbid_data_pointer(packed)
+    packed.tokens = tokens
+    if tokens.batch.alive is not None:
+        tokens.batch.alive.append(weakref.ref(packed))
+    return packed
+
+
+class _ToShell(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, data: Tensor, tokens: Tokens) -> Packed:
+        ctx.layout, ctx.places = None if tokens.is_whole else tokens.batch.layout, tokens.places
+        return _shell(tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if type(gradient) is Packed:
+            gradient = tokens_of(gradient).unpacked()
+        if ctx.layout is None:
+            return gradient, None
+        shape = packed_shape(gradient.shape, ctx.places, ctx.layout.count)
+        return ctx.layout.unpack_gradient(gradient, ctx.places).reshape(shape), None
+
+
+class _FromShell(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, packed: Packed) -> Tensor:
+        tokens = packed.tokens
+        ctx.layout = None if tokens.is_whole else tokens.batch.layout
+        ctx.form = tokens.places, tokens.shape
+        return tokens.data.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        if ctx.layout is None:
+            return gradient
+        # Each pad gets an equal share of the stand-in's, so that their sum is the same again.
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        ctx.layout.by_token(gradient, *ctx.form)[ctx.layout.stand_in] /= ctx.layout.skipped_count
+        return ctx.layout.unpack(gradient, *ctx.form)

@@ -1,0 +1,25 @@
+"""Where autograd is in its work, and what it knows of a tensor."""
+
+import torch
+from torch import Tensor
+
+from .lookup import private
+
+# Calls a function when the backward pass that is running has ended.
+after_backward = private("autograd.Variable._execution_engine.queue_callback")
+_graph_task = private("_C._current_graph_task_id")
+_forward_mode_is_enabled = private("_C._is_fwd_grad_enabled")
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def is_in_custom_forward() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running. Unlike `no_grad`, it stops both modes."""
+    return not _forward_mode_is_enabled() and not torch.is_inference_mode_enabled()
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor of which `x` is a view, or itself."""
+    return x if x._base is None else x._base
