@@ -1,19 +1,22 @@
 """Tag the people, places and organisations in a text file with a pretrained BERT.
 
-    python examples/ner.py examples/ner_sample.txt [--packed] [--check]
+    python examples/ner.py examples/ner_sample.txt [--padded | --packed] [--check]
 
-Each line is one sentence. Padded, a batch is as wide as its longest sentence. Packed, sentences
-share rows, so the model spends almost nothing on padding. Needs `transformers`.
+Each line is one sentence, and a batch is as wide as its longest. One line makes the padding free:
+
+    shapesafe.skip_padding(model)
+
+`--padded` leaves that line out. `--packed` shows `Packing` instead. Needs `transformers`.
 """
 
 import argparse
+import copy
 import sys
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 import shapesafe
@@ -26,33 +29,15 @@ def load(name=MODEL, device="cpu"):
     return AutoTokenizer.from_pretrained(name), model
 
 
-def pad(sentences, device):
-    return pad_sequence([torch.tensor(ids) for ids in sentences], batch_first=True).to(device)
-
-
-def padded_logits(model, sentences):
-    """`sentences` is a list of lists of token ids. Gives (sentences, longest, labels)."""
-    ids = pad(sentences, model.device)
-    mask = shapesafe.attention_mask([len(s) for s in sentences], like=ids)
-    return model(ids, attention_mask=mask.additive(model.dtype)).logits
-
-
-def packed_logits(model, sentences, row_width=128):
-    """The same logits on real tokens, from fewer and fuller rows."""
-    lengths = [len(s) for s in sentences]
-    packing = shapesafe.Packing(lengths, max(row_width, *lengths))
-    mask = packing.mask.to(model.device)
+def packed_logits(model, batch):
+    """Sentences share rows. This suits BERT, but not every model: see docs/masks.md."""
+    packing = shapesafe.Packing(keep=batch["attention_mask"])
     logits = model(
-        packing.pack(pad(sentences, model.device)),
-        attention_mask=mask.additive(model.dtype),
-        position_ids=mask.position_ids(),
+        packing.pack(batch["input_ids"]),
+        attention_mask=packing.mask.additive(model.dtype),
+        position_ids=packing.mask.position_ids(),
     ).logits
     return packing.unpack(logits)
-
-
-def gap_to_the_tokenizers_mask(model, tokenizer, sentences, logits):
-    batch = tokenizer.pad({"input_ids": sentences}, return_tensors="pt").to(model.device)
-    return (model(**batch).logits - logits)[batch["attention_mask"].bool()].abs().max().item()
 
 
 def entities(line, encoding, labels):
@@ -75,10 +60,12 @@ def entities(line, encoding, labels):
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path, help="UTF-8 text, one sentence a line")
-    parser.add_argument("--packed", action="store_true", help="pack sentences into shared rows")
-    parser.add_argument("--check", action="store_true", help="compare with the tokenizer's mask")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--padded", action="store_true", help="run the model as it is")
+    ways.add_argument("--packed", action="store_true", help="pack sentences into shared rows")
+    parser.add_argument("--check", action="store_true", help="compare with the padded model")
     parser.add_argument("--batch", type=int, default=64, help="sentences a batch")
-    parser.add_argument("--model", default=MODEL, help="a BERT token classifier's name or folder")
+    parser.add_argument("--model", default=MODEL, help="a token classifier's name or folder")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args(argv)
     if arguments.batch < 1:
@@ -96,15 +83,18 @@ def main(argv=None):
     arguments = parse_arguments(argv)
     tokenizer, model = load(arguments.model, arguments.device)
     longest = model.config.max_position_embeddings
-    logits_of = packed_logits if arguments.packed else padded_logits
+    padded = copy.deepcopy(model) if arguments.check else None
+    if not (arguments.padded or arguments.packed):
+        shapesafe.skip_padding(model)
     report, gap = [], 0.0
     starts = range(0, len(arguments.lines), arguments.batch)
     for first in track(starts, "Tagging", console=Console(stderr=True)):
         numbers, lines = zip(*arguments.lines[first : first + arguments.batch], strict=True)
-        batch = tokenizer(list(lines), truncation=True, max_length=longest)
-        logits = logits_of(model, batch["input_ids"])
+        batch = tokenizer(list(lines), padding=True, truncation=True, max_length=longest, return_tensors="pt").to(model.device)
+        logits = packed_logits(model, batch) if arguments.packed else model(**batch).logits
         if arguments.check:
-            gap = max(gap, gap_to_the_tokenizers_mask(model, tokenizer, batch["input_ids"], logits))
+            gaps = (padded(**batch).logits - logits)[batch["attention_mask"].bool()]
+            gap = max(gap, gaps.abs().max().item())
         best = logits.argmax(-1).tolist()
         for number, line, encoding, ids in zip(numbers, lines, batch.encodings, best, strict=True):
             if encoding.overflowing:
@@ -115,7 +105,7 @@ def main(argv=None):
             ]
     sys.stdout.writelines(report)
     if arguments.check:
-        print(f"Largest gap to the tokenizer's own logits: {gap:.1e}", file=sys.stderr)
+        print(f"Largest gap to the padded model's logits: {gap:.1e}", file=sys.stderr)
     return int(not gap <= 1e-4)
 
 

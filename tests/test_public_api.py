@@ -66,13 +66,18 @@ SIGNATURES = {
     "collate": "(tensors, rule=1, *, dims=None, fill=0)",
     "explain": "(fn, /, *args, dims=None, follow=(), **kwargs)",
     "pad": "(x, rule, *, dims=None, fill=0)",
+    "skip_padding": "(model, *, mask=None, check=True)",
+    "Packing.pack_labels": "(self, labels)",
     "size_rule": "(fn, /, *args, dims=None, follow=(), **kwargs)",
 }
 # Keywords that later versions added, with their defaults.
 ADDED = {name: {"align_corners": False} for name in ("add", "align", "cat", "fit")}
+ADDED["Packing"] = {"keep": None, "causal": False, "window": None}
+# Arguments that later versions made optional.
+OPTIONAL = {"Packing": ("lengths", "size")}
 # Users catch these or get them back, and do not construct them.
 OTHERS = {"AttentionMask", "MaterializeError", "Report", "ShapeError"}
-OTHERS |= {"FallbackWarning", "Padding", "Padding.sizes"}
+OTHERS |= {"FallbackWarning", "Padding", "Padding.sizes", "Packing.doc_lengths"}
 OTHERS |= {f"SizeRule.{x}" for x in ("multiple", "remainder", "minimum", "scale", "offset", "dims")}
 
 
@@ -87,6 +92,9 @@ def test_signature(name):
     for keyword, default in ADDED.get(name, {}).items():
         added = released.pop(keyword)
         assert (added.kind, added.default) == (added.KEYWORD_ONLY, default)
+    for argument in OPTIONAL.get(name, ()):
+        assert released[argument].default is None
+        released[argument] = released[argument].replace(default=inspect.Parameter.empty)
     found = found.replace(parameters=released.values())
     bare = [
         parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()

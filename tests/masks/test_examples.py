@@ -57,8 +57,8 @@ def test_the_lattice_tagger_runs_under_the_real_data_parallel(lattice):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("flags", [[], ["--packed"]], ids=["padded", "packed"])
-def test_ner_gives_the_tokenizers_own_logits_and_the_entities(flags, tmp_path, capsys):
+@pytest.mark.parametrize("flags", [[], ["--packed"]], ids=["skipping", "packed"])
+def test_ner_gives_the_padded_models_logits_and_the_entities(flags, tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text("\n" + "\n".join(SAMPLE.read_text().splitlines()[:8]))
     assert example("ner")["main"]([str(text), "--check", "--device=cpu", *flags]) == 0

@@ -42,6 +42,10 @@ def cases(settings: Settings) -> Iterator[Case]:
             moved = batch * width * (4 if form == "additive" else 1)
             measure = partial(race, settings, partial(_padding, settings, form, batch, width))
             yield Case(f"{form} {batch}x{width}", "padding masks", moved, measure)
+    for (batch, width), dtype in itertools.product(sizes[:3], ["bool", "fp32"]):
+        moved = batch * width * width * DTYPES[dtype].itemsize
+        measure = partial(race, settings, partial(_holes, settings, batch, width, DTYPES[dtype]))
+        yield Case(f"causal with holes {batch}x{width} {dtype}", "holes", moved, measure, 6 * moved)
     for form in "length_mask", "causal bool", "causal fp32":
         measure = partial(race, settings, partial(_new_widths, settings, form))
         yield Case(f"{form} 16x32 to 16x351", "new widths", 0, measure)
@@ -154,6 +158,23 @@ def _per_query(
         asides=_transformers(settings, pattern, lengths, width, dtype),
         **common,
     )
+
+
+def _holes(settings: Settings, batch: int, width: int, dtype: torch.dtype) -> Contest:
+    """Two padded runs of tokens, one after the other, as a tokenizer's integer mask."""
+    halves = [_length_mask_by_hand(_lengths(batch, width // 2, settings.device), width // 2)] * 2
+    keep = torch.cat(halves, 1).long()
+
+    def ours() -> Tensor:
+        mask = attention_mask(keep=keep, causal=True)
+        return mask.sdpa() if dtype == torch.bool else mask.additive(dtype)
+
+    def by_hand(keep: Tensor) -> Tensor:
+        key = torch.arange(keep.shape[1], device=keep.device)
+        return _as_bias((key <= key[:, None]) & keep.bool()[:, None, None], dtype)
+
+    size = batch * width * width * dtype.itemsize
+    return Contest(ours, _peers(settings, by_hand, keep), check=_assert_same_mask, backend="best", output_bytes=size)
 
 
 def _new_widths(settings: Settings, form: str) -> Contest:

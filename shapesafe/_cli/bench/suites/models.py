@@ -17,7 +17,7 @@ from ...._models import patch
 from ..case import Case, Contest, Settings, assert_equal
 from ..networks import Tagger, UNet
 from ..timing import compiled, race
-from . import sizes
+from . import padding, sizes
 
 _close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
 
@@ -40,6 +40,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield case("patched pass, 1x3x256x256", "cost of patch", _patched_pass)
     yield case("32 sentences, packed", "NER inference", _tagging, True)
     yield from sizes.cases(settings)
+    yield from padding.cases(settings)
     if settings.quick:
         return
     yield case("32 sentences, padded", "NER inference", _tagging, False)

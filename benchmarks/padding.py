@@ -1,0 +1,65 @@
+"""Times `skip_padding` on two pretrained models, and on kinds of model that gain less.
+
+    python benchmarks/padding.py [--device DEVICE] [--json FILE] [PATTERN]
+
+It downloads the two, and takes about a quarter of an hour on two cores.
+"""
+
+import argparse
+import re
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModel, AutoModelForTokenClassification
+
+from shapesafe._cli.bench import command, stored, table
+from shapesafe._cli.bench.case import Case, Settings
+from shapesafe._cli.bench.suites.padding import BATCH, from_config, inference, lengths_of, training
+from shapesafe._runtime.backends import resolve_device
+
+PRETRAINED = {
+    "bert-base-NER": partial(AutoModelForTokenClassification.from_pretrained, "dslim/bert-base-NER"),
+    "all-MiniLM-L6-v2": partial(AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2"),
+}
+SMALL = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048, "vocab_size": 1000}
+OTHERS = {
+    "Llama": partial(from_config, "llama", **SMALL),
+    "BERT, eager attention": partial(from_config, "bert", attn_implementation="eager", **SMALL),
+    "DeBERTa": partial(from_config, "deberta-v2", relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=256, **SMALL),
+    "Mixtral": partial(from_config, "mixtral", **SMALL),
+    "BERT, 64 wide": partial(from_config, "bert", **SMALL | {"hidden_size": 64, "intermediate_size": 256}),
+}
+
+
+def cases(settings):
+    def case(name, group, measure, *args):
+        return Case(name, group, 0, partial(measure, settings, *args))
+
+    for name, build in PRETRAINED.items():
+        for width in 64, 128, 512:
+            yield case(f"{name}, {BATCH}x{width}", "inference", inference, build, lengths_of(BATCH, width))
+        for width in 64, 128:  # Padded, BERT's step at 512 holds over 30 GB.
+            yield case(f"{name}, {BATCH}x{width}", "training", training, build, lengths_of(BATCH, width))
+        for title, lengths in {"no padding, 8x32": [32] * 8, "2x12": [12, 5]}.items():
+            yield case(f"{name}, {title}", "nothing to skip", inference, build, torch.tensor(lengths), False)
+    for name, build in OTHERS.items():
+        yield case(f"{name}, {BATCH}x128", "other models", inference, build, lengths_of(BATCH, 128), False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="of the cases' groups and names")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--json", type=Path)
+    arguments = parser.parse_args()
+    settings = Settings(resolve_device(arguments.device))
+    chosen = [c for c in cases(settings) if re.search(arguments.pattern, f"{c.group}: {c.name}")]
+    save = partial(stored.save, path=arguments.json) if arguments.json else None
+    run = command.measure([("padding", case) for case in chosen], settings, save)
+    table.show(run, every_contender=True)
+    return int(any(result.failed for result in run.results))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

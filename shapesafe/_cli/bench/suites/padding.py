@@ -1,0 +1,130 @@
+"""The part of the models suite that times `skip_padding`, on models of transformers."""
+
+import copy
+import importlib.util
+import statistics
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...._models import skip_padding
+from ..case import Call, Case, Settings, Timing, WrongResult
+from ..clocks import GpuClock, cpu_clock
+from ..memory import peak_bytes
+from ..rounds import interleave
+
+BATCH = 32
+_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 20, 3, 101
+
+Build = Callable[[], nn.Module]
+
+
+def from_config(name: str, **options: Any) -> nn.Module:
+    """With random weights, so that nothing is downloaded."""
+    import transformers
+
+    return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **options))
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    if settings.quick:
+        return
+    skipped = None if importlib.util.find_spec("transformers") else "it needs transformers"
+    on_gpu = settings.device.type == "cuda"
+    # On a GPU, a smaller batch would save less than the host's time, and so would run padded.
+    for batch, width in [(BATCH, 128), (256, 512)] if on_gpu else [(BATCH, 64)]:
+        measure = partial(inference, settings, partial(from_config, "bert"), lengths_of(batch, width))
+        yield Case(f"BERT base, {batch}x{width}", "skip_padding", 0, measure, skipped=skipped, headline=on_gpu)
+
+
+def lengths_of(batch: int, width: int) -> Tensor:
+    """From a few tokens to the width, in no order. Two fifths of the batch are real."""
+    shares = torch.linspace(0, 1, batch) ** 1.55
+    order = torch.randperm(batch, generator=torch.Generator().manual_seed(0))
+    return (shares * width).round().long().clamp(min=3)[order]
+
+
+def _batch(lengths: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    real = torch.arange(int(lengths.max())) < lengths[:, None]
+    ids = torch.randint(200, 1000, real.shape, generator=torch.Generator().manual_seed(0))
+    return (ids * real).to(device), real.long().to(device)
+
+
+def _pair(settings: Settings, build: Build, trains: bool) -> tuple[nn.Module, nn.Module]:
+    padded = build().to(settings.device).train(trains)
+    return skip_padding(copy.deepcopy(padded)), padded
+
+
+def _outputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
+    return model(input_ids=ids, attention_mask=mask)[0]
+
+
+@torch.inference_mode()
+def inference(settings: Settings, build: Build, lengths: Tensor, others: bool = True) -> list[Timing]:
+    """`others` adds the limit, and the batch sorted by length and split in four."""
+    with torch.inference_mode(False):
+        ours, padded = _pair(settings, build, trains=False)
+    ids, mask = _batch(lengths, settings.device)
+    real = mask.bool()
+
+    def in_four() -> list[Tensor]:
+        parts = [(rows, int(lengths[rows[-1]])) for rows in lengths.argsort().chunk(4)]
+        return [_outputs(padded, ids[rows, :n], mask[rows, :n]) for rows, n in parts]
+
+    calls: dict[tuple[str, str], Call] = {
+        ("skip_padding", "ours"): partial(_outputs, ours, ids, mask),
+        ("padded", "peer"): partial(_outputs, padded, ids, mask),
+    }
+    if others:
+        even = torch.full_like(lengths, round(int(lengths.sum()) / len(lengths)))
+        calls["sorted, in four", "aside"] = in_four
+        calls["limit", "limit"] = partial(_outputs, padded, *_batch(even, settings.device))
+    return _race(settings, calls, lambda a, b: torch.allclose(a[real], b[real], 1e-3, 1e-3))
+
+
+def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
+    """Forward, backward and a step of SGD. The peak is forward's: the activations."""
+    ours, padded = _pair(settings, build, trains=True)
+    ids, mask = _batch(lengths, settings.device)
+
+    def loss_of(model: nn.Module) -> Tensor:
+        return _outputs(model, ids, mask)[mask.bool()].square().mean()
+
+    def step(model: nn.Module) -> Tensor:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        (loss := loss_of(model)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    models = {("skip_padding", "ours"): ours, ("padded", "peer"): padded}
+    calls: dict[tuple[str, str], Call] = {key: partial(step, m) for key, m in models.items()}
+    # The two draw their dropout differently.
+    timings = _race(settings, calls, lambda a, b: torch.allclose(a, b, rtol=0.1))
+    peaks = [peak_bytes(partial(loss_of, model), settings.device) for model in models.values()]
+    return [*(replace(t, peak_bytes=n) for t, n in zip(timings, peaks, strict=False)), *timings[2:]]
+
+
+def _race(settings: Settings, calls: dict[tuple[str, str], Call], agree: Callable[[Any, Any], bool]) -> list[Timing]:
+    """A pass takes up to half a minute, so there are few rounds. Ours and the peer come first."""
+    clock = GpuClock(settings.device) if settings.device.type == "cuda" else cpu_clock
+    results: list[Any] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "skip_padding")
+        first = [max(clock(lambda: results.append(call()), 1)) for call in list(calls.values())[:2]]  # noqa: B023
+    if not agree(*results):
+        raise WrongResult("skip_padding gave a wrong result")
+    results.clear()
+    rounds = min(max(int(_SECONDS / (2 * first[1])), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    samples = interleave([partial(clock, call, 1) for call in calls.values()], rounds)
+    timings = []
+    for key, taken in zip(calls, samples, strict=True):
+        on_device, on_host = zip(*taken, strict=True)
+        host = statistics.median(on_host) if settings.device.type == "cuda" else None
+        timings.append(Timing.of(*key, on_device, host))
+    return [*timings, Timing.of("first call", "aside", first[:1])]
