@@ -19,16 +19,35 @@ from shapesafe._cli.bench.suites.padding import BATCH, from_config, inference, l
 from shapesafe._runtime.backends import resolve_device
 
 PRETRAINED = {
-    "bert-base-NER": partial(AutoModelForTokenClassification.from_pretrained, "dslim/bert-base-NER"),
-    "all-MiniLM-L6-v2": partial(AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2"),
+    "bert-base-NER": partial(
+        AutoModelForTokenClassification.from_pretrained, "dslim/bert-base-NER"
+    ),
+    "all-MiniLM-L6-v2": partial(
+        AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2"
+    ),
 }
-SMALL = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048, "vocab_size": 1000}
+SMALL = {
+    "num_hidden_layers": 4,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "intermediate_size": 2048,
+    "vocab_size": 1000,
+}
 OTHERS = {
     "Llama": partial(from_config, "llama", **SMALL),
     "BERT, eager attention": partial(from_config, "bert", attn_implementation="eager", **SMALL),
-    "DeBERTa": partial(from_config, "deberta-v2", relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=256, **SMALL),
+    "DeBERTa": partial(
+        from_config,
+        "deberta-v2",
+        relative_attention=True,
+        pos_att_type=["c2p", "p2c"],
+        position_buckets=256,
+        **SMALL,
+    ),
     "Mixtral": partial(from_config, "mixtral", **SMALL),
-    "BERT, 64 wide": partial(from_config, "bert", **SMALL | {"hidden_size": 64, "intermediate_size": 256}),
+    "BERT, 64 wide": partial(
+        from_config, "bert", **SMALL | {"hidden_size": 64, "intermediate_size": 256}
+    ),
 }
 
 
@@ -38,13 +57,26 @@ def cases(settings):
 
     for name, build in PRETRAINED.items():
         for width in 64, 128, 512:
-            yield case(f"{name}, {BATCH}x{width}", "inference", inference, build, lengths_of(BATCH, width))
+            yield case(
+                f"{name}, {BATCH}x{width}", "inference", inference, build, lengths_of(BATCH, width)
+            )
         for width in 64, 128:  # Padded, BERT's step at 512 holds over 30 GB.
-            yield case(f"{name}, {BATCH}x{width}", "training", training, build, lengths_of(BATCH, width))
+            yield case(
+                f"{name}, {BATCH}x{width}", "training", training, build, lengths_of(BATCH, width)
+            )
         for title, lengths in {"no padding, 8x32": [32] * 8, "2x12": [12, 5]}.items():
-            yield case(f"{name}, {title}", "nothing to skip", inference, build, torch.tensor(lengths), False)
+            yield case(
+                f"{name}, {title}",
+                "nothing to skip",
+                inference,
+                build,
+                torch.tensor(lengths),
+                False,
+            )
     for name, build in OTHERS.items():
-        yield case(f"{name}, {BATCH}x128", "other models", inference, build, lengths_of(BATCH, 128), False)
+        yield case(
+            f"{name}, {BATCH}x128", "other models", inference, build, lengths_of(BATCH, 128), False
+        )
 
 
 def main():

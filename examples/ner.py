@@ -90,7 +90,9 @@ def main(argv=None):
     starts = range(0, len(arguments.lines), arguments.batch)
     for first in track(starts, "Tagging", console=Console(stderr=True)):
         numbers, lines = zip(*arguments.lines[first : first + arguments.batch], strict=True)
-        batch = tokenizer(list(lines), padding=True, truncation=True, max_length=longest, return_tensors="pt").to(model.device)
+        batch = tokenizer(
+            list(lines), padding=True, truncation=True, max_length=longest, return_tensors="pt"
+        ).to(model.device)
         logits = packed_logits(model, batch) if arguments.packed else model(**batch).logits
         if arguments.check:
             gaps = (padded(**batch).logits - logits)[batch["attention_mask"].bool()]

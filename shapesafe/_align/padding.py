@@ -88,7 +88,9 @@ class Padding:
             real = torch.tensor([each.at(row[place]) for row in rows], device=self._device)
             width = each.at(self._shape[self._axes[place]])
             inside = torch.arange(width, device=self._device) < real[:, None]
-            mask = mask & inside.view(len(rows), *[width if i == place else 1 for i in range(count)])
+            mask = mask & inside.view(
+                len(rows), *[width if i == place else 1 for i in range(count)]
+            )
         return mask
 
     def _scales(self, scale: Ratios, offset: Ratios) -> tuple[Scale, ...]:
@@ -194,7 +196,10 @@ def crop_end(
 ) -> Tensor:
     """`y` at the sizes that an input of `sizes` gives."""
     kept = [scale.at(size) for scale, size in zip(scales, sizes, strict=True)]
-    if any(known(size < 0) or known(size == 0) and known(n > 0) for size, n in zip(kept, sizes, strict=True)):
+    if any(
+        known(size < 0) or (known(size == 0) and known(n > 0))
+        for size, n in zip(kept, sizes, strict=True)
+    ):
         raise ShapeError(
             f"An input of sizes {tuple(sizes)} is too small: its output would have sizes "
             f"{tuple(kept)}. The model uses up a border, so give it a larger input."

@@ -78,9 +78,15 @@ def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
         why = f"Rounding explains a gap of 1. {_wrong_level(a[axis], b[axis])}"
     else:
         gap = abs(a[axis] - b[axis])
-        far = ", tolerance=math.inf" if any(
-            abs(n - m) > max(max(n, m) // 3, 1) for i, (n, m) in enumerate(zip(a, b, strict=True)) if i != call.dim
-        ) else ""
+        far = (
+            ", tolerance=math.inf"
+            if any(
+                abs(n - m) > max(max(n, m) // 3, 1)
+                for i, (n, m) in enumerate(zip(a, b, strict=True))
+                if i != call.dim
+            )
+            else ""
+        )
         causes = [
             f'If a stride of more than 2 rounded the end, pass like=<the skip>, anchor="start"{far}.',
             "If valid convolutions, with no padding, took a border from both sides, pass "

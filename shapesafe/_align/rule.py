@@ -145,7 +145,11 @@ class SizeRule:
             form = "any" if multiple == 1 else f"{multiple}k" + f"+{remainder}" * bool(remainder)
             form += f" from {minimum}" * (minimum > (remainder or multiple))
             words.append(f"only {minimum}" if place in self._fixed else form)
-        axes = f" on {'axes' if len(self.dims) > 1 else 'axis'} {_listed(self.dims)}" if self.dims else ""
+        axes = (
+            f" on {'axes' if len(self.dims) > 1 else 'axis'} {_listed(self.dims)}"
+            if self.dims
+            else ""
+        )
         return f"Valid sizes{axes}: {in_words(words)}." + " They must be square." * bool(self._tied)
 
     def __str__(self) -> str:

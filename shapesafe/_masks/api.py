@@ -115,7 +115,9 @@ def attention_mask(
     spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
     placed = q_size is None or q_start is not None or known(q_size == spans.keys)
     holes = None if holes is None else send(holes, spans.device)
-    mask = AttentionMask(spans, pattern, None if like is None else like.dtype, q_size, placed, holes)
+    mask = AttentionMask(
+        spans, pattern, None if like is None else like.dtype, q_size, placed, holes
+    )
     if not placed and not mask._is_uniform():
         mask._require_positions()
     return mask

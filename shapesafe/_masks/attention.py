@@ -190,7 +190,12 @@ class AttentionMask:
         return self._dense(values, shape, 1, queries, self._pads_rows())
 
     def _dense(
-        self, values: Values, shape: tuple[int, ...], heads: int = 1, queries: int = 1, padded: bool = False
+        self,
+        values: Values,
+        shape: tuple[int, ...],
+        heads: int = 1,
+        queries: int = 1,
+        padded: bool = False,
     ) -> Tensor:
         spans = self._spans()
         mask = build_dense(spans, self._pattern, values, shape, heads, queries, padded)

@@ -13,7 +13,15 @@ from .._runtime.symbolic import known
 from .._runtime.tensors import require_storage
 from .._runtime.torch_private.tracing import is_tracing
 from .api import document_mask, length_mask
-from .arguments import Integers, Window, as_int, as_integers, as_tensor, padding_pattern, window_reach
+from .arguments import (
+    Integers,
+    Window,
+    as_int,
+    as_integers,
+    as_tensor,
+    padding_pattern,
+    window_reach,
+)
 from .attention import AttentionMask
 from .binning import bin_sequences
 from .bounds import as_keep, real_of, refuse_value
@@ -163,7 +171,9 @@ class Packing:
         if not self._causal:
             return packed
         is_first = send(self.mask.position_ids(), packed.device) == 0
-        return packed.masked_fill(is_first.view(*is_first.shape, *[1] * (packed.ndim - 2)), _IGNORED)
+        return packed.masked_fill(
+            is_first.view(*is_first.shape, *[1] * (packed.ndim - 2)), _IGNORED
+        )
 
     def unpack(self, packed: Tensor, size: int | None = None, fill: float = 0) -> Tensor:
         """`(batch, size, ...)` in the original order, with `fill` as the padding.

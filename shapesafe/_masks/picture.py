@@ -9,7 +9,9 @@ from .._kernels.span.reference import intervals
 _MOST_LINES, _MOST_COLUMNS, _MOST_SEQUENCES, _PAGE_WIDTH = 16, 32, 4, 80
 
 
-def draw(rows: Rows, pattern: Pattern, batch: int, queries: int, keys: int, holes: Tensor | None) -> str:
+def draw(
+    rows: Rows, pattern: Pattern, batch: int, queries: int, keys: int, holes: Tensor | None
+) -> str:
     """The first few sequences side by side. `#` is seen, `.` is hidden, and `+` is some of each."""
     tall, wide = -(-queries // _MOST_LINES), -(-keys // _MOST_COLUMNS)
     shown = min(batch, _MOST_SEQUENCES, _PAGE_WIDTH // (-(-keys // wide) + 2))
@@ -18,7 +20,11 @@ def draw(rows: Rows, pattern: Pattern, batch: int, queries: int, keys: int, hole
     lo, hi = (x.expand(shown, queries) for x in intervals(rows, pattern, queries, keys, cpu))
     first = torch.arange(0, keys, wide, device=cpu)
     end = (first + wide).clamp(max=keys)
-    hidden = torch.zeros(shown, keys, dtype=torch.bool, device=cpu) if holes is None else holes[:shown].cpu()
+    hidden = (
+        torch.zeros(shown, keys, dtype=torch.bool, device=cpu)
+        if holes is None
+        else holes[:shown].cpu()
+    )
     hidden_counts = torch.stack([part.sum(1) for part in hidden.split(wide, 1)], 1)
     lines = []
     for top in range(0, queries, tall):

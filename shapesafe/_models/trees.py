@@ -59,7 +59,9 @@ def _children(tree: Any) -> list[tuple[Any, Any]]:
     names = [*getattr(tree, "__dict__", ())]
     for kind in type(tree).__mro__:
         slots = getattr(kind, "__slots__", ())
-        names += [name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"]
+        names += [
+            name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"
+        ]
     # The numbers in any other object are its settings.
     pairs = [(name, getattr(tree, name, None)) for name in dict.fromkeys(names)]
     return [(name, value) for name, value in pairs if not isinstance(value, (int, float))]

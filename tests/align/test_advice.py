@@ -46,7 +46,10 @@ def test_another_rate_is_offered_a_resize_before_any_crop(few, many):
 
 
 def test_negative_dims_need_no_equal_rank(backend):
-    logits, labels = rand(2, 5, 16, 20).to(backend.device), rand(2, 15, 21).to(backend.device).long()
+    logits, labels = (
+        rand(2, 5, 16, 20).to(backend.device),
+        rand(2, 15, 21).to(backend.device).long(),
+    )
     with pytest.raises(ShapeError, match=r"dims=\(-2, -1\)"):
         fit(logits, like=labels)
     assert torch.equal(fit(logits, like=labels, dims=(-2, -1)), F.pad(logits, (0, 1, 0, -1)))

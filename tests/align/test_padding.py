@@ -12,7 +12,9 @@ from tests.align.oracle import rand
 from tests.support.tensors import assert_identical
 
 
-@pytest.mark.parametrize(("multiple", "remainder", "minimum"), [(1, 0, 1), (4, 1, 1), (8, 4, 92), (6, 0, 13)])
+@pytest.mark.parametrize(
+    ("multiple", "remainder", "minimum"), [(1, 0, 1), (4, 1, 1), (8, 4, 92), (6, 0, 13)]
+)
 def test_next_is_the_first_valid_size(multiple, remainder, minimum):
     rule = pickle.loads(pickle.dumps(SizeRule(multiple, remainder, minimum=minimum)))
     for size in range(120):
@@ -22,7 +24,9 @@ def test_next_is_the_first_valid_size(multiple, remainder, minimum):
 
 def test_a_rule_prints_in_words():
     rule = SizeRule((4, 8), (1, 0), scale=(1 / 4, 1 / 3), offset=(0.75, 0), dims=(2, 3))
-    assert str(rule) == "Valid sizes on axes 2, 3: 4k+1 by 8k.\nThe output has size n/4 + 3/4 by n/3."
+    assert (
+        str(rule) == "Valid sizes on axes 2, 3: 4k+1 by 8k.\nThe output has size n/4 + 3/4 by n/3."
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,9 +60,13 @@ def test_pad_crop_and_mask(backend):
 
 @pytest.mark.parametrize("count", [1, 3, 20])
 def test_collate_is_pad_and_stack(backend, count):
-    images = [rand(2, 3 + i % 5, 9 - i % 7).to(backend.device).requires_grad_() for i in range(count)]
+    images = [
+        rand(2, 3 + i % 5, 9 - i % 7).to(backend.device).requires_grad_() for i in range(count)
+    ]
     batch, padding = collate(images, SizeRule((8, 4), (0, 1), dims=(2, 3)), fill=-9)
-    expected = torch.stack([F.pad(x, (0, 9 - x.shape[2], 0, 8 - x.shape[1]), value=-9) for x in images])
+    expected = torch.stack(
+        [F.pad(x, (0, 9 - x.shape[2], 0, 8 - x.shape[1]), value=-9) for x in images]
+    )
     assert_identical(batch, expected)
     assert torch.equal(padding.mask(), expected[:, 0] != -9)
     torch.testing.assert_close(padding.crop(batch), images)

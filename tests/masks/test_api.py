@@ -163,7 +163,11 @@ REFUSED = [
     (lambda: attention_mask(keep=[[1, 1]] * 2, like=X), ShapeError, "The width is 2"),
     (lambda: attention_mask(keep=[2, 1]), ShapeError, "(batch, tokens)"),
     (lambda: attention_mask(keep=[[1, 1, 0], [1, 0, 1]], chunk=2), ValueError, "a hole in row 1"),
-    (lambda: attention_mask(keep=T([[True, False, True]]), window=(1, 1)), ValueError, "a hole in row 0"),
+    (
+        lambda: attention_mask(keep=T([[True, False, True]]), window=(1, 1)),
+        ValueError,
+        "a hole in row 0",
+    ),
     (lambda: attention_mask(keep=[[101, 7, 0]]), ValueError, "ids != pad_id"),
     (lambda: attention_mask(keep=[[0.0, -1e9]]), ValueError, "bias == 0"),
     (lambda: attention_mask([2], 3, window=2), TypeError, "(left, right)"),

@@ -26,7 +26,10 @@ def test_each_consumer_sees_just_the_real_keys(backend, causal, width):
     mask, seen = attention_mask(keep=keep, causal=causal), seen_by(keep, causal)
     assert_identical(mask.sdpa().expand_as(seen).contiguous(), seen)
     has_key = seen.any(-1)
-    forms = [~mask.mha(2).unflatten(0, (-1, 2))[:, 1:], *(mask.additive(d) == 0 for d in (torch.half, torch.float))]
+    forms = [
+        ~mask.mha(2).unflatten(0, (-1, 2))[:, 1:],
+        *(mask.additive(d) == 0 for d in (torch.half, torch.float)),
+    ]
     for form in forms + ([] if causal else [~mask.key_padding()[:, None, None]]):
         assert torch.equal(form.expand_as(seen)[has_key], seen[has_key]) and form.any(-1).all()
     assert set(mask.additive().unique().tolist()) == {0, torch.finfo(torch.float32).min}
@@ -35,9 +38,13 @@ def test_each_consumer_sees_just_the_real_keys(backend, causal, width):
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_is_that_of_the_real_tokens_alone(causal):
     x, real = torch.randn(1, 2, 6, 4), KEEP[0].bool()
-    found = F.scaled_dot_product_attention(x, x, x, attention_mask(keep=KEEP[:1], causal=causal).sdpa())
+    found = F.scaled_dot_product_attention(
+        x, x, x, attention_mask(keep=KEEP[:1], causal=causal).sdpa()
+    )
     alone = x[:, :, real]
-    torch.testing.assert_close(found[:, :, real], F.scaled_dot_product_attention(alone, alone, alone, is_causal=causal))
+    torch.testing.assert_close(
+        found[:, :, real], F.scaled_dot_product_attention(alone, alone, alone, is_causal=causal)
+    )
 
 
 def test_positions_and_offsets_count_real_tokens():
@@ -110,7 +117,16 @@ def test_a_packing_from_a_mask_keeps_every_real_token(keep):
         packing.pack(ids[:, :5])
 
 
-@pytest.mark.parametrize("arguments", [{}, {"lengths": [1]}, {"lengths": [1], "keep": [[1]]}, {"keep": [[1]], "side": "left"}, {"keep": [[2]]}])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"lengths": [1]},
+        {"lengths": [1], "keep": [[1]]},
+        {"keep": [[1]], "side": "left"},
+        {"keep": [[2]]},
+    ],
+)
 def test_a_packing_needs_lengths_and_a_size_or_a_mask(arguments):
     with pytest.raises((TypeError, ValueError), match="keep"):
         Packing(**arguments)
@@ -118,7 +134,9 @@ def test_a_packing_needs_lengths_and_a_size_or_a_mask(arguments):
 
 def test_a_packings_mask_has_its_pattern_and_its_labels_their_blanks():
     packing, labels = Packing([3, 2], 6, causal=True, window=(1, 0)), [[1, 2, 3], [4, 5]]
-    assert_identical(packing.mask.sdpa(), document_mask([[3, 2]], 6, causal=True, window=(1, 0)).sdpa())
+    assert_identical(
+        packing.mask.sdpa(), document_mask([[3, 2]], 6, causal=True, window=(1, 0)).sdpa()
+    )
     assert packing.pack_labels(labels).tolist() == [[-100, 2, 3, -100, 5, -100]]
     assert Packing([3, 2], 6).pack_labels(labels).tolist() == [[1, 2, 3, 4, 5, -100]]
 
@@ -127,9 +145,16 @@ def test_a_packings_mask_has_its_pattern_and_its_labels_their_blanks():
 def test_packed_documents_give_gpt2_the_padded_batchs_loss():
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5
+    )
     model, real = transformers.GPT2LMHeadModel(config).eval(), length_mask([8, 3, 4, 5], 8)
     ids, packing = torch.randint(50, (4, 8)), Packing(keep=real, causal=True)
     expected = model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss
-    given = {"attention_mask": packing.mask.additive(model.dtype), "position_ids": packing.mask.position_ids()}
-    torch.testing.assert_close(model(packing.pack(ids), labels=packing.pack_labels(ids), **given).loss, expected)
+    given = {
+        "attention_mask": packing.mask.additive(model.dtype),
+        "position_ids": packing.mask.position_ids(),
+    }
+    torch.testing.assert_close(
+        model(packing.pack(ids), labels=packing.pack_labels(ids), **given).loss, expected
+    )

@@ -65,7 +65,11 @@ def _hint(shape: tuple[int, ...]) -> dict[str, Any]:
     return {**_text(shape), "controlnet_cond": torch.rand(1, 3, 8 * shape[2], 8 * shape[3])}
 
 
-_BLOCKS: dict[str, Any] = {"block_out_channels": (4, 4, 8), "layers_per_block": 1, "norm_num_groups": 2}
+_BLOCKS: dict[str, Any] = {
+    "block_out_channels": (4, 4, 8),
+    "layers_per_block": 1,
+    "norm_num_groups": 2,
+}
 _CONDITIONED: dict[str, Any] = {
     **_BLOCKS,
     "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
@@ -79,11 +83,17 @@ _CODER: dict[str, Any] = {
     "up_block_types": ("UpDecoderBlock2D",) * 3,
 }
 _VAE = _diffusers("AutoencoderKL", (1, 3, 32, 32), **_CODER)
-_WAN = _diffusers("AutoencoderKLWan", _CLIP, base_dim=2, z_dim=2, dim_mult=[1] * 4, num_res_blocks=1)
+_WAN = _diffusers(
+    "AutoencoderKLWan", _CLIP, base_dim=2, z_dim=2, dim_mult=[1] * 4, num_res_blocks=1
+)
 _CODEC = _transformers(
     "EncodecModel", _AUDIO, upsampling_ratios=[5, 4], num_filters=2, hidden_size=8, codebook_size=4
 )
-_MIX: dict[str, Any] = {"hidden_sizes": [4, 8, 8, 8], "depths": [1] * 4, "num_attention_heads": [1] * 4}
+_MIX: dict[str, Any] = {
+    "hidden_sizes": [4, 8, 8, 8],
+    "depths": [1] * 4,
+    "num_attention_heads": [1] * 4,
+}
 _VIT: dict[str, Any] = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
 
 ZOO = {
@@ -121,7 +131,10 @@ ZOO = {
         "UNet2DConditionModel", (1, 4, 16, 16), **_CONDITIONED, up_block_types=_UP
     )._replace(others=_text),
     "diffusers ControlNet": _diffusers(
-        "ControlNetModel", (1, 4, 16, 16), **_CONDITIONED, conditioning_embedding_out_channels=[2] * 4
+        "ControlNetModel",
+        (1, 4, 16, 16),
+        **_CONDITIONED,
+        conditioning_embedding_out_channels=[2] * 4,
     )._replace(others=_hint, options={"follow": "controlnet_cond"}),
     "diffusers VAE": _VAE,
     "diffusers VAE, encode": _VAE._replace(method="encode"),

@@ -1,12 +1,10 @@
 """The mode that a patched model runs under. It mends the joins that torch would refuse."""
 
 import operator
-import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -183,7 +181,11 @@ def _warn_if_rounded(settings: Settings, arguments: Any, result: Any) -> None:
     sizes = tuple(x.shape[axis] for axis in axes)
     alike = [y for y in tensors_of(result).values() if y.dim() == x.dim() and not y.is_nested]
     outputs = [tuple(y.shape[axis] for axis in axes) for y in alike]
-    near = [o for o in outputs if all(abs(m - n) <= max(n // 4, 1) for m, n in zip(o, sizes, strict=True))]
+    near = [
+        o
+        for o in outputs
+        if all(abs(m - n) <= max(n // 4, 1) for m, n in zip(o, sizes, strict=True))
+    ]
     if near and sizes not in near:
         settings.warned.add(_ROUNDED)
         message = (

@@ -17,7 +17,9 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def skip_padding(model: Model, *, mask: Callable[..., Any] | None = None, check: bool = True) -> Model:
+def skip_padding(
+    model: Model, *, mask: Callable[..., Any] | None = None, check: bool = True
+) -> Model:
     """Make a padded batch cost what its real tokens cost. It changes the model in place.
 
     Real tokens get the same outputs, and training the same loss and gradients, or a message says
@@ -58,11 +60,18 @@ def skip_padding(model: Model, *, mask: Callable[..., Any] | None = None, check:
     root = compiled_original(root.module) if isinstance(root, _PARALLEL) else root
     if isinstance(root, torch.jit.ScriptModule):
         raise TypeError("A TorchScript model runs no Python, so its padding cannot be skipped.")
-    modules = {name: m for name, m in root.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+    modules = {
+        name: m for name, m in root.named_modules() if not isinstance(m, torch.jit.ScriptModule)
+    }
     tables = {id(m.weight) for m in modules.values() if isinstance(m, nn.Embedding)}
-    weights = sum(x.numel() for x in root.parameters() if id(x) not in tables and not nn.parameter.is_lazy(x))
+    weights = sum(
+        x.numel() for x in root.parameters() if id(x) not in tables and not nn.parameter.is_lazy(x)
+    )
     owner = Skipping(mask, check, weights, len(modules))
-    layers = [Skipper(owner, name, _parameters(m), not getattr(m, "batch_first", _is_batch_first(m))) for name, m in modules.items()]
+    layers = [
+        Skipper(owner, name, _parameters(m), not getattr(m, "batch_first", _is_batch_first(m)))
+        for name, m in modules.items()
+    ]
     wrap((modules[x.site], "forward", x) for x in layers if not x.site or masks_among(x.parameters))
     return model
 

@@ -49,7 +49,10 @@ def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key, value = (x.packed().split(keys.counts, -2) for x in (key, value))
     else:
         key, value = (
-            [row[..., span, :] for row, span in zip(x.chunk(layout.batch), plan.spans or (), strict=True)]
+            [
+                row[..., span, :]
+                for row, span in zip(x.chunk(layout.batch), plan.spans or (), strict=True)
+            ]
             for x in map_nested(Tokens.padded, Tokens, (key, value))
         )
     sequences = zip(query.packed().split(layout.counts, -2), key, value, plan.masks, strict=True)
@@ -82,7 +85,10 @@ def _cached_plan(
     if mask is not None and mask.requires_grad:
         return _plan(query, keys, width, mask, causal)
     version = None if mask is None or mask.is_inference() else version_of(mask)
-    plans, name = query.batch.layout.attention_plans, (id(mask), version, id(keys), width, causal, query.places)
+    plans, name = (
+        query.batch.layout.attention_plans,
+        (id(mask), version, id(keys), width, causal, query.places),
+    )
     if (found := plans.get(name)) is None:
         if len(plans) > 3:
             plans.clear()
@@ -90,7 +96,9 @@ def _cached_plan(
     return found[0]
 
 
-def _plan(query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, causal: bool) -> _Plan:
+def _plan(
+    query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, causal: bool
+) -> _Plan:
     layout = query.batch.layout
     if mask is None and not causal:
         return _Plan([slice(None)] * layout.batch, [None] * layout.batch)
@@ -111,7 +119,9 @@ def _plan(query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, c
     else:
         starts, ends = seen.argmax(1).tolist(), (width - seen.flip(1).argmax(1)).tolist()
         spans = columns = list(map(slice, starts, ends))
-    masks = [each[..., kept] for each, kept in zip(rows.split(layout.counts, -2), columns, strict=True)]
+    masks = [
+        each[..., kept] for each, kept in zip(rows.split(layout.counts, -2), columns, strict=True)
+    ]
     return _Plan(spans, [None if _hides_nothing(each) else each for each in masks])
 
 
@@ -121,4 +131,6 @@ def _as_slice(columns: Tensor) -> Tensor | slice:
 
 
 def _hides_nothing(mask: Tensor) -> bool:
-    return not mask.requires_grad and bool(mask.all() if mask.dtype == torch.bool else not mask.any())
+    return not mask.requires_grad and bool(
+        mask.all() if mask.dtype == torch.bool else not mask.any()
+    )

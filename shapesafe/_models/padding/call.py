@@ -64,8 +64,16 @@ class Call:
 
     runs_hooks = True
 
-    def __init__(self, owner: Skipping, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.owner, self.module, self.inner, self.args, self.kwargs = owner, module, inner, args, kwargs
+    def __init__(
+        self, owner: Skipping, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        self.owner, self.module, self.inner, self.args, self.kwargs = (
+            owner,
+            module,
+            inner,
+            args,
+            kwargs,
+        )
         self.returned: set[Hashable] = set()
         self._needs_grad = torch.is_grad_enabled()
         self._refusal = owner.refusal
@@ -134,7 +142,9 @@ class Call:
             return True
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
-        is_half = torch.is_autocast_enabled(device.type) or any(x.itemsize < 4 for x in self._survey.weights[:1])
+        is_half = torch.is_autocast_enabled(device.type) or any(
+            x.itemsize < 4 for x in self._survey.weights[:1]
+        )
         saved = 2 * self.owner.weights * pads / _FLOPS_BY_ITEMSIZE[2 if is_half else 4]
         return saved > self.owner.modules * _HOST_SECONDS_A_MODULE
 
@@ -143,7 +153,9 @@ class Call:
         if layout is None or self._survey.is_compiled:
             return None
         if self._survey.is_sharded:
-            self._refusal = "is sharded, and its ranks would reach their collectives at different times"
+            self._refusal = (
+                "is sharded, and its ranks would reach their collectives at different times"
+            )
         if any(map(nn.parameter.is_lazy, self._survey.weights)):  # This call makes them.
             return None
         if self._before is None and not self._refusal:

@@ -39,7 +39,9 @@ class _Trial:
 
     runs_hooks = False
 
-    def __init__(self, check: "Check", packs: bool, noisy: bool = False, logs: bool = False) -> None:
+    def __init__(
+        self, check: "Check", packs: bool, noisy: bool = False, logs: bool = False
+    ) -> None:
         self.owner, self._call = check.call.owner, check.call
         self._packs, self._logs = packs, logs
         self._noise = torch.Generator().manual_seed(0) if noisy else None
@@ -61,11 +63,15 @@ class _Trial:
     def _run(self, check: "Check") -> Any:
         copies: dict[int, Tensor] = {}  # A forward may change its arguments in place.
         args, kwargs = map_nested(
-            lambda x: copies.setdefault(id(x), x.clone()), Tensor, (self._call.args, self._call.kwargs)
+            lambda x: copies.setdefault(id(x), x.clone()),
+            Tensor,
+            (self._call.args, self._call.kwargs),
         )
         with ExitStack() as stack:
             # No backward follows, so the graph need keep no activation.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: None, refuse_gradients))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(lambda x: None, refuse_gradients)
+            )
             stack.enter_context(check.steady)
             stack.enter_context(self._watch)
             return run_as(self, lambda: self._call.inner(*args, **kwargs))
@@ -74,7 +80,9 @@ class _Trial:
         changes = model.changes()
         for path, value in changes.items():
             if self._watch.has_reached(value):
-                raise RunPadded(f"keeps something made from its tokens in `{path}`, padding and all")
+                raise RunPadded(
+                    f"keeps something made from its tokens in `{path}`, padding and all"
+                )
         if any(ref() is not None for ref in self._alive):
             gc.collect()
             if any(ref() is not None for ref in self._alive):
@@ -93,7 +101,9 @@ class _Trial:
         self.sites.append((site, found._replace(tokens=found.tokens.detach()), layout))
         on_unpacking = self._note if self._logs else None
         disturb = self._disturb if self._noise else None
-        return Batch(layout, disturb, frozenset(self._call.returned), on_unpacking, alive=self._alive)
+        return Batch(
+            layout, disturb, frozenset(self._call.returned), on_unpacking, alive=self._alive
+        )
 
     def leaving(self, tokens: Tokens) -> Tensor:
         if tokens.was_read and tokens.data.requires_grad:
@@ -134,7 +144,9 @@ class Check:
             if isinstance(error, RunPadded):
                 raise RunPadded(f"{error}{where}") from None
             first_line = f"{error}".partition("\n")[0]
-            raise RunPadded(f"raised {type(error).__name__} in the check{where}: {first_line}") from None
+            raise RunPadded(
+                f"raised {type(error).__name__} in the check{where}: {first_line}"
+            ) from None
 
     def _run(self) -> list[tuple[str, Found, Layout]]:
         plain = _Trial(self, packs=False)
@@ -145,7 +157,9 @@ class Check:
         what = self._difference(plain, packed, max(1e-4, 8 * self._rounding))
         del plain
         # Only a mixture of experts rounds differently now, as its experts get other rows.
-        what = what or self._difference(packed, _Trial(self, True, noisy=True), max(2e-5, 2 * self._rounding))
+        what = what or self._difference(
+            packed, _Trial(self, True, noisy=True), max(2e-5, 2 * self._rounding)
+        )
         if what:
             raise RunPadded(f"{self._culprit()}, which changes {what}")
         return packed.sites
@@ -184,7 +198,9 @@ def _first_module(frames: Iterable[FrameType]) -> nn.Module | None:
 
 def _rounding(weights: Sequence[Tensor], device: torch.device) -> float:
     """The coarsest precision that the model computes in."""
-    dtypes = {x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1} | {torch.float64}
+    dtypes = {x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1} | {
+        torch.float64
+    }
     if torch.is_autocast_enabled(device.type):
         dtypes.add(torch.get_autocast_dtype(device.type))
     if device.type == "cuda":  # TF32, which cuDNN uses by default, has float16's precision.

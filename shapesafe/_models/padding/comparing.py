@@ -23,7 +23,13 @@ class Output(NamedTuple):
 
 def outputs_of(result: Any, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, Output]:
     """By path. A cache is left out: its keys and values agree if the tokens do."""
-    parts = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else ()
+    parts = (
+        result.values()
+        if isinstance(result, Mapping)
+        else result
+        if isinstance(result, tuple)
+        else ()
+    )
     cached = set(map(id, tensors_of([x for x in parts if "Cache" in type(x).__name__]).values()))
     return {
         path: Output(torch.as_tensor(x).detach(), known.get(id(x)))
@@ -37,7 +43,10 @@ def has_values(outputs: Mapping[str, Output]) -> bool:
 
 
 def first_difference(
-    expected: Mapping[str, Output], found: Mapping[str, Output], layouts: Sequence[Layout], tolerance: float
+    expected: Mapping[str, Output],
+    found: Mapping[str, Output],
+    layouts: Sequence[Layout],
+    tolerance: float,
 ) -> str | None:
     """The path of an output that differs by more than `tolerance` of its largest value."""
     for path in [*expected, *found]:

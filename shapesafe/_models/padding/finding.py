@@ -60,14 +60,22 @@ def by_name(parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: boo
     return found
 
 
-def by_function(function: Callable[..., Any], parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: bool) -> list[Found]:
+def by_function(
+    function: Callable[..., Any],
+    parameters: tuple[str, ...],
+    args: Any,
+    kwargs: Any,
+    time_first: bool,
+) -> list[Found]:
     given = function(*args, **kwargs)
     if given is None:
         return []
     try:
         mask = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"mask= must give lengths or a (batch, time) mask, not {given!r}.") from error
+        raise TypeError(
+            f"mask= must give lengths or a (batch, time) mask, not {given!r}."
+        ) from error
     in_order = [*args, *(kwargs[name] for name in parameters if name in kwargs), *kwargs.values()]
     tokens = next((x for x in tensors_of(in_order).values() if x.ndim > 1 and x is not mask), None)
     if type(tokens) is Packed:
@@ -77,7 +85,11 @@ def by_function(function: Callable[..., Any], parameters: tuple[str, ...], args:
             found = Found(_GIVEN, mask, tokens, order)
             if mask.ndim == 2 or not len(mask) or int(mask.max()) <= found.sizes[1]:
                 return [found]
-    seen = f"lengths of up to {int(mask.max())} for a batch of {len(mask)}" if mask.ndim == 1 and len(mask) else f"shape {tuple(mask.shape)}"
+    seen = (
+        f"lengths of up to {int(mask.max())} for a batch of {len(mask)}"
+        if mask.ndim == 1 and len(mask)
+        else f"shape {tuple(mask.shape)}"
+    )
     subject = "there is none" if tokens is None else f"it has shape {tuple(tokens.shape)}"
     raise ShapeError(
         f"mask= gave {seen}, which does not fit the tokens. Those are forward's first tensor with "
@@ -114,7 +126,11 @@ def real_tokens(found: Found) -> Tensor | None:
 
 def may_be_a_pattern(found: Found, real: Tensor) -> bool:
     """A square `attention_mask` in which each query sees itself may be a causal mask or the like."""
-    return found.name == "attention_mask" and len(real) == real.shape[1] and bool(real.diagonal().all())
+    return (
+        found.name == "attention_mask"
+        and len(real) == real.shape[1]
+        and bool(real.diagonal().all())
+    )
 
 
 def _value(parameters: tuple[str, ...], args: Any, kwargs: Any, name: str) -> Any:
@@ -130,4 +146,7 @@ def _are_tokens(x: Tensor) -> bool:
 
 def _fits(mask: Tensor, tokens: Tensor, time_first: bool) -> bool:
     first, second = tokens.shape[:2]
-    return mask.ndim in (1, 2) and mask.shape == ((second, first) if time_first else (first, second))[: mask.ndim]
+    return (
+        mask.ndim in (1, 2)
+        and mask.shape == ((second, first) if time_first else (first, second))[: mask.ndim]
+    )

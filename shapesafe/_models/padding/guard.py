@@ -33,7 +33,11 @@ class Guard:
                 self._largest.append(row.nan_to_num(0, 0, 0).abs().max().float())
                 after_backward(self._decide)
 
-        (watched if watched.is_contiguous() and watched.numel() == tokens.data.numel() else tokens.data).register_hook(note)
+        (
+            watched
+            if watched.is_contiguous() and watched.numel() == tokens.data.numel()
+            else tokens.data
+        ).register_hook(note)
 
     def _decide(self) -> None:
         largest, self._largest = self._largest, []

@@ -37,17 +37,27 @@ class _Loan:
 
         def packed(path: str, x: Any) -> Any:
             # A backward hook replaces each tensor with a view of all of it.
-            if type(x) is not Tensor or x.layout != torch.strided or (key := _memory(x)) not in lent:
+            if (
+                type(x) is not Tensor
+                or x.layout != torch.strided
+                or (key := _memory(x)) not in lent
+            ):
                 return x
             tokens, padded, version = lent[key]
             if key not in back and version_of(padded) == version:
-                again = tokens.with_data(x) if tokens.is_whole else Tokens.through(tokens.batch, x, tokens.places)
+                again = (
+                    tokens.with_data(x)
+                    if tokens.is_whole
+                    else Tokens.through(tokens.batch, x, tokens.places)
+                )
                 back[key] = as_tensor(again)
             return back.get(key, x)
 
         tree = map_values(packed, tree) if lent else tree
         if len(back) < len(lent):
-            raise RunPadded(f"has a hook on its {type(self.module).__name__} that changes the tokens")
+            raise RunPadded(
+                f"has a hook on its {type(self.module).__name__} that changes the tokens"
+            )
         return tree
 
     def _unpacked(self, x: Packed) -> Tensor:
@@ -109,4 +119,8 @@ class InsideHooks:
 
 def surround_hooks(modules: Sequence[nn.Module]) -> None:
     new = [m for m in modules if OutsideHooks not in map(type, layers_of(m).get("__call__", ()))]
-    wrap(layer for m in new for layer in [(m, "__call__", OutsideHooks()), (m, "forward", InsideHooks())])
+    wrap(
+        layer
+        for m in new
+        for layer in [(m, "__call__", OutsideHooks()), (m, "forward", InsideHooks())]
+    )

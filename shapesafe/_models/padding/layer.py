@@ -53,9 +53,13 @@ class Skipper:
         current, packed = passes.thread.current, {}
         assert current is not None
         for found in self._find(args, kwargs):
-            if id(found.tokens) not in packed and (batch := current.batch_for(self.site, found, self.has_seen_rectangle)):
+            if id(found.tokens) not in packed and (
+                batch := current.batch_for(self.site, found, self.has_seen_rectangle)
+            ):
                 places = leading_places(found.tokens.shape, found.time_first)
-                packed[id(found.tokens)] = as_tensor(Tokens(batch, found.tokens, places, is_whole=True))
+                packed[id(found.tokens)] = as_tensor(
+                    Tokens(batch, found.tokens, places, is_whole=True)
+                )
         if not packed:
             return inner(*args, **kwargs)
         batches = [x.tokens.batch for x in packed.values()]
@@ -64,7 +68,9 @@ class Skipper:
             is_ours = type(x) is Packed and x.tokens.batch in batches
             return current.leaving(tokens_of(x)) if is_ours else x
 
-        args, kwargs = map_values(lambda _, x: packed.get(id(x), x) if isinstance(x, Tensor) else x, (args, kwargs))
+        args, kwargs = map_values(
+            lambda _, x: packed.get(id(x), x) if isinstance(x, Tensor) else x, (args, kwargs)
+        )
         return map_values(ordinary, inner(*args, **kwargs))
 
     def _find(self, args: Any, kwargs: Any) -> list[Found]:

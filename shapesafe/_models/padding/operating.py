@@ -17,7 +17,9 @@ _WRITING = frozenset(
 )
 
 
-def operate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tokens]) -> Any:
+def operate(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tokens]
+) -> Any:
     """`operands` are the tokens among the arguments."""
     batch = operands[0].batch
     unpackings = batch.unpackings
@@ -32,13 +34,17 @@ def operate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: 
             return tokens
         # A check runs with no dropout, so that must not count as an origin.
         features = tokens.shape[-1] if tokens.shape[-1] != batch.layout.width else None
-        tokens.origin = operands[0].origin if func in DROPOUTS else (func, len(tokens.shape), features)
+        tokens.origin = (
+            operands[0].origin if func in DROPOUTS else (func, len(tokens.shape), features)
+        )
         return tokens.in_graph()
 
     return map_nested(with_origin, Tokens, result)
 
 
-def _result(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tokens]) -> Any:
+def _result(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tokens]
+) -> Any:
     rule = RULES.get(func) if args and kwargs.get("out") is None else None
     target = _target(func, args, kwargs)
     if type(target) is Tokens:
@@ -71,7 +77,9 @@ def _padded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: An
         args, kwargs = map_nested(Tokens.padded, Tokens, (args, kwargs))
         return func(*args, **kwargs)
     written = target.unpacked()
-    args, kwargs = map_nested(lambda x: written if x is target else x.padded(), Tokens, (args, kwargs))
+    args, kwargs = map_nested(
+        lambda x: written if x is target else x.padded(), Tokens, (args, kwargs)
+    )
     result = func(*args, **kwargs)
     if written.shape != target.shape:
         raise RunPadded(f"changes the shape of its tokens in place, with {func.__name__}")

@@ -101,7 +101,9 @@ def as_tensor(tokens: Tokens) -> Packed:
 def tokens_of(x: Packed) -> Tokens:
     if x.edge_version is not None:
         if is_in_custom_forward() and version_of(x.tokens.data) != x.edge_version:
-            raise RunPadded("changes its tokens in place, and then gives them to an autograd.Function")
+            raise RunPadded(
+                "changes its tokens in place, and then gives them to an autograd.Function"
+            )
         return x.tokens
     if not torch.is_grad_enabled():
         return x.tokens

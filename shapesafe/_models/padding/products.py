@@ -25,7 +25,12 @@ def _projected(x: Tokens, packed: Tensor, places: Places | None = None) -> Token
 def _embed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = alone(args, kwargs)
     # With these options, the padding's ids change the weights or their gradients.
-    if x is None or func is torch.embedding or kwargs.get("max_norm") or kwargs.get("scale_grad_by_freq"):
+    if (
+        x is None
+        or func is torch.embedding
+        or kwargs.get("max_norm")
+        or kwargs.get("scale_grad_by_freq")
+    ):
         return None
     return _projected(x, func(x.packed(), *args[1:], **kwargs), after_inserting(x.places, -1))
 
@@ -79,8 +84,13 @@ def _einsum(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     *labels, output = equation.replace(" ", "").replace("->", ",").split(",")
     # An ellipsis becomes digits, which count from the right as broadcasting does.
-    spans = [len(x.shape) - len(each) + 3 if "." in each else 0 for x, each in zip(operands, labels, strict=True)]
-    labels = [each.replace("...", "9876543210"[10 - n :]) for each, n in zip(labels, spans, strict=True)]
+    spans = [
+        len(x.shape) - len(each) + 3 if "." in each else 0
+        for x, each in zip(operands, labels, strict=True)
+    ]
+    labels = [
+        each.replace("...", "9876543210"[10 - n :]) for each, n in zip(labels, spans, strict=True)
+    ]
     output = output.replace("...", "9876543210"[10 - max(spans) :])
     for first, second in (0, 1), (1, 0):
         x, other = operands[first], labels[second]
@@ -89,10 +99,15 @@ def _einsum(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         marks = [labels[first][place.axis] for place in x.places]
         if marks[0] in other or any(m not in output or labels[first].count(m) > 1 for m in marks):
             continue
-        places = tuple(p._replace(axis=output.index(m) - len(output)) for p, m in zip(x.places, marks, strict=True))
+        places = tuple(
+            p._replace(axis=output.index(m) - len(output))
+            for p, m in zip(x.places, marks, strict=True)
+        )
         axis = other.index(marks[-1]) - len(other) if marks[-1] in other else None
         order = -1 if first else 1
-        return _product(lambda *pair: func(equation, *pair[::order]), x, operands[second], axis, places)  # noqa: B023
+        return _product(
+            lambda *pair: func(equation, *pair[::order]), x, operands[second], axis, places
+        )
     return None
 
 
@@ -106,10 +121,15 @@ def _product(func: Product, x: Tokens, other: Any, axis: int | None, places: Pla
     if axis is None or other.shape[axis] == 1:
         return _projected(x, func(x.packed(), map_nested(Tokens.padded, Tokens, other)), places)
     batch = x.places[1]
-    if x.shape[time.axis] != time.size or not x.shape[batch.axis] == other.shape[axis] == batch.size * batch.inner:
+    if (
+        x.shape[time.axis] != time.size
+        or not x.shape[batch.axis] == other.shape[axis] == batch.size * batch.inner
+    ):
         return None
     other = map_nested(Tokens.padded, Tokens, other)
     if not layout.by_sequence:
         return Tokens(x.batch, func(x.padded(), other), places, is_whole=True)
-    pairs = zip(x.packed().split(layout.counts, time.axis), other.chunk(batch.size, axis), strict=True)
+    pairs = zip(
+        x.packed().split(layout.counts, time.axis), other.chunk(batch.size, axis), strict=True
+    )
     return _projected(x, torch.cat([func(*pair) for pair in pairs], places[0].axis), places)

@@ -17,7 +17,11 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def has_storage(x: Any) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not (x.is_nested or x.is_meta)
+    return (
+        type(x) in (Tensor, nn.Parameter)
+        and x.layout == torch.strided
+        and not (x.is_nested or x.is_meta)
+    )
 
 
 class Snapshot:
@@ -41,12 +45,16 @@ class Snapshot:
         for path, container, was in self._containers:
             pairs = container.items() if isinstance(container, dict) else enumerate(container)
             before = was if isinstance(was, dict) else dict(enumerate(was))
-            found |= {_joined(path, k): v for k, v in list(pairs) if k not in before or before[k] is not v}
+            found |= {
+                _joined(path, k): v for k, v in list(pairs) if k not in before or before[k] is not v
+            }
         return found | {path: x for path, x, alias in self._tensors if self._differs(x, alias)}
 
     def restore(self) -> None:
         for _, container, was in self._containers:
-            if isinstance(container, dict):  # Never empty on the way, since another thread may read it.
+            if isinstance(
+                container, dict
+            ):  # Never empty on the way, since another thread may read it.
                 for key in container.keys() - was.keys():
                     del container[key]
                 container.update({k: v for k, v in was.items() if container.get(k, self) is not v})

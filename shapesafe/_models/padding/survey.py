@@ -22,11 +22,20 @@ class Survey:
 
     def flags(self) -> int:
         """Changes with `train()`, with checkpointing, and with any other switch on a module."""
-        return hash(tuple(value is True for m in self.modules for value in vars(m).values() if type(value) is bool))
+        return hash(
+            tuple(
+                value is True
+                for m in self.modules
+                for value in vars(m).values()
+                if type(value) is bool
+            )
+        )
 
     def fingerprint(self) -> int:
         """Changes with the weights."""
-        return hash(tuple((id(x), x.dtype, 0 if x.is_inference() else version_of(x)) for x in self.weights))
+        return hash(
+            tuple((id(x), x.dtype, 0 if x.is_inference() else version_of(x)) for x in self.weights)
+        )
 
 
 def kind_of_call(args: Any, kwargs: Any, device: torch.device) -> Hashable:

@@ -22,7 +22,9 @@ _POINTWISE = """
     true_divide where zero dropout alpha_dropout __and__ __eq__ __iand__ __idiv__ __invert__ __ior__
     __ipow__ __or__ __pow__ __rdiv__ __rpow__ __rsub__ __rtruediv__
 """
-_CONVERSIONS = "to type_as type float double half bfloat16 long int bool contiguous clone detach data"
+_CONVERSIONS = (
+    "to type_as type float double half bfloat16 long int bool contiguous clone detach data"
+)
 # By where their `dim` stands among the arguments, and its default.
 _ALONG_AXES = {
     (1, None): """all amax amin any argmax argmin cumsum log_softmax logsumexp max mean min narrow

@@ -58,7 +58,9 @@ def _permute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Ints, slices and new axes, which leave the batch and the time complete."""
     x, index = args[0], list(args[1]) if type(args[1]) is tuple else [args[1]]
-    if type(x) is not Tokens or not all(type(i) in (int, slice) or i is None or i is ... for i in index):
+    if type(x) is not Tokens or not all(
+        type(i) in (int, slice) or i is None or i is ... for i in index
+    ):
         return None
     rest = len(x.shape) - sum(type(i) in (int, slice) for i in index)
     if rest < 0 or index.count(...) > 1:

@@ -15,7 +15,9 @@ from .rules import operators
 from .snapshot import Snapshot, has_storage
 from .tokens import map_nested, nested
 
-_DROPOUTS = frozenset(operators("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"))
+_DROPOUTS = frozenset(
+    operators("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+)
 # Where each takes its `dropout_p`.
 _ATTENTIONS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -34,10 +36,14 @@ class Steady(TorchFunctionMode):
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         super().__init__()
-        trained = [x for x in weights if x.requires_grad and has_storage(x)] * torch.is_grad_enabled()
+        trained = [
+            x for x in weights if x.requires_grad and has_storage(x)
+        ] * torch.is_grad_enabled()
         generator = torch.Generator().manual_seed(0)
         self._opened = {
-            id(x): x + (torch.rand(x.shape, generator=generator, device="cpu") + 1).to(x) / (4 * max(x.shape[-1:], default=1) ** 0.5)
+            id(x): x
+            + (torch.rand(x.shape, generator=generator, device="cpu") + 1).to(x)
+            / (4 * max(x.shape[-1:], default=1) ** 0.5)
             for x in trained
             if x.is_floating_point() and x.numel() and not (x.flatten()[-1] or x.any())
         }
@@ -90,7 +96,9 @@ class Watch(dispatch.DispatchMode):
         schema, written = dispatch.schema_of(func), []
         for at, parameter in enumerate(schema.arguments if schema.is_mutable else ()):
             if parameter.alias_info and parameter.alias_info.is_write:
-                written += nested(Tensor, args[at] if at < len(args) else kwargs.get(parameter.name))
+                written += nested(
+                    Tensor, args[at] if at < len(args) else kwargs.get(parameter.name)
+                )
         for x in filter(has_storage, written):
             for snapshot in self._snapshots:
                 snapshot.before_writing(x)

@@ -98,7 +98,11 @@ def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
 
 def find_followers(call: Call, axes: tuple[int, ...], follow: Follow) -> dict[str, Follower]:
     """By path, with the scales that they have in this call."""
-    fills = follow if isinstance(follow, Mapping) else dict.fromkeys([follow] if isinstance(follow, str) else follow)
+    fills = (
+        follow
+        if isinstance(follow, Mapping)
+        else dict.fromkeys([follow] if isinstance(follow, str) else follow)
+    )
     (_, first), *others = call.tensors().items()
     found = {}
     for name, fill in fills.items():
@@ -134,6 +138,7 @@ def has_sizes_of(x: Tensor, first: Tensor, axes: tuple[int, ...]) -> bool:
     elif x.dim() < min(first.dim(), 2):  # One value for each sample.
         return False
     return any(
-        own is not None and all(known(x.shape[a] == first.shape[b]) for a, b in zip(own, axes, strict=True))
+        own is not None
+        and all(known(x.shape[a] == first.shape[b]) for a, b in zip(own, axes, strict=True))
         for own in places
     )

@@ -43,7 +43,9 @@ class _Copying(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return self.tensor(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        return (
+            self.tensor(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        )
 
 
 def copy_of(value: Any, on_meta: bool, memo: dict[int, Any] | None = None) -> Any:

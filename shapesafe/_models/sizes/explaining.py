@@ -1,9 +1,7 @@
 """`explain`: why a call fails or is rounded, and the line that fixes it."""
 
-import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,7 +55,9 @@ def explain(
         lines = [] if given.error is None else _failure(prober.sizes, given.error)
         rule = _guess_rule(prober, given)
         if rule is None:
-            others = [path for path in list(prober.call.tensors())[1:] if path not in prober.followers]
+            others = [
+                path for path in list(prober.call.tensors())[1:] if path not in prober.followers
+            ]
             lines.append(
                 "No size that was tried works either, so the cause may be the channels, the dtype or "
                 f"another argument, or the model may take one size only.{follow_hint(others)}"
@@ -124,12 +124,21 @@ def _first_rounding(given: Outcome, valid: Outcome) -> list[str]:
 
 def _below(rule: ProbedRule, sizes: Sizes) -> Sizes | None:
     """The largest valid sizes that are no larger."""
-    least = [min(sizes[i] for i in (rule._tied if place in rule._tied else [place])) for place in range(len(sizes))]
+    least = [
+        min(sizes[i] for i in (rule._tied if place in rule._tied else [place]))
+        for place in range(len(sizes))
+    ]
     below = tuple(
         minimum if place in rule._fixed else size - (size - remainder) % multiple
-        for place, (size, (multiple, remainder, minimum)) in enumerate(zip(least, rule._classes(len(sizes)), strict=True))
+        for place, (size, (multiple, remainder, minimum)) in enumerate(
+            zip(least, rule._classes(len(sizes)), strict=True)
+        )
     )
-    return below if all(m <= n <= size for m, n, size in zip(rule.minimum, below, sizes, strict=True)) else None
+    return (
+        below
+        if all(m <= n <= size for m, n, size in zip(rule.minimum, below, sizes, strict=True))
+        else None
+    )
 
 
 def _advice(

@@ -60,7 +60,9 @@ class AnySize:
 
         def crop(path: str, y: Any) -> Any:
             own = outputs[path].axes
-            if not _can_crop(outputs[path], padded) or (path in kept and self.uncropped is not True):
+            if not _can_crop(outputs[path], padded) or (
+                path in kept and self.uncropped is not True
+            ):
                 return y
             return crop_end(
                 y, [a.axis for a in own], [a.scale for a in own], [sizes[a.place] for a in own]

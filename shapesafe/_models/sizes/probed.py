@@ -42,7 +42,6 @@ class ProbedRule(SizeRule):
             dims=prober.axes,
         )
 
-
     def _is_whole(self, output: Output) -> bool:
         """Whether it has every axis that may be padded."""
         places = {each.place for each in output.axes}
@@ -60,7 +59,9 @@ class ProbedRule(SizeRule):
         if self._only_rounds:
             lines.append("The model already runs at some other sizes, and only rounds there.")
         if self._mixing:
-            lines.append(f"Padding changes values everywhere, through {' and '.join(self._mixing)}.")
+            lines.append(
+                f"Padding changes values everywhere, through {' and '.join(self._mixing)}."
+            )
         return "\n".join(lines)
 
     def _output_in_words(self, path: str, output: Output) -> str:

@@ -98,7 +98,10 @@ class Prober:
             model = self._copies[way.on_meta]
             call = self.call_at(sizes, copy_of(self.call, way.on_meta))
             trace = Trace(model, call.input(), self.module) if traces else None
-            with torch.device("meta") if way.creates_on_meta else nullcontext(), trace or nullcontext():
+            with (
+                torch.device("meta") if way.creates_on_meta else nullcontext(),
+                trace or nullcontext(),
+            ):
                 return Outcome(shapes_of(run(model, self.method, call)), None, trace)
         except Exception as error:
             return Outcome(None, error, trace)

@@ -58,7 +58,9 @@ def cannot_crop(
     lines = [f"The input was padded from {tuple(sizes)} to {tuple(valid)}."]
     for path in paths[:8]:
         if not isinstance(rule, ProbedRule):
-            why = "It does not have the rule's scale and offset. size_rule() finds each output's own."
+            why = (
+                "It does not have the rule's scale and offset. size_rule() finds each output's own."
+            )
         elif outputs[path].is_tangled:
             why = "One of its axes mixes the input's, as a flattened grid does."
         else:

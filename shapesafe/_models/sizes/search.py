@@ -47,7 +47,10 @@ def _steps(
         explore(tied)
     steps = _shortened(growth, long, stride)
     # Each axis a different distance out, so that no probe above is repeated.
-    far = {g: long[g] + step if i % 2 else 2 * long[g] - step for i, (g, step) in enumerate(steps.items())}
+    far = {
+        g: long[g] + step if i % 2 else 2 * long[g] - step
+        for i, (g, step) in enumerate(steps.items())
+    }
     if not growth.holds(far):
         steps = {g: step if growth.holds({g: far[g]}) else long[g] for g, step in steps.items()}
     return growth, {group: abs(step) for group, step in steps.items()}
@@ -86,7 +89,11 @@ def _shortened(growth: Growth, long: dict[Group, int], stride: int) -> dict[Grou
         """All at once if that works, which it mostly does."""
         shorter = {g: step for g, step in shorter.items() if _followers_allow(growth, g, step)}
         for trial in [shorter] + [{g: step} for g, step in shorter.items()] * (len(shorter) > 1):
-            if trial and growth.holds(trial) and growth.holds({g: long[g] - s for g, s in trial.items()}):
+            if (
+                trial
+                and growth.holds(trial)
+                and growth.holds({g: long[g] - s for g, s in trial.items()})
+            ):
                 steps.update(trial)
                 if trial is shorter:
                     return

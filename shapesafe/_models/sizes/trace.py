@@ -40,7 +40,10 @@ class Trace(TorchFunctionMode):
         self.stride = 1  # A first guess at the multiple.
         self.shrinkings: list[Shrinking] = []
         self.mixing: dict[str, None] = {}
-        self._names = {id(m): f"{name or 'the model'} ({type(m).__name__})" for name, m in model.named_modules()}
+        self._names = {
+            id(m): f"{name or 'the model'} ({type(m).__name__})"
+            for name, m in model.named_modules()
+        }
         self._forbidden = {id(x) for x in (*original.parameters(), *original.buffers())}
         # For each tensor that comes from the input, the product of the strides on the way.
         self._strides = WeakIdKeyDictionary({first: Fraction(1)})
@@ -74,7 +77,9 @@ class Trace(TorchFunctionMode):
             count, given = int(found[1]), _argument(args, kwargs, 3, "stride")
         elif found := re.match(r"(?:max|avg)_pool(\d)d", name):
             count = int(found[1])
-            given = _argument(args, kwargs, 2, "stride") or _argument(args, kwargs, 1, "kernel_size")
+            given = _argument(args, kwargs, 2, "stride") or _argument(
+                args, kwargs, 1, "kernel_size"
+            )
         else:
             return Fraction(1)
         strides = [int(n) for n in given] if isinstance(given, (list, tuple)) else [int(given or 1)]

@@ -12,7 +12,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shapesafe import ShapeError, patch, skip_padding, unpatch
 from tests.models.padding.nets import Tagger, tagging
-from tests.models.padding.proof import assert_same_step, assert_skips, close, ids_for, real_tokens, work_of
+from tests.models.padding.proof import (
+    assert_same_step,
+    assert_skips,
+    close,
+    ids_for,
+    real_tokens,
+    work_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:skip_padding")
 REAL = real_tokens("right")
@@ -21,7 +28,9 @@ IDS = ids_for(REAL)
 
 def skips(model, *args):
     model(*args)
-    return work_of(lambda: model(*args)) < 0.7 * work_of(lambda: unpatch(copy.deepcopy(model))(*args))
+    return work_of(lambda: model(*args)) < 0.7 * work_of(
+        lambda: unpatch(copy.deepcopy(model))(*args)
+    )
 
 
 class Bare(Tagger):
@@ -48,7 +57,16 @@ def test_mask_gives_lengths_or_a_mask(mask):
 
 @pytest.mark.parametrize(
     "wrong",
-    [REAL[:, :-1], REAL[1:], REAL[:, None], REAL.sum(1)[1:], REAL.sum(1) + 1, -REAL.sum(1), IDS, REAL.sum(1) / 40],
+    [
+        REAL[:, :-1],
+        REAL[1:],
+        REAL[:, None],
+        REAL.sum(1)[1:],
+        REAL.sum(1) + 1,
+        -REAL.sum(1),
+        IDS,
+        REAL.sum(1) / 40,
+    ],
 )
 def test_a_given_mask_that_does_not_fit_is_a_shape_error(wrong):
     with pytest.raises(ShapeError, match="mask="):
@@ -57,7 +75,11 @@ def test_a_given_mask_that_does_not_fit_is_a_shape_error(wrong):
 
 @pytest.mark.parametrize(
     "call",
-    [lambda: skip_padding(len), lambda: skip_padding(Tagger(), mask=REAL), lambda: skip_padding(Tagger(), check=None)],
+    [
+        lambda: skip_padding(len),
+        lambda: skip_padding(Tagger(), mask=REAL),
+        lambda: skip_padding(Tagger(), check=None),
+    ],
 )
 def test_refuses_bad_options(call):
     with pytest.raises(TypeError):
@@ -77,7 +99,9 @@ def test_a_square_causal_mask_is_not_taken_for_padding():
     assert torch.equal(skip_padding(Causal())(ids, causal), Causal()(ids, causal))
 
 
-@pytest.mark.parametrize(("lengths", "packs"), [([40, 1], False), ([40] * 19 + [1, 1], False), ([40, 9, 9], True)])
+@pytest.mark.parametrize(
+    ("lengths", "packs"), [([40, 1], False), ([40] * 19 + [1, 1], False), ([40, 9, 9], True)]
+)
 def test_little_padding_runs_padded(lengths, packs):
     real = real_tokens("right", lengths)
     assert skips(skip_padding(Tagger()), ids_for(real), real) == packs
@@ -128,7 +152,9 @@ def test_work_is_skipped_under_hooks_on_every_module():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("hook", [lambda m, a, x: x - x.mean(1, True), lambda m, a, x: x.sub_(x.mean(1, True))])
+@pytest.mark.parametrize(
+    "hook", [lambda m, a, x: x - x.mean(1, True), lambda m, a, x: x.sub_(x.mean(1, True))]
+)
 def test_a_hook_that_changes_tokens_makes_it_run_padded(hook, mode):
     ours, padded = skip_padding(Tagger()), Tagger()
     for model in ours, padded:
@@ -153,7 +179,10 @@ def test_a_returned_hidden_state_is_part_of_the_graph():
 
 def test_an_input_gets_its_gradient_and_a_second_one():
     torch.manual_seed(0)
-    layer, x = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), torch.randn(*REAL.shape, 16)
+    layer, x = (
+        nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True),
+        torch.randn(*REAL.shape, 16),
+    )
 
     def gradients(model):
         source = x.clone().requires_grad_()
@@ -170,7 +199,9 @@ def saved(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("through", [copy.deepcopy, saved, lambda m: pickle.loads(pickle.dumps(m)), patch])
+@pytest.mark.parametrize(
+    "through", [copy.deepcopy, saved, lambda m: pickle.loads(pickle.dumps(m)), patch]
+)
 def test_survives(through):
     model = skip_padding(Bare(), mask=second_argument)
     model(IDS, REAL)
@@ -229,6 +260,11 @@ def test_tracers_run_padded():
 def test_on_a_gpu_it_skips_only_work_that_is_worth_the_hosts_time(pays, monkeypatch):
     if pays:
         monkeypatch.setattr("shapesafe._models.padding.call._HOST_SECONDS_A_MODULE", 0)
-    ours, padded, ids, real = skip_padding(Tagger().cuda()), Tagger().cuda(), IDS.cuda(), REAL.cuda()
+    ours, padded, ids, real = (
+        skip_padding(Tagger().cuda()),
+        Tagger().cuda(),
+        IDS.cuda(),
+        REAL.cuda(),
+    )
     assert_same_step(ours, padded, lambda m: (out := m(ids, real)[real], out.square().mean()), 1e-4)
     assert skips(ours, ids, real) == pays

@@ -11,7 +11,14 @@ from torch import nn
 
 from shapesafe import skip_padding
 from tests.models.padding.nets import Tagger, over_time, tagging
-from tests.models.padding.proof import assert_same_step, assert_skips, close, ids_for, real_tokens, step
+from tests.models.padding.proof import (
+    assert_same_step,
+    assert_skips,
+    close,
+    ids_for,
+    real_tokens,
+    step,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:skip_padding")
 REAL = real_tokens("right")
@@ -70,13 +77,25 @@ READERS = {
         ),
         "in `conv`",
     ),
-    "attention with no mask": (lambda: Tagger(lambda m, x, real: m.attend(x, None)), "with scaled_dot"),
+    "attention with no mask": (
+        lambda: Tagger(lambda m, x, real: m.attend(x, None)),
+        "with scaled_dot",
+    ),
     "backward LSTM": (
-        lambda: Tagger(lambda m, x, real: m.lstm(x)[0], lstm=nn.LSTM(16, 8, batch_first=True, bidirectional=True)),
+        lambda: Tagger(
+            lambda m, x, real: m.lstm(x)[0],
+            lstm=nn.LSTM(16, 8, batch_first=True, bidirectional=True),
+        ),
         "in `lstm`",
     ),
-    "batch norm": (lambda: Tagger(lambda m, x, real: over_time(m.norm, x), norm=nn.BatchNorm1d(16)), "in `norm`"),
-    "codebook": (lambda: Tagger(moving_average, codes=nn.Buffer(torch.ones(16))), "tokens in `codes`"),
+    "batch norm": (
+        lambda: Tagger(lambda m, x, real: over_time(m.norm, x), norm=nn.BatchNorm1d(16)),
+        "in `norm`",
+    ),
+    "codebook": (
+        lambda: Tagger(moving_average, codes=nn.Buffer(torch.ones(16))),
+        "tokens in `codes`",
+    ),
     "stored loss": (lambda: Tagger(stored_loss), "tokens in `auxiliary`"),
     "stored number": (lambda: Tagger(stored_number), "its attribute `spread`"),
     "stored tokens": (lambda: Tagger(stored_tokens), "tokens in `last`"),
@@ -111,10 +130,15 @@ def cached_table(model, x, real):
 SOUND = {
     "masked mean": lambda: Tagger(lambda m, x, real: x + (x * real[..., None]).sum(1, True)),
     "masked convolution": lambda: Tagger(
-        lambda m, x, real: x + over_time(m.conv, x.masked_fill(~real[..., None], 0)), conv=convolution()
+        lambda m, x, real: x + over_time(m.conv, x.masked_fill(~real[..., None], 0)),
+        conv=convolution(),
     ),
-    "forward LSTM": lambda: Tagger(lambda m, x, real: m.lstm(x)[0], lstm=nn.LSTM(16, 16, batch_first=True)),
-    "packed LSTM": lambda: Tagger(packed_lstm, lstm=nn.LSTM(16, 8, batch_first=True, bidirectional=True)),
+    "forward LSTM": lambda: Tagger(
+        lambda m, x, real: m.lstm(x)[0], lstm=nn.LSTM(16, 16, batch_first=True)
+    ),
+    "packed LSTM": lambda: Tagger(
+        packed_lstm, lstm=nn.LSTM(16, 8, batch_first=True, bidirectional=True)
+    ),
     "a cache that holds no tokens": lambda: Tagger(cached_table, calls=0),
 }
 

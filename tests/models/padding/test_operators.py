@@ -27,7 +27,9 @@ def bias(real):
 
 
 def attend(x, *args, **kwargs):
-    return merged(F.scaled_dot_product_attention(heads(x), heads(x.sin()), heads(x.cos()), *args, **kwargs))
+    return merged(
+        F.scaled_dot_product_attention(heads(x), heads(x.sin()), heads(x.cos()), *args, **kwargs)
+    )
 
 
 def by_bmm(x, real):
@@ -88,31 +90,49 @@ def positions(x):
 
 
 OPERATORS = {
-    "broadcasts": lambda x, real: x * real[..., None] + positions(x)[:, None] - W[0] + real.sum(1)[:, None, None],
+    "broadcasts": lambda x, real: (
+        x * real[..., None] + positions(x)[:, None] - W[0] + real.sum(1)[:, None, None]
+    ),
     "reflected": lambda x, real: 1 - 2 / (2**x + 1),
     "where": lambda x, real: torch.where(x > 0, x, 0.1 * x).clamp(max=1),
     "reductions": lambda x, real: x - x.amax(-1, True) + heads(x).sum(1).mean(dim=2)[..., None],
-    "norms": lambda x, real: F.layer_norm(F.normalize(x, dim=-1), [8], W[0]) + x.norm(dim=-1, keepdim=True),
+    "norms": lambda x, real: (
+        F.layer_norm(F.normalize(x, dim=-1), [8], W[0]) + x.norm(dim=-1, keepdim=True)
+    ),
     "topk": lambda x, real: x.topk(3).values * x.max(-1).values.unsqueeze(2),
     "halves": lambda x, real: torch.cat([-x[..., 4:], x[:, :, :4], real[..., None].double()], 2),
     "stack": lambda x, real: torch.stack(x.chunk(2, -1)).unbind()[1],
     "flat": lambda x, real: torch.addmm(W[0], x.view(-1, 8), W).view(x.shape),
-    "time first, flat": lambda x, real: (x.transpose(0, 1).reshape(-1, 8) @ W).view(x.shape[1], -1, 8).transpose(0, 1),
-    "flat, with a padded operand": lambda x, real: (x.flatten() * torch.arange(x.numel())).view_as(x),
-    "repeated heads": lambda x, real: merged(heads(x)[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)),
+    "time first, flat": lambda x, real: (
+        (x.transpose(0, 1).reshape(-1, 8) @ W).view(x.shape[1], -1, 8).transpose(0, 1)
+    ),
+    "flat, with a padded operand": lambda x, real: (x.flatten() * torch.arange(x.numel())).view_as(
+        x
+    ),
+    "repeated heads": lambda x, real: merged(
+        heads(x)[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+    ),
     "channels first": lambda x, real: (x.permute(0, 2, 1).softmax(1) * positions(x)).mT,
-    "conversions": lambda x, real: x.float().type_as(x).contiguous().clone() + x.detach() + x.new_ones(8),
+    "conversions": lambda x, real: (
+        x.float().type_as(x).contiguous().clone() + x.detach() + x.new_ones(8)
+    ),
     "in place": written,
     "attention": lambda x, real: attend(x, real[:, None, None]),
     "attention with a bias": lambda x, real: attend(x, bias(real) + 0.1 * positions(x), scale=0.3),
-    "attention in a window": lambda x, real: attend(x, real[:, None, None] & ((positions(x) - positions(x)[:, None]).abs() < 3)),
-    "attention by matmul": lambda x, real: merged((heads(x) @ heads(x).mT + bias(real)).softmax(-1) @ heads(x)),
+    "attention in a window": lambda x, real: attend(
+        x, real[:, None, None] & ((positions(x) - positions(x)[:, None]).abs() < 3)
+    ),
+    "attention by matmul": lambda x, real: merged(
+        (heads(x) @ heads(x).mT + bias(real)).softmax(-1) @ heads(x)
+    ),
     "attention by bmm": by_bmm,
     "attention by einsum": by_einsum,
     "a custom function": lambda x, real: Cube.apply(x) + x,
     "one that saves its output": lambda x, real: Exp.apply(x) * 2,
     "one that returns a view": lambda x, real: Reversal.apply(x) * 2,
-    "reentrant checkpoint": lambda x, real: checkpoint(lambda y: y.sin() @ W + y, x, use_reentrant=True),
+    "reentrant checkpoint": lambda x, real: checkpoint(
+        lambda y: y.sin() @ W + y, x, use_reentrant=True
+    ),
     "checkpoint": lambda x, real: checkpoint(attend, x, real[:, None, None], use_reentrant=False),
 }
 
@@ -151,5 +171,9 @@ def test_attention_in_one_call_as_on_a_gpu(name):
 def test_keeps_column_0_each_pad_before_a_token_empty_rows_and_one_stand_in():
     rows = ["..1..11.", "11......", "........"]
     layout = Layout(torch.tensor([[c == "1" for c in row] for row in rows]), torch.device("cpu"))
-    assert ["".join(".k"[x] for x in row) for row in layout.kept.tolist()] == ["kkkkkkk.", "kk......", "kkkkkkkk"]
+    assert ["".join(".k"[x] for x in row) for row in layout.kept.tolist()] == [
+        "kkkkkkk.",
+        "kk......",
+        "kkkkkkkk",
+    ]
     assert layout.positions[layout.stand_in] == 3

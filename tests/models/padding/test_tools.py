@@ -9,7 +9,14 @@ import torch.distributed as dist
 
 from shapesafe import skip_padding
 from tests.models.padding.nets import Tagger, tagging
-from tests.models.padding.proof import assert_same_step, assert_skips, close, ids_for, real_tokens, work_of
+from tests.models.padding.proof import (
+    assert_same_step,
+    assert_skips,
+    close,
+    ids_for,
+    real_tokens,
+    work_of,
+)
 from tests.models.padding.test_zoo import GROUPED, T5, built, with_labels
 from tests.support.host_build import ROOT
 
@@ -34,7 +41,9 @@ def test_checkpointing_repeats_the_dropout_of_forward(reentrant):
     plain = skip_padding(built("TokenClassification", "bert", {}).train())
     checkpointed = copy.deepcopy(plain)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_step(checkpointed, plain, lambda m: torch.manual_seed(0) and with_labels(REAL, 2)(m))
+    assert_same_step(
+        checkpointed, plain, lambda m: torch.manual_seed(0) and with_labels(REAL, 2)(m)
+    )
 
 
 def test_hidden_states_keep_their_gradients_from_the_first_call():
@@ -64,7 +73,9 @@ def test_generate(head, name, options, kind):
     ours = skip_padding(copy.deepcopy(padded))
 
     def generate(model):
-        return model.generate(ids_for(real), attention_mask=real.long(), max_new_tokens=4, num_beams=2)
+        return model.generate(
+            ids_for(real), attention_mask=real.long(), max_new_tokens=4, num_beams=2
+        )
 
     assert torch.equal(generate(ours), generate(padded))
     assert work_of(lambda: generate(ours)) < 0.9 * work_of(lambda: generate(padded))
@@ -77,12 +88,22 @@ def test_trainer_and_save_pretrained(tmp_path):
     rows = zip(ids, REAL.long(), (ids % 2).masked_fill(~REAL, -100), strict=True)
     data = [dict(zip(["input_ids", "attention_mask", "labels"], row, strict=True)) for row in rows]
     for model in ours, padded:
-        settings = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "report_to": []}
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=data)
+        settings = {
+            "max_steps": 3,
+            "optim": "sgd",
+            "learning_rate": 0.1,
+            "use_cpu": True,
+            "report_to": [],
+        }
+        trainer = transformers.Trainer(
+            model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=data
+        )
         trainer.train()
         model.loss = trainer.evaluate(data)["eval_loss"]
     assert ours.loss == pytest.approx(padded.loss, abs=1e-5)
-    assert work_of(lambda: with_labels(REAL, 2)(ours)) < work_of(lambda: with_labels(REAL, 2)(padded))
+    assert work_of(lambda: with_labels(REAL, 2)(ours)) < work_of(
+        lambda: with_labels(REAL, 2)(padded)
+    )
     ours.save_pretrained(tmp_path / "saved")
     loaded = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "saved")
     torch.testing.assert_close(loaded.state_dict(), padded.state_dict(), rtol=0, atol=1e-5)
@@ -90,7 +111,9 @@ def test_trainer_and_save_pretrained(tmp_path):
 
 @pytest.mark.hub
 def test_pipeline():
-    pipeline = pytest.importorskip("transformers").pipeline("ner", "dslim/bert-base-NER", device="cpu")
+    pipeline = pytest.importorskip("transformers").pipeline(
+        "ner", "dslim/bert-base-NER", device="cpu"
+    )
     lines = (ROOT / "examples/ner_sample.txt").read_text().splitlines()[:8]
 
     def tags():

@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from shapesafe import skip_padding
-from tests.models.padding.proof import KINDS, WORDS, assert_same_step, assert_skips, close, ids_for, real_tokens
+from tests.models.padding.proof import (
+    KINDS,
+    WORDS,
+    assert_same_step,
+    assert_skips,
+    close,
+    ids_for,
+    real_tokens,
+)
 from tests.support.host_build import ROOT
 
 SMALL = {
@@ -18,7 +26,13 @@ SMALL = {
     "intermediate_size": 48, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2,
 }  # fmt: skip
 GROUPED = {"num_key_value_heads": 2}
-BART = {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "decoder_layers": 1, "decoder_attention_heads": 4, "decoder_start_token_id": 0}
+BART = {
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+    "decoder_layers": 1,
+    "decoder_attention_heads": 4,
+    "decoder_start_token_id": 0,
+}
 T5 = {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0}
 EAGER = {"attn_implementation": "eager"}
 
@@ -56,7 +70,11 @@ def with_labels(real, classes=WORDS):
     ids = ids_for(real)
 
     def run(model):
-        output = model(input_ids=ids, attention_mask=real.long(), labels=(ids % classes).masked_fill(~real, -100))
+        output = model(
+            input_ids=ids,
+            attention_mask=real.long(),
+            labels=(ids % classes).masked_fill(~real, -100),
+        )
         return output.logits[real], output.loss
 
     return run
@@ -104,7 +122,9 @@ def test_a_class_for_each_sequence(name, kind):
     real = real_tokens(kind)
 
     def run(model):
-        output = model(ids_for(real), attention_mask=real.long(), labels=torch.arange(len(real)) % 2)
+        output = model(
+            ids_for(real), attention_mask=real.long(), labels=torch.arange(len(real)) % 2
+        )
         return output.logits, output.loss
 
     assert_skips(built("SequenceClassification", name, {}), run)
@@ -136,7 +156,9 @@ def test_speech(name, norm):
 @pytest.mark.parametrize("batch_first", [True, False], ids=["batch first", "time first"])
 def test_torchs_encoder(kind, batch_first):
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=batch_first, norm_first=kind == "left")
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 32, 0.0, batch_first=batch_first, norm_first=kind == "left"
+    )
     real = real_tokens(kind)
     x, weights = torch.randn(*real.shape, 16), torch.randn(16)
 
@@ -228,7 +250,8 @@ def test_bloom_and_its_custom_function():
 
 @slow
 @pytest.mark.parametrize(
-    ("name", "culprit"), [("convbert", "key_conv_attn_layer.depthwise"), ("mobilebert", "embeddings")]
+    ("name", "culprit"),
+    [("convbert", "key_conv_attn_layer.depthwise"), ("mobilebert", "embeddings")],
 )
 def test_a_library_model_that_reads_its_padding_runs_padded(name, culprit):
     padded = built("TokenClassification", name, {"embedding_size": 16, "intra_bottleneck_size": 32})
@@ -245,7 +268,9 @@ def test_pretrained_models_pass_the_check(name):
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModel.from_pretrained(name)
     lines = (ROOT / "examples/ner_sample.txt").read_text().splitlines()[:8]
-    batch = transformers.AutoTokenizer.from_pretrained(name)(lines, padding=True, return_tensors="pt")
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        lines, padding=True, return_tensors="pt"
+    )
     real = batch.attention_mask.bool()
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "skip_padding")

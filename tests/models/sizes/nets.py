@@ -19,7 +19,9 @@ class UNet(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.down = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.Conv2d(2, 2, 3, 2, 1))
+        self.down = nn.Sequential(
+            nn.Conv2d(1, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.Conv2d(2, 2, 3, 2, 1)
+        )
         self.up, self.head = nn.ConvTranspose2d(2, 2, 4, 4), nn.Conv2d(3, 1, 3, padding=1)
 
     def forward(self, x):

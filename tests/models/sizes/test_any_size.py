@@ -37,7 +37,9 @@ def quarter(x):
 
 def test_an_upscaler_at_337_rows():
     x = rand(1, 1, 337, 21)
-    assert_identical(any_size(Calls(upscale), EXAMPLE)(x), upscale(pad_to(x, 344, 24))[..., :674, :42].clone())
+    assert_identical(
+        any_size(Calls(upscale), EXAMPLE)(x), upscale(pad_to(x, 344, 24))[..., :674, :42].clone()
+    )
 
 
 def test_logits_at_a_quarter():
@@ -75,14 +77,22 @@ def test_each_output_is_cropped_at_its_own_axes_whatever_holds_it():
 
 @pytest.mark.parametrize(
     "extra",
-    [torch.sum, lambda y: y.flatten(2), lambda y: y.mean(3), lambda y: y.sum().item(), lambda y: y.shape[2]],
+    [
+        torch.sum,
+        lambda y: y.flatten(2),
+        lambda y: y.mean(3),
+        lambda y: y.sum().item(),
+        lambda y: y.shape[2],
+    ],
 )
 def test_an_output_that_cannot_be_cropped_is_named_and_may_be_let_through(extra):
     def forward(x):
         return Pair(upscale(x), extra(upscale(x)))
 
     rule = size_rule(Calls(forward), EXAMPLE)
-    with pytest.raises(ShapeError, match=r"(?s)output total,.*cannot be cropped.*uncropped=\('total',\)"):
+    with pytest.raises(
+        ShapeError, match=r"(?s)output total,.*cannot be cropped.*uncropped=\('total',\)"
+    ):
         any_size(Calls(forward), rule)(ODD)
     for uncropped in "total", [1], True:
         result = any_size(Calls(forward), rule, uncropped=uncropped)(ODD)

@@ -18,7 +18,9 @@ from tests.models.sizes.nets import Calls, UNet, ValidUNet
 
 def test_valid_convolutions():
     rule = size_rule(ValidUNet(), rand(1, 1, 108, 124))
-    assert rule == SizeRule((8, 8), (4, 4), minimum=(92, 92), scale=(1, 1), offset=(-88, -88), dims=(2, 3))
+    assert rule == SizeRule(
+        (8, 8), (4, 4), minimum=(92, 92), scale=(1, 1), offset=(-88, -88), dims=(2, 3)
+    )
     assert "8k+4 from 92" in str(rule) and "n - 88" in str(rule) and "only rounds" in str(rule)
     assert str(pickle.loads(pickle.dumps(rule))) == str(rule)
 
@@ -78,8 +80,14 @@ def test_probing_changes_nothing_and_runs_no_hook(needs_values):
         return noise * x.sum().item() if needs_values else noise
 
     def state():
-        generators = random.getstate(), numpy.random.get_state()[1].tolist(), numpy.random.get_state()[2]
-        return generators, [t.tolist() for t in (torch.get_rng_state(), x, *model.state_dict().values())]
+        generators = (
+            random.getstate(),
+            numpy.random.get_state()[1].tolist(),
+            numpy.random.get_state()[2],
+        )
+        return generators, [
+            t.tolist() for t in (torch.get_rng_state(), x, *model.state_dict().values())
+        ]
 
     model, x, seen = nn.Sequential(Calls(noisy), UNet()), rand(2, 1, 8, 8), []
     model.register_forward_pre_hook(lambda *_: seen.append("pre"))

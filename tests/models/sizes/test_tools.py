@@ -61,7 +61,9 @@ def test_one_graph_serves_every_size(how, example):
         program = torch.onnx.export(model, (x,), dynamo=True, dynamic_shapes=free, verbose=False)
         graph = lambda x: program(x)[0]  # noqa: E731
     else:
-        graph = torch.export.export(model, (x,), dynamic_shapes=free, strict=how == "strict").module()
+        graph = torch.export.export(
+            model, (x,), dynamic_shapes=free, strict=how == "strict"
+        ).module()
     for x in (rand(2, 1, *sizes) for sizes in SIZES):
         assert_close(graph(x), model(x))
 
@@ -80,7 +82,9 @@ def test_ddp(tmp_path):
 def test_segformer_is_saved_whole_and_refuses_labels(tmp_path):
     model, x = any_size(specimen("SegFormer"), rand(1, 3, 64, 64)), rand(1, 3, 101, 135)
     model.save_pretrained(tmp_path)
-    loaded = pytest.importorskip("transformers").AutoModelForSemanticSegmentation.from_pretrained(tmp_path)
+    loaded = pytest.importorskip("transformers").AutoModelForSemanticSegmentation.from_pretrained(
+        tmp_path
+    )
     assert torch.equal(model(x).logits, loaded(pad_to(x, 104, 136)).logits)
     with pytest.raises(ShapeError, match=r"(?s)argument labels.*output loss cannot be cropped"):
         model(x, labels=torch.zeros(1, 101, 135, dtype=torch.int64))

@@ -92,7 +92,9 @@ def tensors(output):
         return [output]
     if isinstance(output, (list, tuple)):
         return [x for item in output for x in tensors(item)]
-    return tensors([*(output if isinstance(output, dict) else getattr(output, "__dict__", {})).values()])
+    return tensors(
+        [*(output if isinstance(output, dict) else getattr(output, "__dict__", {})).values()]
+    )
 
 
 def padded(x, sizes):
@@ -119,7 +121,9 @@ def test_the_rule_is_right_and_outputs_equal_a_pad_and_crop_by_hand(name):
     pytest.importorskip(specimen.library)
     torch.manual_seed(0)
     fn, (batch, channels, *example) = specimen.build(), specimen.shape
-    rule = size_rule(fn, torch.rand(specimen.shape), **specimen.others(specimen.shape), **specimen.options)
+    rule = size_rule(
+        fn, torch.rand(specimen.shape), **specimen.others(specimen.shape), **specimen.options
+    )
     classes = each(truth.multiple, len(example)), each(truth.remainder, len(example))
     assert (rule.multiple, rule.remainder) == classes
     assert ("square" in str(rule)) == truth.square

@@ -174,7 +174,13 @@ def _holes(settings: Settings, batch: int, width: int, dtype: torch.dtype) -> Co
         return _as_bias((key <= key[:, None]) & keep.bool()[:, None, None], dtype)
 
     size = batch * width * width * dtype.itemsize
-    return Contest(ours, _peers(settings, by_hand, keep), check=_assert_same_mask, backend="best", output_bytes=size)
+    return Contest(
+        ours,
+        _peers(settings, by_hand, keep),
+        check=_assert_same_mask,
+        backend="best",
+        output_bytes=size,
+    )
 
 
 def _new_widths(settings: Settings, form: str) -> Contest:

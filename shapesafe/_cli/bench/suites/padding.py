@@ -38,8 +38,17 @@ def cases(settings: Settings) -> Iterator[Case]:
     on_gpu = settings.device.type == "cuda"
     # On a GPU, a smaller batch would save less than the host's time, and so would run padded.
     for batch, width in [(BATCH, 128), (256, 512)] if on_gpu else [(BATCH, 64)]:
-        measure = partial(inference, settings, partial(from_config, "bert"), lengths_of(batch, width))
-        yield Case(f"BERT base, {batch}x{width}", "skip_padding", 0, measure, skipped=skipped, headline=on_gpu)
+        measure = partial(
+            inference, settings, partial(from_config, "bert"), lengths_of(batch, width)
+        )
+        yield Case(
+            f"BERT base, {batch}x{width}",
+            "skip_padding",
+            0,
+            measure,
+            skipped=skipped,
+            headline=on_gpu,
+        )
 
 
 def lengths_of(batch: int, width: int) -> Tensor:
@@ -65,7 +74,9 @@ def _outputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def inference(settings: Settings, build: Build, lengths: Tensor, others: bool = True) -> list[Timing]:
+def inference(
+    settings: Settings, build: Build, lengths: Tensor, others: bool = True
+) -> list[Timing]:
     """`others` adds the limit, and the batch sorted by length and split in four."""
     with torch.inference_mode(False):
         ours, padded = _pair(settings, build, trains=False)
@@ -110,7 +121,9 @@ def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
     return [*(replace(t, peak_bytes=n) for t, n in zip(timings, peaks, strict=False)), *timings[2:]]
 
 
-def _race(settings: Settings, calls: dict[tuple[str, str], Call], agree: Callable[[Any, Any], bool]) -> list[Timing]:
+def _race(
+    settings: Settings, calls: dict[tuple[str, str], Call], agree: Callable[[Any, Any], bool]
+) -> list[Timing]:
     """A pass takes up to half a minute, so there are few rounds. Ours and the peer come first."""
     clock = GpuClock(settings.device) if settings.device.type == "cuda" else cpu_clock
     results: list[Any] = []

@@ -39,7 +39,10 @@ def cases(settings: Settings) -> Iterator[Case]:
     absent = sorted(name for name in libraries if not importlib.util.find_spec(name))
     absent += ["Linux"] * (sys.platform != "linux")
     skipped = f"it needs {' and '.join(absent)}" if absent else None
-    for name, task in {f"{len(ZOO)} tiny models": _zoo, "Stable Diffusion U-Net, on meta": _large}.items():
+    for name, task in {
+        f"{len(ZOO)} tiny models": _zoo,
+        "Stable Diffusion U-Net, on meta": _large,
+    }.items():
         yield Case(name, "size_rule", 0, lambda task=task: [Worker([]).call(task)], skipped=skipped)  # type: ignore[misc]
 
 
@@ -71,11 +74,15 @@ def _at_valid_size(settings: Settings) -> Contest:
 
 
 def _collating(settings: Settings, side: int) -> Contest:
-    sizes = torch.randint(side * 5 // 8, side + 1, (16, 2), generator=torch.Generator().manual_seed(0))
+    sizes = torch.randint(
+        side * 5 // 8, side + 1, (16, 2), generator=torch.Generator().manual_seed(0)
+    )
     images = [torch.rand(3, *each, device=settings.device) for each in sizes.tolist()]
 
     def by_hand() -> Tensor:
         height, width = (max(x.shape[axis] for x in images) for axis in (1, 2))
-        return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images])
+        return torch.stack(
+            [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]
+        )
 
     return Contest(lambda: collate(images)[0], {"F.pad and torch.stack": by_hand})
