@@ -59,6 +59,7 @@ class Packing:
     mask: AttentionMask
     _real: Tensor | None = None  # From `keep`, on the host.
     _causal = False
+    _width: int | None
 
     def __init__(
         self,
@@ -127,7 +128,7 @@ class Packing:
         self._rows = doc_lengths.shape[0]
         self._lengths = lengths
         self._first_slots = first_slots
-        self._width: int | None = None
+        self._width = None
         self.mask = document_mask(doc_lengths, size, causal=self._causal, window=self._window)
 
     def pack(self, padded_or_list: Tensor | Sequence[Any], fill: float = 0) -> Tensor:

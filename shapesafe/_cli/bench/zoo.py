@@ -158,7 +158,9 @@ ZOO = {
     "Swin2SR": _transformers(
         "Swin2SRForImageSuperResolution", (1, 3, 32, 32), embed_dim=8, depths=[2], num_heads=[1]
     ),
-    "Encodec, encoder": _CODEC._replace(make=lambda x: _CODEC.make(x).encoder, shape=(1, 1, 200)),
+    "Encodec, encoder": _CODEC._replace(
+        make=lambda x: _CODEC.make(x).get_submodule("encoder"), shape=(1, 1, 200)
+    ),
     "Encodec": _CODEC._replace(shape=(1, 1, 200)),
     "ConvNeXt backbone": _transformers(
         "ConvNextBackbone", hidden_sizes=[4] * 4, depths=[1] * 4, out_indices=[1, 2, 3, 4]

@@ -72,10 +72,12 @@ def _is_sequences(x: Tokens) -> bool:
 
 
 def _shared_layout(query: Tokens, key: Any, value: Any) -> Layout | None:
-    if type(key) is type(value) is Tokens and key.batch is value.batch:
-        if key.places[1:] == value.places[1:] == query.places[1:]:
-            return key.batch.layout if _is_sequences(key) and _is_sequences(value) else None
-    return None
+    if not (type(key) is type(value) is Tokens and key.batch is value.batch):
+        return None
+    is_one_batch = key.places[1:] == value.places[1:] == query.places[1:]
+    return (
+        key.batch.layout if is_one_batch and _is_sequences(key) and _is_sequences(value) else None
+    )
 
 
 def _cached_plan(

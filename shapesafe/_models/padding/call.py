@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,7 +62,7 @@ class Skipping:
 class Call:
     """The outermost call of any of a model's wrapped modules. A check repeats all of it."""
 
-    runs_hooks = True
+    is_trial = False
 
     def __init__(
         self, owner: Skipping, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
@@ -79,7 +79,7 @@ class Call:
         self._refusal = owner.refusal
         self._layouts: dict[Hashable, tuple[Layout | None, Tensor]] = {}
         self._before: tuple[Snapshot, Generators] | None = None
-        self._kind: Hashable = None
+        self._kind: Any = None
         self._passed: list[_Passed] = []
 
     def run(self) -> Any:
@@ -114,6 +114,10 @@ class Call:
     @functools.cached_property
     def _survey(self) -> Survey:
         return Survey(self.module)
+
+    @property
+    def own_hooks(self) -> Container[Any]:
+        return self._survey.own_hooks
 
     def layout_for(self, site: str, found: Found, may_be_square: bool) -> Layout | None:
         """None where packing would not pay. Each mask is read once."""

@@ -3,7 +3,7 @@
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Protocol
@@ -31,18 +31,22 @@ class Subject(Protocol):
     kwargs: dict[str, Any]
     returned: set[Any]
 
+    @property
+    def own_hooks(self) -> Container[Any]: ...
+
     def layout_for(self, site: str, found: Found, may_be_square: bool) -> Layout | None: ...
 
 
 class _Trial:
     """One pass. It leaves the model, its arguments and the generators as they were."""
 
-    runs_hooks = False
+    is_trial = True
 
     def __init__(
         self, check: "Check", packs: bool, noisy: bool = False, logs: bool = False
     ) -> None:
         self.owner, self._call = check.call.owner, check.call
+        self.own_hooks = check.call.own_hooks
         self._packs, self._logs = packs, logs
         self._noise = torch.Generator().manual_seed(0) if noisy else None
         self._watch = Watch(check.snapshots)

@@ -1,8 +1,8 @@
-"""Gives a module's hooks ordinary tensors that are part of the graph.
+"""Gives a user's hooks ordinary tensors that are part of the graph.
 
 Two layers go round the hooks. The outer one unpacks what goes in and packs what comes out, and
-the inner one, round `forward`, does the reverse. A check runs no hook, so a hook that changes its
-tokens is unchecked, and the model then runs padded.
+the inner one, round `forward`, does the reverse. A check runs only the model's own hooks, so
+another that changes its tokens is unchecked, and the model then runs padded.
 """
 
 import threading
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._runtime.torch_private.modules import has_hooks
+from ..._runtime.torch_private.modules import call_with_only, has_hooks
 from ..._runtime.torch_private.tracing import version_of
 from ..trees import map_values
 from ..wrapping import layers_of, wrap
@@ -90,9 +90,10 @@ class OutsideHooks:
         if torch.compiler.is_compiling() or not has_hooks(module):
             return inner(*args, **kwargs)
         current = passes.thread.current
-        if current is not None and not current.runs_hooks:
-            return module.forward(*args, **kwargs)
-        if not nested(Packed, (args, kwargs)):
+        if current is not None and current.is_trial:
+            return call_with_only(current.own_hooks, module, args, kwargs)
+        own = () if current is None else current.own_hooks
+        if not (has_hooks(module, own) and nested(Packed, (args, kwargs))):
             return inner(*args, **kwargs)
         outer, loan = _thread.loan, _Loan(module)
         args, kwargs = loan.lend((args, kwargs))
@@ -119,8 +120,5 @@ class InsideHooks:
 
 def surround_hooks(modules: Sequence[nn.Module]) -> None:
     new = [m for m in modules if OutsideHooks not in map(type, layers_of(m).get("__call__", ()))]
-    wrap(
-        layer
-        for m in new
-        for layer in [(m, "__call__", OutsideHooks()), (m, "forward", InsideHooks())]
-    )
+    outside = [(m, "__call__", OutsideHooks()) for m in new]
+    wrap([*outside, *((m, "forward", InsideHooks()) for m in new)])

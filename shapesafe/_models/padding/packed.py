@@ -58,6 +58,9 @@ class Packed(Tensor):
                     return func(*args, **kwargs)
             if func is _ATTENTION:
                 return _attention_steps(*args, **kwargs)
+            if func is torch.autograd.backward and not torch.is_grad_enabled():
+                with torch.enable_grad():  # Reentrant checkpointing calls it inside backward.
+                    return func(*args, **kwargs)
             if func in _REFUSED:
                 raise RunPadded(f"uses {func.__name__} on its tokens")
         given: dict[Tokens, Packed] = {}
@@ -74,7 +77,7 @@ class Packed(Tensor):
         return map_nested(lambda x: given[x] if x in given else as_tensor(x), Tokens, result)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only C++ and TorchScript get here. Autograd is above, and uses the edge."""
 
         def detached(x: Packed) -> Tokens:

@@ -1,7 +1,7 @@
 """The pass that a thread is in: a real call of a model, or one of a check's."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -11,8 +11,11 @@ from .tokens import Batch, Tokens
 
 
 class Pass(Protocol):
-    owner: object  # What the layers of one model share.
-    runs_hooks: bool
+    owner: Any  # What the layers of one model share.
+    is_trial: bool
+
+    @property
+    def own_hooks(self) -> Container[Any]: ...
 
     def batch_for(self, site: str, found: Found, may_be_square: bool) -> Batch | None:
         """How to pack these tokens, at the module named `site`. None leaves them padded."""

@@ -1,6 +1,7 @@
 """Rules for embeddings, linear layers and products, which are most of a model's work."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,9 +107,13 @@ def _einsum(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         axis = other.index(marks[-1]) - len(other) if marks[-1] in other else None
         order = -1 if first else 1
         return _product(
-            lambda *pair: func(equation, *pair[::order]), x, operands[second], axis, places
+            partial(_in_order, func, equation, order), x, operands[second], axis, places
         )
     return None
+
+
+def _in_order(einsum: Any, equation: str, order: int, *pair: Tensor) -> Tensor:
+    return einsum(equation, *pair[::order])
 
 
 def _product(func: Product, x: Tokens, other: Any, axis: int | None, places: Places) -> Any:

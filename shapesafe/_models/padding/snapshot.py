@@ -41,7 +41,7 @@ class Snapshot:
 
     def changes(self) -> dict[str, Any]:
         """By path, each value that is not what it was."""
-        found = {}
+        found: dict[str, Any] = {}
         for path, container, was in self._containers:
             pairs = container.items() if isinstance(container, dict) else enumerate(container)
             before = was if isinstance(was, dict) else dict(enumerate(was))

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.modules import has_hooks, is_compiled, is_sharded, tables_of
 from ..._runtime.torch_private.tracing import version_of
+from ..own_hooks import OwnHooks
 
 
 class Survey:
     def __init__(self, model: nn.Module) -> None:
         self.modules = list(model.modules())
-        self.hooked = [module for module in self.modules[1:] if has_hooks(module)]
+        self.own_hooks = OwnHooks(self.modules)
+        self.hooked = [module for module in self.modules[1:] if has_hooks(module, self.own_hooks)]
         self.is_compiled = any(map(is_compiled, self.modules))
         self.is_sharded = any(map(is_sharded, self.modules))
         self.weights: list[Tensor] = [
@@ -44,7 +46,7 @@ def kind_of_call(args: Any, kwargs: Any, device: torch.device) -> Hashable:
     return _kind(args), _kind(kwargs), torch.is_grad_enabled(), autocast
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.ndim, value.dtype
     if value is None or isinstance(value, bool):

@@ -48,7 +48,7 @@ def _permute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if x is None or (func.__name__.endswith("_") and func.__name__ != "__get__"):
         return None
     rank = len(x.shape)
-    numbered = torch.empty_strided([0] * rank, range(rank), device="cpu")  # type: ignore[arg-type]
+    numbered = torch.empty_strided([0] * rank, list(range(rank)), device="cpu")
     order = func(numbered, *args[1:], **kwargs).stride()
     places = tuple(Place(order.index(axis + rank) - rank, *rest) for axis, *rest in x.places)
     return x.like(x.packed().permute(order), places)

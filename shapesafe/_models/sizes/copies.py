@@ -1,7 +1,6 @@
 """A copy of a model that can be run without changing the model, or anything else."""
 
 import copy
-import functools
 import random
 import sys
 import warnings
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._runtime.torch_private.modules import forward_hooks_of, global_forward_hooks, other_hooks_of
 from ..joins.mender import Settings
+from ..own_hooks import OwnHooks
 from ..wrapping import drop_layers
 
 OWN_ORDER = 1  # Of the layer that `any_size` adds.
@@ -66,13 +66,12 @@ def copy_of_model(model: nn.Module, on_meta: bool) -> nn.Module:
         for p in model.parameters()
         if not nn.parameter.is_lazy(p)
     }
-    libraries = {_library_of(kind) for m in modules for kind in type(m).__mro__} - {None}
-    own = {id(module) for module in modules}
+    own = OwnHooks(modules)
     for module in modules:
         memo.update({id(hooks): OrderedDict() for hooks in other_hooks_of(module)})
         for hooks in forward_hooks_of(module):
             for hook in hooks.values():
-                if not _is_part_of_model(hook, own, libraries):
+                if hook not in own:
                     memo[id(hook)] = _ignore
     copied = copy_of(model, on_meta, memo)
     for module in copied.modules():
@@ -82,20 +81,6 @@ def copy_of_model(model: nn.Module, on_meta: bool) -> nn.Module:
 
 def _ignore(*args: Any) -> None:
     return None
-
-
-def _is_part_of_model(hook: Any, modules: set[int], libraries: set[str | None]) -> bool:
-    """Transformers and timm gather a model's features with hooks, and torch computes weights."""
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    return id(getattr(hook, "__self__", None)) in modules or _library_of(hook) in libraries
-
-
-def _library_of(value: Any) -> str | None:
-    """The installed package that defines it."""
-    name = (getattr(value, "__module__", None) or "").partition(".")[0]
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name if name == "torch" or "-packages" in file else None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A module's tables and hooks, and its own step of `load_state_dict`."""
 
+from collections.abc import Container
 from operator import attrgetter
 from typing import Any
 
@@ -39,12 +40,15 @@ def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, apart_from: Container[Any] = ()) -> bool:
     """Whether a call of it runs any hook, its own or a global one."""
     shared = nn.modules.module
+    before, after = module._forward_pre_hooks, module._forward_hooks
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
+        (
+            (before or after)
+            and any(x not in apart_from for x in (*before.values(), *after.values()))
+        )
         or module._backward_hooks
         or module._backward_pre_hooks
         or shared._global_forward_hooks
@@ -52,6 +56,21 @@ def has_hooks(module: nn.Module) -> bool:
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
     )
+
+
+def call_with_only(hooks: Container[Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Call a module as if it had no hooks but these."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if hook in hooks and key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif hook in hooks and (new := hook(module, args)) is not None:
+            args = new if isinstance(new, tuple) else (new,)
+    result = module.forward(*args, **kwargs)
+    for key, hook in list(module._forward_hooks.items()):
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        if hook in hooks and (new := hook(module, *given, result)) is not None:
+            result = new
+    return result
 
 
 def compiled_original(module: nn.Module) -> nn.Module:
