@@ -1,4 +1,4 @@
-"""Gets a pretrained ResNet's five feature maps for a photo of an odd size, lined up with its pixels.
+"""Gets a pretrained ResNet's five feature maps, lined up with the pixels of an odd-sized photo.
 
 python examples/any_size.py [--picture out/features.png]
 

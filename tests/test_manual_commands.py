@@ -34,13 +34,13 @@ SCRIPTS = {
         r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved",
     ),
     "examples/any_size.py": ("", r"(?s)rounds.*any_size\(model.*300, 451.*Saved"),
-    "benchmarks/ner_throughput.py": ("--sentences 2", "packed, arrival order"),
+    "benchmarks/padding.py": ("MiniLM.*2x12", "nothing to skip"),
     "benchmarks/tables.py": ("--check", ""),
 }
 
 
 def marked(line):
-    marks = {"pip ": pytest.mark.install, "ner_throughput": pytest.mark.hub}
+    marks = {"pip ": pytest.mark.install, "benchmarks/padding": pytest.mark.hub}
     marks["examples/any_size"] = pytest.mark.hub
     return pytest.param(line, marks=[mark for word, mark in marks.items() if word in line])
 

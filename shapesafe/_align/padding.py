@@ -74,7 +74,8 @@ class Padding:
             return crop_end(y, axes, scales, self.sizes)
         if 0 in axes or y.shape[0] != len(self.sizes):
             raise ShapeError(
-                f"crop got shape {tuple(y.shape)}, but needs a batch of {len(self.sizes)} on axis 0."
+                f"crop got shape {tuple(y.shape)}, but needs a batch of {len(self.sizes)} on axis "
+                f"0."
             )
         inner = [axis - 1 for axis in axes]
         return [crop_end(x, inner, scales, n) for x, n in zip(y, self.sizes, strict=True)]

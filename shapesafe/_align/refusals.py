@@ -8,8 +8,8 @@ from .call import Call, Sizes
 _NO_BATCH_AXIS = "An image with no batch axis does this. Add one, with x.unsqueeze(0)."
 _OTHER_RATE = (
     "If the scale or the rate differs, as with another stride or hop length, a crop would misalign "
-    'them. Resize instead: pass like=<the tensor with the right size>, resize="linear", or "nearest" '
-    "for integers."
+    'them. Resize instead: pass like=<the tensor with the right size>, resize="linear", or '
+    '"nearest" for integers.'
 )
 
 
@@ -88,7 +88,8 @@ def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
             else ""
         )
         causes = [
-            f'If a stride of more than 2 rounded the end, pass like=<the skip>, anchor="start"{far}.',
+            f"If a stride of more than 2 rounded the end, pass like=<the skip>, "
+            f'anchor="start"{far}.',
             "If valid convolutions, with no padding, took a border from both sides, pass "
             f"like=<the smaller tensor>{far}, which crops the centre.",
         ]

@@ -98,7 +98,7 @@ class SizeRule:
         self._scales = scales_for(self.scale, self.offset, self._count or 1)
 
     def next(self, sizes: Any) -> Any:
-        """The smallest valid sizes that are no smaller than `sizes`: one size, or one for each axis.
+        """The smallest valid sizes that are no smaller than `sizes`: one, or one for each axis.
 
         Raises:
             ShapeError: The rule has another number of axes, or a fixed size that is smaller.
@@ -220,7 +220,8 @@ def axes_of(shape: Sequence[Any], dims: tuple[int, ...] | None) -> tuple[int, ..
     if dims is None:
         if rank < 4:
             raise ShapeError(
-                f"The input has shape {tuple(shape)}, which does not show the axes that may change. "
+                f"The input has shape {tuple(shape)}, which does not show the axes that may "
+                f"change. "
                 "Name them: dims=-1 for (B, C, T), dims=1 for (B, T, C), or dims=(-2, -1) for an "
                 "image with no batch axis."
             )
@@ -235,7 +236,10 @@ def axes_of(shape: Sequence[Any], dims: tuple[int, ...] | None) -> tuple[int, ..
 
 
 def matching_axes(axes: Sequence[int], rank: int, other_rank: int) -> tuple[int, ...] | None:
-    """Those axes in a tensor of another rank. The last axes stay last, and others keep their place."""
+    """Those axes in a tensor of another rank.
+
+    The last axes stay last, and others keep their place.
+    """
     shift = other_rank - rank if rank - 1 in axes else 0
     found = tuple([axis + shift for axis in axes])
     return found if all(0 <= axis < other_rank for axis in found) else None

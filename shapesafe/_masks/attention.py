@@ -172,7 +172,8 @@ class AttentionMask:
         if not self._for_kernel or is_tracing() or 0 in (self._batch, self._queries, self._keys):
             return title
         rows = self._rows_as_made()
-        return f"{title}\n{draw(rows, self._pattern, self._batch, self._queries, self._keys, self._holes)}"
+        picture = draw(rows, self._pattern, self._batch, self._queries, self._keys, self._holes)
+        return f"{title}\n{picture}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has tensors of its own, whose versions start again."""

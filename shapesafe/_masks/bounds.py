@@ -140,7 +140,8 @@ def spans_of_keep(keep: Tensor, refused_by: str | None) -> Kept:
         return Kept(lengths, start, holes)
     if is_readable(keep):
         raise ValueError(
-            f"keep has a hole in row {int(holes.any(1).nonzero()[0])}: padding between real tokens. "
+            f"keep has a hole in row {int(holes.any(1).nonzero()[0])}: padding between real "
+            f"tokens. "
             f"{refused_by} could count those pads or not, so it takes no holes. Move each row's "
             "real tokens together. If 1 marks padding, pass keep == 0."
         )

@@ -15,7 +15,10 @@ _OPAQUE = (str, bool, type, types.ModuleType, types.FunctionType, types.MethodTy
 
 
 def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] = ()) -> Any:
-    """A tree of the same classes, with each tensor, array and number replaced. `tree` is unchanged."""
+    """A tree of the same classes, with each tensor, array and number replaced.
+
+    `tree` is unchanged.
+    """
     if tree is None or isinstance(tree, _OPAQUE) or any(tree is each for each in above):
         return tree
     if isinstance(tree, (Tensor, numpy.ndarray, numpy.number, int, float)):

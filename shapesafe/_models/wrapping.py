@@ -65,7 +65,9 @@ def original_class(kind: type) -> type:
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch`, `any_size` and `skip_padding`, in place. A model that was never changed is left as it is.
+    """Undo `patch`, `any_size` and `skip_padding`, in place.
+
+    A model that was never changed is left as it is.
 
     Args:
         model: A `torch.nn.Module`. Its submodules are restored too.

@@ -83,7 +83,7 @@ def test_gaps_of_one_do_not_add_up():
         (lambda: align(*ones((32, 1, 5, 5), (3, 1, 5, 5))), "batch"),
         (lambda: align(*ones((2, 9), (2, 8))), "dims=1"),
         (lambda: fit(torch.ones(3, 9, 9), multiple=8), "dims="),
-        (lambda: fit(torch.ones(1, 1, 9, 9), like=torch.ones(8, 8)), "size="),
+        (lambda: fit(torch.ones(1, 1, 9, 9), like=torch.ones(8, 8)), r"dims=\(-2, -1\)"),
         (lambda: fit(torch.ones(1, 1, 0, 9), (4, 9)), "empty"),
     ],
 )

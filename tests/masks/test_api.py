@@ -120,7 +120,7 @@ REFUSED = [
     (lambda: length_mask(T(3), 3), ShapeError, "[n]"),
     (lambda: length_mask(T([1.0]), 3), TypeError, "lengths.long()"),
     (lambda: length_mask([0.5], 3), TypeError, "fractions"),
-    (lambda: length_mask(T([True]), 3), TypeError, "If this is a mask"),
+    (lambda: length_mask(T([True]), 3), TypeError, "If this is one row's mask"),
     (lambda: length_mask(T([[1, 1, 0]]), 3), ShapeError, "keep=mask"),
     (lambda: attention_mask(T([[1.0, 0.0]]), 2), ShapeError, "keep=mask"),
     (lambda: length_mask(["a"], 3), ValueError, "array of numbers"),

@@ -111,7 +111,7 @@ def test_no_tokens_need_no_rows(lengths):
         (lambda p: Packing([2, 5], 4), ShapeError, r"lengths\[1\] is 5.*larger size"),
         (lambda p: Packing([-1], 4), ShapeError, "never negative"),
         (lambda p: Packing([1.5], 4), TypeError, "integers"),
-        (lambda p: Packing([[1, 0]], 4), ShapeError, r"mask\.sum\(1\)"),
+        (lambda p: Packing([[1, 0]], 4), ShapeError, "keep=mask"),
         (lambda p: Packing([1], 4, side="up"), ValueError, "side"),
         (lambda p: Packing(torch.ones(1, device="meta").long(), 4), TypeError, "values"),
         (lambda p: p.pack(torch.ones(3, 3)), ShapeError, "for 2 sequences"),

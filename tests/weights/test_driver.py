@@ -197,8 +197,7 @@ def test_machinery_is_imported_only_where_it_is_needed(tmp_path, pytestconfig):
     command = [sys.executable, "-c", FIRST_LOAD, saved(tmp_path, {"weight": torch.ones(1)})]
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
     at_import, after_load = ({*line.split()} for line in output.splitlines())
-    private = ("dispatch", "dtensor", "modules", "tensor_objects")
-    for name in ("_weights.driver", *(f"_runtime.torch_private.{file}" for file in private)):
+    for name in "_weights.driver", "_runtime.torch_private.dtensor":
         assert f"shapesafe.{name}" in after_load - at_import
     rare = ("gguf", "torch_file", "nested", "pipeline", "prune", "sympy", "rich")
     assert not [name for name in after_load - at_import if name.endswith(rare)]

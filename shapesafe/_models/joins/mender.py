@@ -186,11 +186,14 @@ def _warn_if_rounded(settings: Settings, arguments: Any, result: Any) -> None:
         for o in outputs
         if all(abs(m - n) <= max(n // 4, 1) for m, n in zip(o, sizes, strict=True))
     ]
-    if near and sizes not in near:
+    inputs = {
+        tuple(y.shape[a] for a in axes) for y in given if y.dim() == x.dim() and not y.is_nested
+    }
+    if near and inputs.isdisjoint(near):
         settings.warned.add(_ROUNDED)
         message = (
-            f"shapesafe mended this model's joins, but its output has sizes {near[0]}, and its input "
-            f"{sizes}. To get the input's size, use shapesafe.any_size(model, example)."
+            f"shapesafe mended this model's joins, but its output has sizes {near[0]}, and its "
+            f"input {sizes}. To get the input's size, use shapesafe.any_size(model, example)."
         )
         warnings.warn(message, UserWarning, stacklevel=_users_line()[1])
 

@@ -25,7 +25,8 @@ from .tokens import Batch, Tokens, map_nested
 
 _FEWEST_PADS, _LEAST_PADDING = 50, 0.1
 _MOST_KINDS = 256
-# Estimates for a fast GPU, which no card has confirmed. The saved work must be twice the host's cost.
+# Estimates for a fast GPU, which no card has confirmed. The saved work must be twice the host's
+# cost.
 _FLOPS_BY_ITEMSIZE = {2: 400e12, 4: 50e12}
 _HOST_SECONDS_A_MODULE = 2 * 60e-6
 

@@ -125,7 +125,7 @@ def real_tokens(found: Found) -> Tensor | None:
 
 
 def may_be_a_pattern(found: Found, real: Tensor) -> bool:
-    """A square `attention_mask` in which each query sees itself may be a causal mask or the like."""
+    """A square `attention_mask` in which each query sees itself may be a causal mask."""
     return (
         found.name == "attention_mask"
         and len(real) == real.shape[1]

@@ -49,6 +49,7 @@ class Guard:
                 "skip_padding: the loss depends on the padding, which was not computed, so this "
                 "backward pass gave wrong gradients. Do not step with them.\n"
                 "Usually the loss is not masked, or labels on padding are not -100. Otherwise a "
-                "layer has begun to read its padding, as a convolution or a mean with no mask does.\n"
+                "layer has begun to read its padding, as a convolution or a mean with no mask "
+                "does.\n"
                 "Mask those positions, or run the model padded with shapesafe.unpatch(model)."
             )

@@ -1,4 +1,7 @@
-"""The tensor that a model sees in place of its padded tokens. It has their shape, and no storage."""
+"""The tensor that a model sees in place of its padded tokens.
+
+It has their shape, and no storage.
+"""
 
 import types
 import weakref

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.tensor_objects import storage_identity
 
-# Batch norm's kernels change their statistics without saying so, so small tensors are copied at once.
+# Batch norm's kernels change their statistics without saying so, so small tensors are copied at
+# once.
 _SMALL = 1 << 16
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 

@@ -70,7 +70,7 @@ def kind_of_padding(real: Tensor) -> Hashable:
 
 
 def labels_on(skipped: Tensor, arguments: list[Tensor]) -> Hashable:
-    """For each argument with an integer for each token: whether any on the padding could be a class."""
+    """For each argument with an integer for each token: whether any pad's could be a class."""
     return tuple(
         bool((x.cpu()[skipped] >= 0).any())
         for x in arguments

@@ -108,7 +108,7 @@ class Tokens:
 
 
 def map_nested(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
-    """Changes each `kind` in lists, tuples and dicts, as an operator's arguments and results are."""
+    """Changes each `kind` in lists, tuples and dicts, such as an operator's arguments."""
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, (list, tuple)):

@@ -17,8 +17,8 @@ _POINTWISE = """
     abs add addcdiv addcmul atan bitwise_and bitwise_not bitwise_or ceil celu clamp clamp_max
     clamp_min clip copy cos div elu eq erf exp expm1 fill floor ge gelu gt hardsigmoid hardswish
     hardtanh isfinite isinf isnan le leaky_relu lerp log log1p logical_and logical_not logical_or
-    logsigmoid lt masked_fill maximum minimum mish mul multiply nan_to_num ne neg pow reciprocal relu
-    relu6 round rsqrt rsub selu sigmoid sign silu sin softplus softsign sqrt square sub tanh
+    logsigmoid lt masked_fill maximum minimum mish mul multiply nan_to_num ne neg pow reciprocal
+    relu relu6 round rsqrt rsub selu sigmoid sign silu sin softplus softsign sqrt square sub tanh
     true_divide where zero dropout alpha_dropout __and__ __eq__ __iand__ __idiv__ __invert__ __ior__
     __ipow__ __or__ __pow__ __rdiv__ __rpow__ __rsub__ __rtruediv__
 """

@@ -64,24 +64,13 @@ class Steady(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Watch(dispatch.DispatchMode):
+class Watch(dispatch.QuietMode):
     """Stops a collective before it runs, copies state before it is written, and follows tokens."""
 
     def __init__(self, snapshots: Sequence[Snapshot]) -> None:
         super().__init__()
         self._snapshots = snapshots
         self._reached: set[int] = set()  # The storages that hold anything made from tokens.
-
-    def __enter__(self) -> "Watch":
-        dispatch.push_dispatch_mode(self)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        dispatch.pop_dispatch_mode()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler on the first operator.
 
     def follow(self, tokens: Tensor) -> None:
         self._reached |= _storages(tokens)

@@ -59,8 +59,8 @@ def explain(
                 path for path in list(prober.call.tensors())[1:] if path not in prober.followers
             ]
             lines.append(
-                "No size that was tried works either, so the cause may be the channels, the dtype or "
-                f"another argument, or the model may take one size only.{follow_hint(others)}"
+                "No size that was tried works either, so the cause may be the channels, the dtype "
+                f"or another argument, or the model may take one size only.{follow_hint(others)}"
             )
             return "\n".join(lines)
         too_large = any(prober.sizes[place] > rule.minimum[place] for place in rule._fixed)

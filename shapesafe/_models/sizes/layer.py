@@ -1,5 +1,6 @@
 """What `any_size` does in each call: pad the input, run the model, check and crop each output."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,14 @@ from .probes import Prober
 Outputs = dict[str, Output]
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: tuple[tuple[AnySize, nn.Module], ...] = ()
+
+
+_thread = _Thread()
+
+
 @dataclass(eq=False)
 class AnySize:
     """Pickles name this layer, and its fields."""
@@ -37,6 +46,16 @@ class AnySize:
     order = OWN_ORDER
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer, mark = _thread.running, (self, module)
+        if any(layer is self and other is module for layer, other in outer):
+            return inner(*args, **kwargs)  # The model calls itself.
+        _thread.running = (*outer, mark)
+        try:
+            return self._run(module, inner, args, kwargs)
+        finally:
+            _thread.running = outer
+
+    def _run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = Call(self.names, args, kwargs)
         first = call.input()
         axes = self._axes(first)

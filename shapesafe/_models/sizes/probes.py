@@ -11,6 +11,7 @@ from ..._align import fit
 from ..trees import values_of
 from .calls import Call, Follower
 from .copies import NotCopied, copy_of, copy_of_model
+from .quick_meta import QuickMeta
 from .trace import Trace
 
 Sizes = tuple[int, ...]
@@ -49,6 +50,7 @@ class Prober:
         self.has_values = not any(x.is_meta for x in tensors)
         self._ways = list(_WAYS if self.has_values else _WAYS[:2])
         self._copies: dict[bool, nn.Module] = {}
+        self._quick = QuickMeta()
         self._shapes: dict[Sizes, Shapes | None] = {}
 
     def shapes_at(self, sizes: Sizes) -> Shapes | None:
@@ -100,6 +102,7 @@ class Prober:
             trace = Trace(model, call.input(), self.module) if traces else None
             with (
                 torch.device("meta") if way.creates_on_meta else nullcontext(),
+                self._quick if way.on_meta else nullcontext(),
                 trace or nullcontext(),
             ):
                 return Outcome(shapes_of(run(model, self.method, call)), None, trace)

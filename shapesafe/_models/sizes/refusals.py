@@ -68,8 +68,8 @@ def cannot_crop(
         lines.append(f"{_names([path])}, {_kind(values[path])}, cannot be cropped. {why}")
     allow = True if "" in paths else tuple(paths)
     lines.append(
-        "Such a value includes the padding. Compute it from the cropped outputs, or resize the input "
-        f"to a valid size. To take it as it is, pass uncropped={allow!r} to any_size()."
+        "Such a value includes the padding. Compute it from the cropped outputs, or resize the "
+        f"input to a valid size. To take it as it is, pass uncropped={allow!r} to any_size()."
     )
     return ShapeError("\n".join(lines))
 
@@ -89,7 +89,8 @@ def unexpected(values: dict[str, Any], valid: Sequence[Any], traced: bool) -> Sh
 def made_nan(path: str, fill: Any) -> ShapeError:
     other = "a number that its data could hold" if isinstance(fill, str) else '"replicate"'
     return ShapeError(
-        f"{_names([path])} has NaN, though the input is finite. The model may take the logarithm of "
+        f"{_names([path])} has NaN, though the input is finite. The model may take the logarithm "
+        f"of "
         f"the padding, fill={fill!r}, or divide by it. Pass another fill= to any_size(): {other}."
     )
 

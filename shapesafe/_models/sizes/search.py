@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .growth import Group, Growth, Slopes
 from .probes import Prober, Shapes, Sizes
@@ -126,34 +126,38 @@ def _primes(number: int) -> Iterator[int]:
 
 
 def _exact_sizes(growth: Growth, multiples: dict[Group, int]) -> tuple[Sizes, Shapes] | None:
-    """Sizes at which the largest output has no offset, if it is only rounded at the example."""
-    rounded = {}
-    for group, multiple in multiples.items():
-        straight = {key: slope for key, slope in growth.slopes[group].items() if slope}
-        own = [k for k in straight if sum(s[k] != 0 for s in growth.slopes.values()) == 1]
-        if multiple > 1 and (keys := own or list(straight)):
-            key = max(keys, key=straight.__getitem__)
-            rounded[group] = key, straight[key]
+    """Sizes at which the outputs have no offset, if they are only rounded at the example."""
+    axes = {g: _axes_of(growth, g) for g, multiple in multiples.items() if multiple > 1}
 
-    def is_exact(group: Group, sizes: Sizes, shapes: Shapes | None) -> bool:
-        (path, axis), slope = rounded[group]
-        shape = shapes and shapes.get(path)
-        return bool(shape and shape[axis : axis + 1] == (slope * sizes[group[0]],))
+    def is_exact(group: Group, step: int, slopes: Slopes) -> bool:
+        sizes = growth.moved({group: step})
+        shapes = growth.prober.shapes_at(sizes) or {}
+        return all(
+            (shapes.get(path) or ())[axis : axis + 1] == ((slope or 0) * sizes[group[0]],)
+            for (path, axis), slope in slopes.items()
+        )
 
-    off = [group for group in rounded if not is_exact(group, growth.sizes, growth.shapes)]
+    off = [group for group in axes if not is_exact(group, 0, axes[group])]
     # A causal or corner-aligned encoder means 4k+1, though by its shapes it might be rounding up.
-    if all(growth.sizes[g[0]] % multiples[g] == 1 and rounded[g][1] < 1 for g in off):
+    if all(growth.sizes[g[0]] % multiples[g] == 1 and max(axes[g].values()) < 1 for g in off):
         return None
     steps = {}
     for group in off:
-        for remainder in 0, 1:
-            step = (remainder - growth.sizes[group[0]]) % multiples[group]
-            sizes = growth.moved({group: step})
-            if step and is_exact(group, sizes, growth.prober.shapes_at(sizes)):
-                steps[group] = step
-                break
+        nearest = [(rest - growth.sizes[group[0]]) % multiples[group] for rest in (0, 1)]
+        largest = dict([max(axes[group].items(), key=lambda pair: pair[1])])
+        # An output may have a true offset, so the largest one alone is the second choice.
+        trials = [(step, axes[group]) for step in nearest] + [(s, largest) for s in (0, *nearest)]
+        if step := next((step for step, slopes in trials if is_exact(group, step, slopes)), 0):
+            steps[group] = step
     shapes = growth.prober.shapes_at(growth.moved(steps)) if steps else None
     return None if shapes is None else (growth.moved(steps), shapes)
+
+
+def _axes_of(growth: Growth, group: Group) -> dict[tuple[str, int], Any]:
+    """The slopes of the outputs' axes that grow with this group: with it alone, if any do."""
+    straight = {key: slope for key, slope in growth.slopes[group].items() if slope}
+    others = [slopes for other, slopes in growth.slopes.items() if other != group]
+    return {k: v for k, v in straight.items() if all(s[k] == 0 for s in others)} or straight
 
 
 def _minimum(growth: Growth, multiples: dict[Group, int]) -> Sizes:

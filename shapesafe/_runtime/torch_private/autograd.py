@@ -16,7 +16,10 @@ def is_in_backward() -> bool:
 
 
 def is_in_custom_forward() -> bool:
-    """Whether the `forward` of an `autograd.Function` is running. Unlike `no_grad`, it stops both modes."""
+    """Whether the `forward` of an `autograd.Function` is running.
+
+    Unlike `no_grad`, it stops both modes.
+    """
     return not _forward_mode_is_enabled() and not torch.is_inference_mode_enabled()
 
 

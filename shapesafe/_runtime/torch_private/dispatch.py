@@ -38,6 +38,21 @@ _pop_function_mode = private("_C._pop_torch_function_stack")
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
 
 
+class QuietMode(DispatchMode):  # type: ignore[misc, valid-type]
+    """A dispatch mode that other threads do not see, and that does not import the compiler."""
+
+    def __enter__(self) -> Any:
+        push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pop_dispatch_mode()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def is_only_dispatch_mode(mode: Any) -> bool:
     return dispatch_mode_count() == 1 and _dispatch_mode_at(0) is mode
 

@@ -80,6 +80,7 @@ def assert_skips(padded, run, most=0.7, tolerance=1e-5, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "skip_padding")
         assert_same_step(ours, padded, run, tolerance)
+        run(ours)  # A model that sets a flag in its first call is checked again in its second.
         assert work_of(lambda: run(ours)) < most * work_of(lambda: run(padded))
         with torch.inference_mode():
             close(run(ours)[0], run(padded)[0], tolerance)

@@ -39,15 +39,17 @@ EAGER = {"attn_implementation": "eager"}
 ENCODERS = {
     "bert": {}, "bert, eager": EAGER, "roberta": {}, "xlm-roberta": {}, "mpnet": {}, "electra": {},
     "albert": {}, "distilbert": {"hidden_dim": 48}, "ernie": {}, "roformer": {}, "deberta": {},
-    "deberta-v2": {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "position_buckets": 8},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["c2p", "p2c"],
+                   "position_buckets": 8},
     "modernbert": {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
     "megatron-bert": {}, "esm": {"position_embedding_type": "rotary", "mask_token_id": 3},
 }  # fmt: skip
 DECODERS = {
     "gpt2": {}, "llama": GROUPED, "mistral": GROUPED | {"sliding_window": 8}, "qwen2": GROUPED,
-    "qwen3": GROUPED | {"head_dim": 8}, "gemma": GROUPED | {"head_dim": 8}, "phi": {}, "gpt_neox": {},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
-    "mixtral": GROUPED | {"num_local_experts": 4, "output_router_logits": True, "intermediate_size": 16},
+    "qwen3": GROUPED | {"head_dim": 8}, "gemma": GROUPED | {"head_dim": 8},
+    "phi": {}, "gpt_neox": {}, "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "mixtral": GROUPED | {"num_local_experts": 4, "output_router_logits": True,
+                          "intermediate_size": 16},
 }  # fmt: skip
 TRANSLATORS = {"t5": T5, "mt5": T5, "bart": BART, "pegasus": BART}
 
@@ -137,7 +139,8 @@ def test_speech(name, norm):
     options = {
         "conv_dim": [8, 8], "conv_kernel": [4, 2], "conv_stride": [4, 2], "feat_extract_norm": norm,
         "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2,
-        "do_stable_layer_norm": norm == "layer", "ctc_loss_reduction": "mean", "ctc_zero_infinity": True,
+        "do_stable_layer_norm": norm == "layer", "ctc_loss_reduction": "mean",
+        "ctc_zero_infinity": True,
     }  # fmt: skip
     model = built("CTC", name, options)
     for kind in "right", "square", "single":  # Its frames' mask comes from lengths.

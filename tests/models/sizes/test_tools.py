@@ -38,14 +38,14 @@ def test_compiles_whole(dynamic, graphs):
     assert len(made) == graphs
 
 
-@pytest.mark.parametrize("name", ["SegFormer", "diffusers VAE, encode"])
+@pytest.mark.parametrize("name", ["Swin2SR", "diffusers VAE, encode"])
 def test_compiles_with_a_librarys_outputs(name):
     torch.compiler.reset()
     model, x = any_size(specimen(name), torch.rand(ZOO[name].shape)), rand(1, 3, 45, 61)
     fn = getattr(model, ZOO[name].method)
     result, expected = torch.compile(lambda x: fn(x), fullgraph=True, backend="eager")(x), fn(x)
     assert type(result) is type(expected)
-    assert_close(*(y[0] if name == "SegFormer" else y.latent_dist.std for y in (result, expected)))
+    assert_close(*(y[0] if name == "Swin2SR" else y.latent_dist.std for y in (result, expected)))
 
 
 @pytest.mark.parametrize("example", [(13, 19), (16, 24)])
@@ -115,7 +115,7 @@ def test_patch_warns_once_of_a_rounded_output_and_any_size_fixes_it():
     assert any_size(model, rand(1, 1, 64, 64))(x).shape[2:] == (101, 135)
 
 
-@pytest.mark.parametrize("name", ["smp FPN", "diffusers Wan VAE", "diffusers ControlNet", "DPT"])
+@pytest.mark.parametrize("name", ["smp FPN", "diffusers VAE", "diffusers ControlNet", "DPT"])
 @torch.no_grad()
 def test_the_line_that_explain_gives_works(name):
     import shapesafe

@@ -70,8 +70,8 @@ TRUTH = {
     "GLPN": Truth(32),
     # A square grid of 16-pixel patches, of which the last map is halved.
     "DPT": Truth(32, square=True),
-    # It pads to its window, and crops its output.
-    "Swin2SR": Truth(1),
+    # It pads to its window, but then reshapes the result to the sizes from before that.
+    "Swin2SR": Truth(8),
     "Encodec, encoder": Truth(20),
     "Encodec": Truth(20),
     # The last of the maps is at a stride of 32.
