@@ -199,8 +199,8 @@ def test_a_graph_checks_what_it_could_not_know_when_traced():
     assert graph(torch.ones(1, 3), torch.ones(3)).sum() == 6
     with pytest.raises(RuntimeError, match="pass q_start"):
         graph(torch.ones(1, 3), torch.ones(2))
-    with pytest.raises(RuntimeError, match="no holes"):
-        graph(torch.tensor([[1.0, 0, 1]]), torch.ones(3))
+    holed = torch.tensor([[1.0, 0, 1]]), torch.ones(3)
+    assert torch.equal(graph(*holed), Cross()(*holed)) and not graph(*holed)[..., 1].any()
 
 
 class Packed(nn.Module):
