@@ -12,13 +12,14 @@ from ._masks import (
 from ._models import any_size, explain, patch, size_rule, skip_padding, unpatch
 from ._runtime.backends import available_backends, use_backend
 from ._runtime.errors import FallbackWarning, ShapeError
-from ._weights import MaterializeError, Report, deferred_init, materialize
+from ._weights import LoadWarning, MaterializeError, Report, deferred_init, materialize
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AttentionMask",
     "FallbackWarning",
+    "LoadWarning",
     "MaterializeError",
     "Packing",
     "Padding",

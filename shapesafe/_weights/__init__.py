@@ -1,7 +1,7 @@
 """Fills a model that was built with no memory. driver.py runs the stages, a folder for each."""
 
 from .api import deferred_init, materialize
-from .errors import MaterializeError
+from .errors import LoadWarning, MaterializeError
 from .report import Report
 
-__all__ = ["MaterializeError", "Report", "deferred_init", "materialize"]
+__all__ = ["LoadWarning", "MaterializeError", "Report", "deferred_init", "materialize"]

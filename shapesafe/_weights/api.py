@@ -47,13 +47,15 @@ def materialize(
     mmap: bool = False,
     dry_run: bool = False,
     progress: bool | None = None,
+    convert: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
+    strict: bool | None = None,
 ) -> Report:
     """Give every tensor of `model` its right value, or raise and leave the model as it was.
 
     Args:
         model: built under `deferred_init`, on the meta device, or partly or wholly real.
-        source: a safetensors or torch file, an index, a folder, a mapping, or a list of those.
-            With none, all that is on meta is initialised.
+        source: a safetensors or torch file, an index, a folder, "hf://org/name", a mapping, or a
+            list of those. With none, all that is on meta is initialised.
         device: where the tensors go.
         dtype: for the state dict's floating tensors. None keeps the model's dtypes, and
             "checkpoint" takes the file's.
@@ -63,6 +65,10 @@ def materialize(
         mmap: map the files where possible. Overwriting them then changes the model.
         dry_run: plan, raise what the plan would, and change nothing.
         progress: show a progress bar. None shows one for a long load on a terminal.
+        convert: a function from a dict of the checkpoint's tensors to another, run after `rename`.
+            The tensors are lazy: what it only views, splits, concatenates or stacks still streams.
+        strict: None warns of a load that looks wrong, with a `LoadWarning`. True raises instead,
+            and for any unused key or kept parameter too. False is silent.
 
     Raises:
         MaterializeError: a tensor has no value, or the checkpoint is bad. See its `.report`.
@@ -81,5 +87,7 @@ def materialize(
     from .driver import load_model
     from .options import check_options
 
-    check = partial(check_options, device, dtype, prefix, rename, init, mmap, progress)
+    check = partial(
+        check_options, device, dtype, prefix, rename, init, mmap, progress, convert, strict
+    )
     return load_model(model, source, check, bool(dry_run))

@@ -1,6 +1,7 @@
 """The order of a load's stages, and what happens when one fails."""
 
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -17,6 +18,8 @@ from .commit.transaction import Transaction
 from .deferred.session import own_modes_lifted
 from .distributed.ranks import Ranks
 from .distributed.sharding import reshard
+from .errors import LoadWarning
+from .hooks.converting import trace_library_conversions, trace_users_conversion
 from .hooks.initialising import trace_init_hooks
 from .hooks.post_load import run_post_load_hooks
 from .hooks.pre_load import trace_load_hooks
@@ -32,6 +35,7 @@ from .plan.plan import Plan
 from .plan.refusals import refuse_incomplete
 from .plan.reporting import report_of, reported
 from .plan.seeds import HookSeeds, shard_seeds
+from .plan.signs import find_signs
 from .report import Report
 
 
@@ -71,6 +75,9 @@ def _run_stages(
     with nullcontext() if source is None else open_checkpoint(source) as checkpoint:
         plan = make_plan(inventory, checkpoint, options, seeds.generator)
         report = report_of(plan)
+        if plan.signs:  # Before anything changes, since a filter may make it an error.
+            advice = "If that is meant, pass strict=False."
+            warnings.warn("\n".join([*plan.signs, advice]), LoadWarning, stacklevel=5)
         if dry_run:
             return report
         with reported(plan):
@@ -91,9 +98,11 @@ def make_plan(
     """Changes nothing: the model's hooks are only traced, on copies that have no values."""
     steps: list[Callable[[Plan], Plan]] = []
     if checkpoint is not None:
-        steps += rename_keys, apply_prefix, partial(trace_load_hooks, seeds), find_extra_state
+        steps += rename_keys, partial(trace_users_conversion, seeds), apply_prefix
+        steps += partial(trace_library_conversions, seeds), partial(trace_load_hooks, seeds)
+        steps.append(find_extra_state)
     ask_hooks = partial(trace_init_hooks, inventory.modules, seeds)
-    steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_incomplete
+    steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_incomplete, find_signs
     plan = first_draft(inventory, checkpoint, options)
     for step in steps:
         with reported(plan):

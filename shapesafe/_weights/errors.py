@@ -1,6 +1,13 @@
-"""The one error that loading raises."""
+"""The one error that loading raises, and its one warning."""
 
 from typing import Any
+
+
+class LoadWarning(UserWarning):
+    """A load succeeded, but looks wrong.
+
+    `strict=True` makes it an error, and `False` silences it.
+    """
 
 
 class MaterializeError(RuntimeError):

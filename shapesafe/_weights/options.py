@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 Rename = Callable[[str], "str | None"]
+Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class Options(NamedTuple):
@@ -16,19 +17,43 @@ class Options(NamedTuple):
     init: tuple[str, ...]
     mmap: bool
     progress: bool | None
+    convert: Convert | None = None
+    strict: bool | None = None
 
 
 def check_options(
-    device: Any, dtype: Any, prefix: Any, rename: Any, init: Any, mmap: Any, progress: Any
+    device: Any,
+    dtype: Any,
+    prefix: Any,
+    rename: Any,
+    init: Any,
+    mmap: Any,
+    progress: Any,
+    convert: Any = None,
+    strict: Any = None,
 ) -> Options:
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
     if not isinstance(mmap, bool):
         raise TypeError(f"mmap must be True or False; got {mmap!r}.")
-    if progress is not None and not isinstance(progress, bool):
-        raise TypeError(f"progress must be True, False or None; got {progress!r}.")
+    for name, flag in ("progress", progress), ("strict", strict):
+        if flag is not None and not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True, False or None; got {flag!r}.")
+    if convert is not None and not callable(convert):
+        raise TypeError(
+            "convert must be a function from a dict of tensors to another; got a "
+            f"{type(convert).__name__}. To change names alone, pass rename=."
+        )
     return Options(
-        _device(device), _dtype(dtype), prefix, _rename(rename), _patterns(init), mmap, progress
+        _device(device),
+        _dtype(dtype),
+        prefix,
+        _rename(rename),
+        _patterns(init),
+        mmap,
+        progress,
+        convert,
+        strict,
     )
 
 

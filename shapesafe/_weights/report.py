@@ -1,7 +1,8 @@
 """What a load did, or would do."""
 
-from collections import Counter
-from collections.abc import Sequence
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from .checkpoint.text import printable, some
 
@@ -47,10 +48,20 @@ class Report:
 
 
 def components(names: Sequence[str]) -> Sequence[str]:
-    """A few names as they are; many as their first segments, with counts."""
+    """A few names as they are; many by the modules that they share, with counts."""
     if len(names) <= 4:
         return names
-    heads = [name.partition(".")[0] for name in names]
-    counts = Counter(heads)
-    examples = dict(zip(heads, names, strict=True))
-    return [examples[head] if n == 1 else f"{head}.* ({n})" for head, n in counts.items()]
+    shown = []
+    for group in _grouped(names, lambda name: name.partition(".")[0]):
+        modules = _grouped(group, lambda name: name.rpartition(".")[0])
+        for each in modules if len(modules) <= 3 else [group]:
+            shared = os.path.commonprefix(each).rpartition(".")[0]
+            shown.append(each[0] if len(each) == 1 else f"{shared}.* ({len(each)})".lstrip("."))
+    return shown
+
+
+def _grouped(names: Sequence[str], key: Callable[[str], str]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return list(groups.values())

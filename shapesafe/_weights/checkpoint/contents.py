@@ -1,9 +1,11 @@
 """What a checkpoint holds, as immutable data."""
 
+import bisect
+import io
 import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,30 +16,70 @@ from ..errors import MaterializeError
 from .text import printable
 
 EMPTY: Mapping[Any, Any] = MappingProxyType({})
+# A load holds this many files open throughout, and as many again in turns. A Mac allows 256.
+MOST_OPEN_FILES = 64
 
 
 class DataFile:
-    """A file held open from its header to its last weight, so that both are of one file."""
+    """A file held open from its header to its last weight, so that both are of one file.
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    One that `takes_turns` is closed between uses, and checked when it is opened again.
+    """
+
+    def __init__(self, path: str, takes_turns: bool = False) -> None:
+        self.path, self._takes_turns = path, takes_turns
         self.name = printable(path)
-        self.stream = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with the checkpoint)
-        self._opened = os.fstat(self.fileno())
+        self._stream = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with the checkpoint)
+        self._opened = os.fstat(self._stream.fileno())
         self.size = self._opened.st_size
-        self._position_lock = threading.Lock()
+        self._lock = threading.RLock()
+        self.rest()
+
+    def __enter__(self) -> "DataFile":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._takes_turns = False
+        self._stream.close()
+
+    def rest(self) -> None:
+        if self._takes_turns:
+            self._stream.close()
+
+    @property
+    def stream(self) -> io.FileIO:
+        with self._lock:
+            if self._takes_turns and self._stream.closed:
+                self.check_unchanged()
+                self._stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
+                self.check_unchanged()
+            return self._stream
 
     def fileno(self) -> int:
         return self.stream.fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset`. Returns the bytes read, which are fewer only at the end."""
+        if self._takes_turns:
+            with self._lock:
+                was_resting = self._stream.closed
+                try:
+                    return self._read_into(buffer, offset)
+                finally:
+                    if was_resting:
+                        self.rest()
+        return self._read_into(buffer, offset)
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
         done = 0
         while done < len(buffer):
             if hasattr(os, "preadv"):
                 count = os.preadv(self.fileno(), [buffer[done:]], offset + done)
             else:
-                with self._position_lock:
+                with self._lock:
                     self.stream.seek(offset + done)
                     count = self.stream.readinto(buffer[done:]) or 0
             if count == 0:
@@ -55,8 +97,11 @@ class DataFile:
 
     def check_unchanged(self) -> None:
         """Refuse a file written to since it was opened: its header may describe other bytes."""
-        now = os.fstat(self.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
+        try:
+            now = os.stat(self.path if self._stream.closed else self._stream.fileno())
+        except FileNotFoundError:
+            now = None
+        if now is None or _version(now) != _version(self._opened):
             raise MaterializeError(
                 f"{self.name} changed while it was being read. Wait until the program that "
                 "writes it has finished, then load it again."
@@ -70,8 +115,12 @@ class DataFile:
             return False
 
 
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Entry(NamedTuple):
-    """One tensor: its contiguous bytes at `offset` in `file`, or else `tensor` in memory."""
+    """One tensor: its contiguous bytes at `offset` in `file`, unless another field says how."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -80,6 +129,8 @@ class Entry(NamedTuple):
     tensor: Tensor | None = None
     # For a scale: the (rows, columns) that one of its values covers, if a config says so.
     block: tuple[int, int] | None = None
+    fetch: Callable[[], Tensor] | None = None  # Reads one that has strides, or is compressed.
+    assembly: "Assembly | None" = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
@@ -89,6 +140,67 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_in_file(self) -> bool:
+        """Whether its bytes lie there as they are."""
+        return self.file is not None and self.fetch is None
+
+    @property
+    def files(self) -> tuple[DataFile, ...]:
+        return self.assembly.files if self.assembly else (self.file,) if self.file else ()
+
+
+class Run(NamedTuple):
+    """`length` values of a tensor from `start`, which are those of `entry` from `first`."""
+
+    start: int
+    length: int
+    entry: Entry
+    first: int
+    scale: Entry | None = None
+
+
+class Assembly(NamedTuple):
+    """A tensor that is made of ranges of others, as stacked experts and saved shards are."""
+
+    runs: Callable[[], Iterable[Run]]
+    files: tuple[DataFile, ...]
+    parts: tuple[tuple[Entry, Entry | None], ...] = ()  # With their scales, if known beforehand.
+
+
+def runs_of_box(shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
+    """Where each run of a box starts, and their length. It has an (offset, length) on each axis."""
+    starts, length, stride = [0], 1, 1
+    for size, (offset, count) in zip(reversed(shape), reversed(box), strict=True):
+        if length == stride:  # Every later axis is whole, so this one extends the run.
+            starts, length = [offset * stride], count * stride
+        else:
+            starts = [i * stride + s for i in range(offset, offset + count) for s in starts]
+        stride *= size
+    return starts, length
+
+
+def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterator[Run]:
+    """The runs of the tensor that these stretches of another make.
+
+    `runs` tile that one, in order.
+    """
+    edges = [run.start for run in runs]
+    for index, start in enumerate(starts):
+        at, done = bisect.bisect_right(edges, start) - 1, 0
+        while done < length:
+            run, skipped = runs[at], start + done - edges[at]
+            count = min(run.length - skipped, length - done)
+            yield Run(index * length + done, count, run.entry, run.first + skipped, run.scale)
+            at, done = at + 1, done + count
+
+
+class Unreadable:
+    """In place of a pickled object that only its own class could build."""
+
+    def __init__(self, name: str) -> None:
+        self.name = printable(name)
 
 
 class Packed(NamedTuple):
@@ -112,3 +224,4 @@ class Checkpoint(NamedTuple):
     packed: Mapping[str, Packed] = EMPTY  # The entries of these keys are raw bytes.
     scales: Mapping[str, str] = EMPTY  # The key of each scaled fp8 weight -> its scale's key.
     files: tuple[DataFile, ...] = ()
+    beside: tuple[str, ...] = ()  # The adapters and other models in its folder.

@@ -4,6 +4,7 @@ import json
 import ntpath
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 from ..errors import MaterializeError
@@ -15,46 +16,107 @@ MAX_JSON_BYTES = 64 << 20
 MAX_JSON_CONTAINERS = 100_000
 MAX_JSON_ITEMS = 1_000_000
 
+CONFIG, CHUNKED = "config.json", ".metadata"
+
 _USUAL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
 _SAFE_ENDINGS = (".safetensors", ".sft")
-_TORCH_ENDINGS = (".bin", ".pt", ".pth", ".ckpt")
+_TORCH_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 _TRAINER_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "random_states")
+_ADAPTERS = ("adapter_model", "pytorch_lora_weights")
+# Mistral publishes the same weights twice, once under this name.
+_SAME_MODEL = (*_USUAL_STEMS, "consolidated")
 
 
-def files_in_folder(folder: str) -> list[str]:
-    """The one set of weights in `folder`: safetensors if it has any, else torch files."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    chosen = _choose(folder, names)
-    if chosen:
-        return [os.path.join(folder, name) for name in chosen]
+def files_in_folder(folder: str) -> tuple[list[str], list[str]]:
+    """The paths of the one set of weights in `folder`, and the names of other models there."""
+    names = sorted(os.listdir(folder))
+    if chosen := choose_files(folder, names, read_config(folder)):
+        return [os.path.join(folder, name) for name in chosen], others_beside(names, chosen)
+    names = [name for name in names if not name.startswith(".")]
     parts = [name for name in names if _holds_weights(os.path.join(folder, name))]
     if parts:
         raise MaterializeError(
             f"{printable(folder)} has no weights of its own, but its subfolders do: "
             f"{some(parts, 8)}. Pass the one that you mean."
         )
+    if any(name.endswith(".distcp") for name in names):
+        raise _missing(folder, [CHUNKED])
     raise MaterializeError(
         f"{printable(folder)} has no safetensors file, torch file or index. "
         + (f"It holds {some(names, 8)}." if names else "It is empty.")
     )
 
 
-def _choose(folder: str, names: list[str]) -> list[str]:
+def choose_files(folder: str, names: list[str], config: dict[str, Any]) -> list[str]:
+    """Those that the model's library would take, if it would take any."""
+    if isinstance(named := config.get("transformers_weights"), str):
+        if named not in names:
+            raise _missing(folder, [named])
+        return [named]
+    is_chunked = CHUNKED in names and any(name.endswith(".distcp") for name in names)
+    names = [name for name in names if not name.startswith((".", *_TRAINER_STATE))]
+    usual = [name for name in names if not name.startswith(_ADAPTERS)]
+    defaults = [name for name in usual if not _is_variant(name)]
+    chosen = _choose(folder, defaults, usual_only=is_chunked)
+    if not chosen and is_chunked:
+        return [CHUNKED]
+    return chosen or _choose(folder, usual) or _choose(folder, names)
+
+
+def _is_variant(name: str) -> bool:
+    """As `model.fp16.safetensors` and `model.safetensors.index.fp16.json` are."""
+    stem, *rest = name.split(".")
+    return stem in _USUAL_STEMS and len([x for x in rest if x not in ("index", "json", "tar")]) > 1
+
+
+def _choose(folder: str, names: list[str], usual_only: bool = False) -> list[str]:
     for endings in (_SAFE_ENDINGS, _TORCH_ENDINGS, (".gguf",)):
         for stem in _USUAL_STEMS:
-            for name in (stem + endings[0], f"{stem}{endings[0]}.index.json"):
+            pair = [stem + endings[0], f"{stem}{endings[0]}.index.json"]
+            # Diffusers looks for the index first, and transformers for the single file.
+            for name in reversed(pair) if stem.startswith("diffusion") else pair:
                 if name in names:
                     return [name]
+        if usual_only:
+            continue
         indexes = [n for n in names if n.endswith(".json") and f"{endings[0]}.index." in n]
         if len(indexes) > 1:
             raise MaterializeError(
                 f"{printable(folder)} has several indexes: {some(indexes)}. "
                 "Pass the one that you mean."
             )
-        files = [n for n in names if n.endswith(endings) and not n.startswith(_TRAINER_STATE)]
+        files = [name for name in names if name.endswith(endings)]
         if indexes or files:
             return indexes or _complete(folder, files)
     return []
+
+
+def others_beside(names: list[str], chosen: list[str]) -> list[str]:
+    """Adapters, and weights of the chosen format under another name."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"([-_]\d+-of-\d+)?\..*", "", name)
+
+    is_safe = any(ending in chosen[0] for ending in _SAFE_ENDINGS)
+    same = {*_SAME_MODEL, *map(stem, chosen), ""}
+    return [
+        name
+        for name in names
+        if name.endswith(_SAFE_ENDINGS + _TORCH_ENDINGS)
+        and stem(name) not in same
+        and not name.startswith(_TRAINER_STATE)
+        and (name.startswith(_ADAPTERS) or (name.endswith(_SAFE_ENDINGS) == is_safe))
+    ]
+
+
+def read_config(folder: str, name: str = CONFIG) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    path = os.path.join(folder, name)
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with DataFile(path) as file:
+                return config if isinstance(config := read_json(file), dict) else {}
+    return {}
 
 
 def _holds_weights(path: str) -> bool:
@@ -102,6 +164,16 @@ def read_json(file: DataFile) -> Any:
 
 def read_index(file: DataFile) -> dict[str, list[str]]:
     """The path of each shard that an index names, with the keys that it should hold."""
+    keys_by_name = names_in_index(file)
+    shards: dict[str, list[str]] = {}
+    for path, keys in zip(
+        shard_paths(file, list(keys_by_name)), keys_by_name.values(), strict=True
+    ):
+        shards.setdefault(path, []).extend(keys)
+    return dict(sorted(shards.items()))
+
+
+def names_in_index(file: DataFile) -> dict[str, list[str]]:
     try:
         index = read_json(file)
     except ValueError as error:
@@ -122,13 +194,14 @@ def read_index(file: DataFile) -> dict[str, list[str]]:
                 f"{file.name} is a damaged index: it gives no file name for '{printable(key)}'."
             )
         keys_by_name.setdefault(name, []).append(key)
-    shards: dict[str, list[str]] = {}
-    for name, keys in keys_by_name.items():
-        shards.setdefault(_shard_path(file, name), []).extend(keys)
-    absent = [os.path.basename(path) for path in shards if not os.path.isfile(path)]
-    if absent:
-        raise _missing(file.path, sorted(absent))
-    return dict(sorted(shards.items()))
+    return keys_by_name
+
+
+def shard_paths(index: DataFile, names: list[str]) -> list[str]:
+    paths = [_shard_path(index, name) for name in names]
+    if absent := {os.path.basename(path) for path in paths if not os.path.isfile(path)}:
+        raise _missing(index.path, sorted(absent))
+    return paths
 
 
 def _shard_path(index: DataFile, name: str) -> str:
@@ -136,7 +209,11 @@ def _shard_path(index: DataFile, name: str) -> str:
     parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
     escapes = ".." in parts or "" in parts[:1] or ntpath.splitdrive(name)[0] or "\0" in name
     path = os.path.join(folder, *parts)
-    if escapes or not name.isprintable() or not _stays_inside(index, path):
+    if (
+        escapes
+        or re.search(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", name)
+        or not _stays_inside(index, path)
+    ):
         raise MaterializeError(
             f"{index.name} points outside its folder, at '{printable(name)}'. An index may only "
             "name files beside or below it. If you trust that file, pass the shards as a list."

@@ -1,5 +1,6 @@
 """Lists the tensors of a GGUF file. They can be described, but not loaded."""
 
+import math
 from typing import NoReturn
 
 import torch
@@ -11,14 +12,23 @@ MAX_HEADER_BYTES = 64 << 20
 MAX_TENSORS = 100_000
 MAX_VALUES = 3_000_000  # a tokenizer's vocabulary and merges are in the header
 MAX_NOTES = 10_000
+MAX_DEPTH = 16
 
 _STRING, _ARRAY, _UINT32 = 8, 9, 4
 _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-_TYPE_NAMES = (
-    "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS "
-    "IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16"
-)
-_TYPES = {number: name for number, name in enumerate(_TYPE_NAMES.split()) if name != "-"}
+# By number: a type's name, and the values and the bytes in one block of it.
+_TYPES = {
+    0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24), 8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 36),
+    10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110), 12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210), 15: ("Q8_K", 256, 292), 16: ("IQ2_XXS", 256, 66),
+    17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 50),
+    20: ("IQ4_NL", 32, 18), 21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82),
+    23: ("IQ4_XS", 256, 136), 24: ("I8", 1, 1), 25: ("I16", 1, 2), 26: ("I32", 1, 4),
+    27: ("I64", 1, 8), 28: ("F64", 1, 8), 29: ("IQ1_M", 256, 56), 30: ("BF16", 1, 2),
+    34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36),
+    41: ("Q1_0", 128, 18),
+}  # fmt: skip
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -48,15 +58,15 @@ def read_gguf(file: DataFile) -> Checkpoint:
             header.fail(f"a tensor has {rank} axes")
         shape = tuple(reversed([header.integer(8) for _ in range(rank)]))
         number = header.integer(4)
-        listed.append((header.integer(8), name, shape, _TYPES.get(number, f"type {number}")))
+        listed.append((header.integer(8), name, shape, number))
     start = header.at + -header.at % alignment
     listed.sort()
-    # A quantised tensor's size is the room before the next, which needs no table of block sizes.
     ends = [offset for offset, *_ in listed[1:]] + [file.size - start]
-    for (offset, name, shape, code), end in zip(listed, ends, strict=False):
-        entry = (
-            Entry(shape, _DTYPES[code]) if code in _DTYPES else Entry((end - offset,), torch.uint8)
-        )
+    for (offset, name, shape, number), end in zip(listed, ends, strict=False):
+        code, values, nbytes = _TYPES.get(number, (f"type {number}", 0, 0))
+        # The size of an unknown type is the room before the next tensor.
+        nbytes = math.prod(shape) // values * nbytes if values else end - offset
+        entry = Entry(shape, _DTYPES[code]) if code in _DTYPES else Entry((nbytes,), torch.uint8)
         if not 0 <= entry.nbytes <= end - offset:
             header.fail("it ends before its tensors do")
         if code not in _DTYPES:
@@ -92,7 +102,7 @@ class _Header:
     def string(self) -> str:
         return self.take(self.integer(8))[:4096].decode(errors="replace")
 
-    def skip(self, kind: int) -> None:
+    def skip(self, kind: int, depth: int = 0) -> None:
         count = 1
         if kind == _ARRAY:
             kind, count = self.integer(4), self.integer(8)
@@ -100,7 +110,7 @@ class _Header:
             self.take(count * _VALUE_BYTES[kind])
             return
         self.values += count
-        if kind != _STRING or self.values > MAX_VALUES:
-            self.fail("its metadata is of an unknown type, or too long")
+        if kind not in (_STRING, _ARRAY) or self.values > MAX_VALUES or depth > MAX_DEPTH:
+            self.fail("its metadata is of an unknown type, too long or too deep")
         for _ in range(count):
-            self.take(self.integer(8))
+            self.take(self.integer(8)) if kind == _STRING else self.skip(kind, depth + 1)

@@ -1,6 +1,6 @@
 """Flattens a state dict, or the dict that a trainer wrapped round it, to dotted keys."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,24 +14,37 @@ from .text import printable
 # A pickle can make a dict hold itself, or repeat one so that a small file flattens for ever.
 MAX_DEPTH = 64
 MAX_KEYS = 2_000_000
+MAX_LETTERS = 256 << 20
 
 
-def flatten(root: Mapping[Any, Any], origin: str, kind: str) -> Checkpoint:
-    """The tensors and other values under `root`. `origin` names it in errors."""
+def flatten(
+    root: Mapping[Any, Any],
+    origin: str,
+    kind: str,
+    adapt: Callable[[str, Any], Any] = lambda key, value: value,
+) -> Checkpoint:
+    """The tensors and other values under `root`, each after `adapt`. `origin` is for errors."""
     entries: dict[str, Entry] = {}
     extras: dict[str, Any] = {}
     versions: dict[str, Mapping[str, Any]] = {}
-    visited = 0
+    visited = letters = 0
 
     def walk(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
-        nonlocal visited
+        nonlocal visited, letters
         visited += len(mapping)
-        if depth > MAX_DEPTH or visited > MAX_KEYS:
+        letters += sum(
+            len(prefix) + len(name) for name in mapping if isinstance(name, (str, bytes))
+        )
+        if (
+            depth > MAX_DEPTH
+            or visited > MAX_KEYS
+            or letters + len(prefix) * len(mapping) > MAX_LETTERS
+        ):
             raise MaterializeError(
                 f"{origin} nests more than {MAX_DEPTH} dicts or holds more than {MAX_KEYS:,} "
-                "keys; a dict may contain itself. Pass the state dict alone."
+                "keys, or very long ones; a dict may contain itself. Pass the state dict alone."
             )
-        metadata = getattr(mapping, "_metadata", None)
+        metadata = adapt(f"{prefix}._metadata", getattr(mapping, "_metadata", None))
         if isinstance(metadata, Mapping):
             versions[prefix] = metadata
         for name, value in mapping.items():
@@ -41,7 +54,9 @@ def flatten(root: Mapping[Any, Any], origin: str, kind: str) -> Checkpoint:
                     f"{origin} holds '{printable(key)}' twice, once in a nested dict. "
                     "Pass only the dict that you mean."
                 )
-            if isinstance(value, Tensor):
+            if isinstance(value := adapt(key, value), Entry):
+                entries[key] = value
+            elif isinstance(value, Tensor):
                 entries[key] = _entry(value, key, origin)
             elif key.endswith("_extra_state"):
                 extras[key] = value

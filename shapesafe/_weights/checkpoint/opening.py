@@ -8,12 +8,12 @@ from types import MappingProxyType
 from typing import Any
 
 from ..errors import MaterializeError
-from .contents import Checkpoint, DataFile, Entry
-from .folders import files_in_folder, read_index, read_json
+from .contents import MOST_OPEN_FILES, Checkpoint, DataFile, Entry
+from .folders import CHUNKED, files_in_folder, read_config, read_index
 from .formats import identify
 from .quantisation import refuse_quantised
 from .safetensors_header import read_safetensors
-from .scales import pair_scales
+from .scales import block_size_in, pair_scales
 from .text import printable, some
 
 
@@ -26,19 +26,20 @@ def open_checkpoint(source: Any, *, allow_quantised: bool = False) -> Iterator[C
     """
     reader = _Reader(allow_quantised)
     try:
-        checkpoint = _merged(reader.parts_of(source))
+        checkpoint = _merged(reader.parts_of(source))._replace(beside=tuple(reader.beside))
         if not allow_quantised:
             refuse_quantised(checkpoint)
         yield checkpoint
     finally:
         for file in reader.opened:
-            file.stream.close()
+            file.close()
 
 
 class _Reader:
     def __init__(self, allow_quantised: bool) -> None:
         self.allow_quantised = allow_quantised
         self.opened: list[DataFile] = []
+        self.beside: list[str] = []
 
     def parts_of(self, source: Any) -> list[Checkpoint]:
         if isinstance(source, Mapping):
@@ -60,10 +61,9 @@ class _Reader:
     def parts_at(self, path: str) -> list[Checkpoint]:
         if not path:
             raise MaterializeError("source is an empty string; pass a file or a folder.")
-        path = os.path.expanduser(path)
         try:
             parts: list[Checkpoint] = []
-            for file in map(self.open, files_in_folder(path) if os.path.isdir(path) else [path]):
+            for file in map(self.open, self.files_at(os.path.expanduser(path))):
                 parts += self.shards_of(file) if identify(file) == "index" else [self.read(file)]
             return parts
         except OSError as error:
@@ -71,8 +71,18 @@ class _Reader:
                 f"{printable(error.filename or path)} cannot be read: {error.strerror or error}."
             ) from error
 
+    def files_at(self, path: str) -> list[str]:
+        if path.startswith("hf://"):
+            from .hub import download
+
+            paths, others = download(path)
+        else:
+            paths, others = files_in_folder(path) if os.path.isdir(path) else ([path], [])
+        self.beside += others
+        return paths
+
     def open(self, path: str) -> DataFile:
-        self.opened.append(_open(path))
+        self.opened.append(_open(path, takes_turns=len(self.opened) >= MOST_OPEN_FILES))
         return self.opened[-1]
 
     def shards_of(self, index: DataFile) -> Iterator[Checkpoint]:
@@ -100,10 +110,14 @@ class _Reader:
             from .gguf import read_gguf
 
             part = read_gguf(file)
-        else:
-            from .torch_file import read_torch_legacy, read_torch_zip
+        elif kind == "legacy" and os.path.basename(file.path) == CHUNKED:
+            from .chunked import read_chunked
 
-            part = read_torch_zip(file) if kind == "torch" else read_torch_legacy(file)
+            return read_chunked(file, self.open)
+        else:
+            from .torch_file import read_torch
+
+            part = read_torch(file, is_zip=kind == "torch")
         return part._replace(files=(file,))
 
 
@@ -122,10 +136,10 @@ def _merged(parts: list[Checkpoint]) -> Checkpoint:
         for prefix, table in part.metadata.items():
             metadata[prefix] = {**metadata.get(prefix, {}), **table}
     scales = pair_scales(entries)
-    block_size_in = functools.cache(_block_size_in)
+    block_size_of = functools.cache(_block_size_of)
     for key in scales.values():
         if (file := entries[key].file) and len(entries[key].shape) >= 2:
-            entries[key] = entries[key]._replace(block=block_size_in(os.path.dirname(file.path)))
+            entries[key] = entries[key]._replace(block=block_size_of(os.path.dirname(file.path)))
     return Checkpoint(
         name=some([part.name for part in parts], 1),
         formats=tuple(dict.fromkeys(kind for part in parts for kind in part.formats)),
@@ -143,24 +157,21 @@ def _union(mappings: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     return MappingProxyType({key: value for each in mappings for key, value in each.items()})
 
 
-def _block_size_in(folder: str) -> tuple[int, int] | None:
-    """The block that one scale covers, if the folder's config.json gives it."""
-    try:
-        file = _open(os.path.join(folder, "config.json"))
-        with file.stream:
-            rows, columns = read_json(file)["quantization_config"]["weight_block_size"]
-    except (MaterializeError, OSError, ValueError, KeyError, TypeError):
-        return None
-    return (rows, columns) if all(type(n) is int and n > 0 for n in (rows, columns)) else None
+def _block_size_of(folder: str) -> tuple[int, int] | None:
+    return block_size_in(
+        [read_config(folder), {"quant": read_config(folder, "hf_quant_config.json")}]
+    )
 
 
-def _open(path: str) -> DataFile:
+def _open(path: str, takes_turns: bool) -> DataFile:
     if os.path.isfile(path):  # Checked first, since opening a pipe would block.
-        return DataFile(path)
+        return DataFile(path, takes_turns)
     if os.path.exists(path):
         problem = "is not a regular file. Pass a checkpoint that is saved on disk."
     elif os.path.islink(path):
         problem = "is a link to a file that does not exist. Download it again."
     else:
-        problem = "does not exist. Pass a local file or folder; nothing is downloaded."
+        problem = (
+            "does not exist. Pass a local file or folder, or hf://org/name to download a model."
+        )
     raise MaterializeError(f"{printable(path)} {problem}")

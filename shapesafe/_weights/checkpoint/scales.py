@@ -1,12 +1,15 @@
 """Pairs fp8 weights with their scales, and works out which values each scale covers."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ..errors import MaterializeError
 from .contents import Entry
 from .text import printable
+
+_BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
 
 
 class ScaleLayout(NamedTuple):
@@ -58,6 +61,25 @@ def pair_scales(entries: Mapping[str, Entry]) -> dict[str, str]:
     return pairs
 
 
+def block_size_in(config: Any) -> tuple[int, int] | None:
+    """The block that one scale covers, wherever a config says it; `(-1, -1)` if it says several."""
+    stated = set(_stated_blocks(config, is_about_weights=False, depth=8))
+    return stated.pop() if len(stated) == 1 else (-1, -1) if stated else None
+
+
+def _stated_blocks(config: Any, is_about_weights: bool, depth: int) -> Iterator[tuple[int, int]]:
+    pairs = config.items() if isinstance(config, dict) else [("", item) for item in config]
+    for key, value in pairs:
+        if key == "weight_block_size" or (is_about_weights and key in _BLOCK_KEYS):
+            sizes = value.split("x") if isinstance(value, str) else value
+            sizes = sizes if isinstance(sizes, list) else [1 if "group" in key else sizes, sizes]
+            if len(sizes) == 2 and all(re.fullmatch("[1-9][0-9]{0,8}", str(n)) for n in sizes):
+                yield int(sizes[0]), int(sizes[1])
+        elif depth and isinstance(value, (dict, list)) and "activation" not in key:
+            is_inside = is_about_weights or "quant" in key or "compression" in key
+            yield from _stated_blocks(value, is_inside, depth - 1)
+
+
 def scale_layout(name: str, weight: Entry, scale: Entry) -> ScaleLayout:
     """How `scale` covers `weight`; an error that names `name` if it cannot."""
     layout = _layout(weight.shape, scale.shape, scale.block)
@@ -91,11 +113,12 @@ def _block_size(size: int, blocks: int, stated: int) -> int:
     """The block that cuts `size` into `blocks` parts, the last maybe short; 0 if there is none.
 
     At most one power of two can, and it comes before an even split: 192 rows in two blocks
-    are 128 and 64.
+    are 128 and 64. If a config states a block that does not fit, the two must agree.
     """
     if blocks <= 1:
         return size * blocks
     least = -(-size // blocks)
     even = 0 if size % blocks else least
-    candidates = (stated, 1 << (least - 1).bit_length(), even)
-    return next((n for n in candidates if n and -(-size // n) == blocks), 0)
+    power = 1 << (least - 1).bit_length()
+    candidates = (stated, power, even) if not stated or power == even else (stated,)
+    return next((n for n in candidates if n > 0 and -(-size // n) == blocks), 0)

@@ -1,6 +1,6 @@
 """The ways to give a model a new value. Each can be undone, even if it was cut short."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..._runtime.torch_private.tensor_objects import (
 )
 from ..deferred.tensor import original_class
 from ..model.slots import ATTRIBUTE, ITEM, Slot
-from ..plan.plan import VIEW, Attribute, Choice, Plan
+from ..plan.plan import KEPT, VIEW, Attribute, Choice, Plan
 from .staging import view_of
 
 _ABSENT = object()
@@ -135,7 +135,21 @@ def changes_for(
                     in_place[id(tensor)] = _Swap(tensor, value, slot)
     rebinds += [_Rebind(p.table(), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
     rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
-    return [*in_place.values(), *rebinds]
+    return [*in_place.values(), *rebinds, *_marks(plan)]
+
+
+def _marks(plan: Plan) -> Iterator[Change]:
+    """Or a library would initialise them again, when it builds a model round this one."""
+    for library in plan.libraries:
+        if library.mark is not None:
+            places = [(p, c.origin) for c in plan.choices for p in c.slot.places if p.kind != ITEM]
+            places = [(p, origin) for p, origin in places if p.name.startswith(library.prefix)]
+            filled = {
+                id(x): x for p, origin in places if origin != KEPT for x in (p.tensor, p.module)
+            }
+            kept = {id(p.module) for p, origin in places if origin == KEPT}
+            marked = [x for key, x in filled.items() if key not in kept]
+            yield from (_Rebind(vars(x), library.mark, _always(True)) for x in marked)
 
 
 def _as_computed(plan: Plan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:

@@ -150,6 +150,10 @@ def meta_result(
         return _pointwise(operator, args, kwargs, tensors)
     elif name in ("tril", "triu") and args[0].dim() >= 2:
         return torch.empty(args[0].shape, dtype=args[0].dtype, device=META)
+    elif name in ("cat", "stack") and (shape := _joined_shape(name, args, kwargs)) is not None:
+        return torch.empty(shape, dtype=tensors[0].dtype, device=META)
+    elif name == "clone" and kwargs.get("memory_format") is torch.contiguous_format:
+        return torch.empty(args[0].shape, dtype=args[0].dtype, device=META)
     elif _is_cheap(name, args, tensors):
         result = _on_ones(operator, args, kwargs, lambda tensor: tensor.shape)
         results = result if isinstance(result, Tensor) else tuple(result)
@@ -160,6 +164,21 @@ def meta_result(
         kwargs = {**kwargs, "generator": None}
     # Indices may stay on the CPU, where a mask's values give the result's shape.
     return operator(*(args if name == "index" else map_arguments(_on_meta, Tensor, args)), **kwargs)
+
+
+def _joined_shape(name: str, args: Any, kwargs: dict[str, Any]) -> list[int] | None:
+    """For operands of one dtype that fit, and are not channels-last."""
+    tensors, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    shapes = [list(x.shape) for x in tensors]
+    rank = len(shapes[0]) + (name == "stack")
+    if not -rank <= axis < rank or any(x.dtype != tensors[0].dtype for x in tensors):
+        return None
+    if any(x.dim() != len(shapes[0]) or (rank > 3 and not x.is_contiguous()) for x in tensors):
+        return None
+    total = len(shapes) if name == "stack" else sum(shape.pop(axis) for shape in shapes)
+    if any(shape != shapes[0] for shape in shapes):
+        return None
+    return [*shapes[0][: axis % rank], total, *shapes[0][axis % rank :]]
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Shows a checkpoint's values to a model's code as deferred tensors, and reads off what it did.
+"""Shows a checkpoint's values to other code as deferred tensors, and reads off what it did.
 
 A value that the code only moves still streams from the file. One that it computes is computed
 later, from its recorded steps.
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import no_torch_function
-from ..checkpoint.contents import Entry
-from ..deferred.history import Ref, ref_of
+from ..checkpoint.contents import Assembly, Entry, Run
+from ..deferred.history import Ref, Step, ref_of
 from ..deferred.operators import produced_by
-from ..deferred.replay import is_defined, steps_of
+from ..deferred.replay import is_defined, replay, steps_of
 from ..plan.plan import Source
 from ..stream.loading import load_one
 from ..stream.request import Request
+from .ranges import runs_of
 
 
 class _Read:
@@ -26,7 +27,11 @@ class _Read:
 
     def __call__(self) -> Tensor:
         source = self.source
-        return load_one(Request(source.keys[0], source.entry, self.dtype, source.scale))
+        if source.computed is not None:
+            return replay(source.computed)
+        return load_one(
+            Request((*source.keys, source.name)[0], source.entry, self.dtype, source.scale)
+        )
 
 
 def lazy_tensor(source: Source) -> Tensor:
@@ -50,7 +55,27 @@ def source_at(ref: Ref) -> Source | None:
             for name in ("shape", "stride", "offset", "dtype", "bits")
         ):
             return reads[0].source
+    keys = tuple(dict.fromkeys(key for read in reads for key in read.source.keys))
+    if runs := runs_of(ref, _runs_read_by):
+        return Source("", keys, _entry_for(runs, tuple(ref.shape), ref.dtype))
     if not is_defined(ref):
         return None
-    keys = tuple(key for read in reads for key in read.source.keys)
     return Source("", keys, Entry(tuple(ref.shape), ref.dtype), computed=ref)
+
+
+def _runs_read_by(step: Step) -> list[Run] | None:
+    if not isinstance(step.func, _Read) or step.func.source.computed is not None:
+        return None
+    entry, scale = step.func.source.entry, step.func.source.scale
+    if entry.assembly is None:
+        return [Run(0, entry.nbytes // entry.dtype.itemsize, entry, 0, scale)]
+    return sorted(entry.assembly.runs(), key=lambda run: run.start) if scale is None else None
+
+
+def _entry_for(runs: list[Run], shape: tuple[int, ...], dtype: torch.dtype) -> Entry:
+    _, _, entry, first, scale = runs[0]
+    if len(runs) == 1 and scale is None and entry.is_in_file:  # So it can be mapped too.
+        return Entry(shape, dtype, entry.file, entry.offset + first * dtype.itemsize)
+    parts = {id(run.entry): (run.entry, run.scale) for run in runs}.values()
+    files = dict.fromkeys(entry.file for entry, _ in parts if entry.file)
+    return Entry(shape, dtype, assembly=Assembly(lambda: runs, tuple(files), tuple(parts)))

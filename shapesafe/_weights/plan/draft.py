@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..checkpoint.contents import Checkpoint
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
+from ..libraries import libraries_of
 from ..model.slots import Inventory, Slot
 from ..options import Options
 from .plan import Plan
@@ -14,7 +15,7 @@ from .spellings import unwrapped
 
 
 def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> Plan:
-    plan = Plan(inventory, checkpoint, options)
+    plan = Plan(inventory, checkpoint, options, libraries_of(inventory.modules))
     if inventory.outsiders:
         plan = plan.noting(
             f"not registered as submodules, so left on meta: {some(inventory.outsiders)}; "
@@ -24,8 +25,10 @@ def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Op
         plan = plan._replace(fresh=_named_by(options.init, inventory.slots))
     if checkpoint is not None:
         return plan._replace(unused=tuple(checkpoint.entries))
-    if options.prefix or options.rename or options.dtype == "checkpoint":
-        raise ValueError("prefix, rename and dtype='checkpoint' need a source; none was given.")
+    if options.prefix or options.rename or options.convert or options.dtype == "checkpoint":
+        raise ValueError(
+            "convert, prefix, rename and dtype='checkpoint' need a source; none was given."
+        )
     return plan
 
 

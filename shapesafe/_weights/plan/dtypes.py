@@ -6,6 +6,7 @@ import torch
 
 from ..model.slots import Slot
 from .plan import INITIALIZED, LOADED, Choice, Plan
+from .spellings import unwrapped
 
 
 def choose_dtypes(plan: Plan) -> Plan:
@@ -14,7 +15,8 @@ def choose_dtypes(plan: Plan) -> Plan:
         return plan
     floating = [c for c in plan.choices if c.slot.is_saved and c.dtype.is_floating_point]
     if isinstance(wanted, torch.dtype):
-        dtypes = {choice.slot: wanted for choice in floating}
+        dtypes = {choice.slot: wanted for choice in floating} | _as_libraries_ask(plan, wanted)
+        dtypes |= {slot: slot.dtype for slot in _own_fp8([choice.slot for choice in floating])}
     else:
         dtypes = _as_in_checkpoint(floating)
     choices = [
@@ -24,18 +26,42 @@ def choose_dtypes(plan: Plan) -> Plan:
     return plan._replace(choices=tuple(choices))
 
 
+def _as_libraries_ask(plan: Plan, wanted: torch.dtype) -> dict[Slot, torch.dtype]:
+    dtypes = {}
+    for library in plan.libraries:
+        slots = {
+            unwrapped(place.name[len(library.prefix) :]): slot
+            for slot in plan.inventory.slots
+            for place in slot.places
+            if slot.is_saved
+            and slot.dtype.is_floating_point
+            and place.name.startswith(library.prefix)
+        }
+        dtypes |= {slots[name]: dtype for name, dtype in library.dtypes(slots, wanted).items()}
+    return dtypes
+
+
+def _own_fp8(slots: list[Slot]) -> list[Slot]:
+    """The fp8 weights that the model scales itself, which it knows by their dtype; and the scales."""
+    weights = [slot for slot in slots if slot.dtype.itemsize == 1]
+    owners = {id(slot.places[0].module) for slot in weights}
+    scales = [x for x in slots if id(x.places[0].module) in owners and "scal" in x.places[0].leaf]
+    scaling = {id(slot.places[0].module) for slot in scales}
+    return [slot for slot in weights if id(slot.places[0].module) in scaling] + scales
+
+
 def _as_in_checkpoint(choices: list[Choice]) -> dict[Slot, torch.dtype]:
     dtypes = {}
     sizes: Counter[torch.dtype] = Counter()
     for choice in choices:
         source = choice.sources[0] if choice.origin == LOADED else None
         # A scaled weight is multiplied out, so the file's 8 bits cannot hold it.
-        if source and source.keys and not source.scale and source.entry.dtype.is_floating_point:
+        if source and source.keys and not source.is_scaled and source.entry.dtype.is_floating_point:
             dtypes[choice.slot] = dtype = source.entry.dtype
             if dtype.itemsize > 1:
                 sizes[dtype] += choice.slot.shape.numel()
     if sizes:  # A new head must match the body, or the first forward pass fails.
         for choice in choices:
-            if choice.origin == INITIALIZED or (choice.sources and choice.sources[0].scale):
+            if choice.origin == INITIALIZED or (choice.sources and choice.sources[0].is_scaled):
                 dtypes[choice.slot] = sizes.most_common(1)[0][0]
     return dtypes

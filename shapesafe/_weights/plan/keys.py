@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from torch import nn
 
-from ..checkpoint.contents import Entry
+from ..checkpoint.contents import Entry, Unreadable
 from ..checkpoint.scales import pair_scales
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
@@ -34,30 +34,40 @@ def apply_prefix(plan: Plan) -> Plan:
             for key, source in sources.items()
             if (name := prefix.apply(key)) is not None
         }
-    if scales := _scales(plan):
-        sources = _with_scales(sources, scales, names)
+    sources = with_scales(sources, scales_of(plan), names)
     return plan._replace(prefix=prefix, sources=MappingProxyType(sources))
 
 
-def _scales(plan: Plan) -> dict[str, tuple[str, Entry]]:
-    """By an fp8 weight's key, the key and entry of its scale. Renaming may make new pairs."""
+def scales_of(plan: Plan) -> dict[str, tuple[str, Entry, Entry]]:
+    """By an fp8 weight's key: its scale's key and entry, and its own. Renaming may make pairs."""
     assert plan.checkpoint is not None
     keys = plan.checkpoint.scales
     if plan.options.rename is not None:
-        pairs = pair_scales({name: source.entry for name, source in plan.renamed.items()}).items()
+        entries = {n: s.entry for n, s in plan.renamed.items() if _is_as_saved(plan, s)}
+        pairs = pair_scales(entries).items()
         keys = {**{plan.renamed[w].keys[0]: plan.renamed[s].keys[0] for w, s in pairs}, **keys}
-    return {weight: (scale, plan.checkpoint.entries[scale]) for weight, scale in keys.items()}
+    saved = plan.checkpoint.entries
+    return {weight: (scale, saved[scale], saved[weight]) for weight, scale in keys.items()}
 
 
-def _with_scales(
-    sources: Mapping[str, Source], scales: dict[str, tuple[str, Entry]], names: Collection[str]
+def _is_as_saved(plan: Plan, source: Source) -> bool:
+    assert plan.checkpoint is not None
+    return len(source.keys) == 1 and source.entry is plan.checkpoint.entries[source.keys[0]]
+
+
+def with_scales(
+    sources: Mapping[str, Source],
+    scales: dict[str, tuple[str, Entry, Entry]],
+    names: Collection[str],
 ) -> dict[str, Source]:
     """Multiply each scale into its weight, unless the model has a place for the scale."""
     result = dict(sources)
-    name_of = {source.keys[0]: name for name, source in sources.items()}
-    for weight, (scale, entry) in scales.items():
+    name_of = {s.keys[0]: name for name, s in sources.items() if len(s.keys) == 1} if scales else {}
+    for weight, (scale, entry, values) in scales.items():
         if weight in name_of and name_of.get(scale) not in names:
             name = name_of[weight]
+            if sources[name].entry is not values:  # It was converted, so its scale no longer fits.
+                continue
             result[name] = Source(name, (weight, scale), sources[name].entry, entry)
             result.pop(name_of.get(scale, ""), None)
     return result
@@ -75,6 +85,13 @@ def find_extra_state(plan: Plan) -> Plan:
     saved = {plan.prefix.apply(new): extras[key] for new, key in keys.items()} | dict(plan.sources)
     wanted = {prefix: f"{prefix}_extra_state" for prefix, m in modules if type(m) in kinds}
     found = {prefix: saved[name] for prefix, name in wanted.items() if name in saved}
+    for prefix, state in found.items():
+        if isinstance(state, Unreadable):
+            raise MaterializeError(
+                f"'{printable(wanted[prefix])}' holds {state.name}, and nothing in a checkpoint is "
+                "run. If you trust the file, allow all of its classes with "
+                "torch.serialization.add_safe_globals, or load it yourself and pass its state dict."
+            )
     if absent := [name for name in wanted.values() if name not in saved]:
         plan = plan.noting(f"not in the checkpoint, so left as built: {some(absent)}")
     return plan._replace(extra_state=MappingProxyType(found))

@@ -17,6 +17,7 @@ from ..report import components
 from . import refusals
 from .keys import sources_by_slot
 from .plan import DERIVED, INITIALIZED, KEPT, LOADED, MISSING, VIEW, Choice, Plan, Source
+from .spellings import unwrapped
 
 # What the model's own methods would give these slots: `reset_parameters()` if the flag is set,
 # and else the hooks of transformers and timm.
@@ -28,6 +29,7 @@ def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
     if not any(source.keys for sources in found.values() for source in sources):
         refusals.refuse_no_match(plan)
     chosen = {slot: _without_initialising(plan, slot, sources) for slot, sources in found.items()}
+    chosen |= dict.fromkeys(_optional(plan, [c for c in chosen.values() if c]))
     to_make = [slot for slot, choice in chosen.items() if choice is None]
     refs, reset = _initial_values(plan, to_make, ask_hooks)
     chosen |= {slot: _initialised(plan, slot, refs.get(slot)) for slot in to_make}
@@ -45,6 +47,20 @@ def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
     if real := components([slot.name for slot in kept if slot in plan.fresh and slot.is_saved]):
         plan = plan.noting(f"init names {some(real)}: real already, so kept and not loaded")
     return plan
+
+
+def _optional(plan: Plan, choices: list[Choice]) -> list[Slot]:
+    """The absent ones that the model's library does not expect in a checkpoint."""
+    absent, found = [c.slot for c in choices if c.problem == refusals.NOT_IN_CHECKPOINT], []
+    for library in plan.libraries:
+        inside = [slot for slot in absent if slot.name.startswith(library.prefix)]
+        names = {
+            slot: [unwrapped(p.name.removeprefix(library.prefix)) for p in slot.places]
+            for slot in inside
+        }
+        optional = library.may_be_missing([name for each in names.values() for name in each])
+        found += [slot for slot in inside if optional.issuperset(names[slot])]
+    return found
 
 
 def _without_initialising(plan: Plan, slot: Slot, sources: tuple[Source, ...]) -> Choice | None:
@@ -67,7 +83,8 @@ def _loaded(slot: Slot, sources: tuple[Source, ...]) -> Choice:
         entry = source.entry
         # Old versions of torch saved a scalar with one axis.
         if entry.shape != slot.shape and (slot.shape or entry.shape != (1,)):
-            return _missing(slot, refusals.WRONG_SHAPE, source)
+            is_empty = (0,) in (entry.shape, slot.shape)
+            return _missing(slot, refusals.EMPTY if is_empty else refusals.WRONG_SHAPE, source)
         if entry.dtype != slot.dtype and _changes_kind(slot, entry.dtype):
             return _missing(slot, refusals.WRONG_KIND, source)
         if source.scale is not None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..checkpoint.contents import EMPTY, Checkpoint, Entry
 from ..deferred.history import Ref
+from ..libraries.library import Library
 from ..model.slots import Inventory, Slot
 from ..options import Options
 
@@ -20,13 +21,18 @@ Attribute = tuple[nn.Module, str, Any]
 
 
 class Source(NamedTuple):
-    """A value that the checkpoint offers: an entry, or what a load hook computed from some."""
+    """A value that the checkpoint offers: an entry, or what was converted from some."""
 
     name: str
     keys: tuple[str, ...]  # The checkpoint's keys that it reads; none for a hook's default.
     entry: Entry
     scale: Entry | None = None
     computed: Ref | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        parts = self.entry.assembly.parts if self.entry.assembly else ()
+        return any(scale is not None for scale in (self.scale, *(scale for _, scale in parts)))
 
 
 class Prefix(NamedTuple):
@@ -57,14 +63,18 @@ class Plan(NamedTuple):
     inventory: Inventory
     checkpoint: Checkpoint | None
     options: Options
+    libraries: tuple[Library, ...] = ()
     fresh: frozenset[Slot] = frozenset()  # What `init` names.
-    renamed: Mapping[str, Source] = EMPTY  # What the checkpoint offers, after `rename`.
+    renamed: Mapping[str, Source] = (
+        EMPTY  # What the checkpoint offers, after `rename` and `convert`.
+    )
     prefix: Prefix = Prefix()
     sources: Mapping[str, Source] = EMPTY  # The same by the model's names, after its load hooks.
     attributes: tuple[Attribute, ...] = ()  # What those hooks set.
     extra_state: Mapping[str, Any] = EMPTY  # By the prefix of the module that takes it.
     choices: tuple[Choice, ...] = ()  # One for each slot.
     unused: tuple[str, ...] = ()  # The keys that no choice reads.
+    signs: tuple[str, ...] = ()  # That the load is wrong all the same.
     notes: tuple[str, ...] = ()  # For the printed report.
 
     def noting(self, note: str) -> "Plan":

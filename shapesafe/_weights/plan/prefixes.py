@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from typing import NoReturn
 
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
@@ -11,7 +12,7 @@ from .spellings import other_spellings, without_inner_wrappers
 
 # A second prefix fits too if it has this share of the best one's parameters. An EMA copy often
 # lacks the buffers and frozen layers, so asking for all of them would choose silently.
-_RIVAL_SHARE = 0.75
+RIVAL_SHARE = 0.75
 
 
 def choose_prefix(
@@ -40,16 +41,20 @@ def choose_prefix(
     if not best.text:
         return best
     level = next(index for index, count in enumerate(scores[best]) if count)
-    rivals = [p for p in fitting if scores[p][level] >= _RIVAL_SHARE * scores[best][level]]
+    rivals = [p for p in fitting if scores[p][level] >= RIVAL_SHARE * scores[best][level]]
     # Round a compiled model, two prefixes can give every tensor the same key.
     rivals = [p for p in rivals if p == best or matches[p] != matches[best]]
     if len(rivals) > 1:
-        choices = [f"'{printable(p.text)}' ({len(matches[p])} of {slots} tensors)" for p in rivals]
-        raise MaterializeError(
-            f"The checkpoint fits the model under more than one prefix: {some(choices, 6)}. "
-            f"Choose one, as in prefix='{printable(best.text)}'."
-        )
+        refuse_rivals({prefix: len(matches[prefix]) for prefix in rivals}, best, slots)
     return best
+
+
+def refuse_rivals(counts: Mapping[Prefix, int], best: Prefix, slots: int) -> NoReturn:
+    choices = [f"'{printable(p.text)}' ({n} of {slots} tensors)" for p, n in counts.items()]
+    raise MaterializeError(
+        f"The checkpoint fits the model under more than one prefix: {some(choices, 6)}. "
+        f"Choose one, as in prefix='{printable(best.text)}'."
+    )
 
 
 def _all_present(sources: Mapping[str, Source], names: dict[str, Slot]) -> bool:

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ..checkpoint.contents import Unreadable
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import Slot
 from ..report import components
+from .other_formats import refuse_other_formats
 from .plan import MISSING, Choice, Plan
 from .reporting import report_of
 from .stray_scales import refuse_stray_scales
 
 NOT_IN_CHECKPOINT = "not in the checkpoint"
 WRONG_SHAPE = "of another shape in the checkpoint"
+EMPTY = "empty, of shape (0,), in the checkpoint or in the model"
 WRONG_KIND = "of another kind of number in the checkpoint"
 WRAPPED = "held by a tensor subclass that only its own library can fill"
 NO_RECORD = "on the meta device with no record of how they were made, and no hook sets them"
@@ -28,11 +31,13 @@ def refuse_no_match(plan: Plan) -> None:
         return
     report = report_of(plan)
     report.missing = [s.name for s in plan.inventory.slots if s.is_saved and s.is_meta]
+    unread = [x.name for x in plan.checkpoint.extras.values() if isinstance(x, Unreadable)]
+    objects = f" Its objects were not built: {some(unread)}." * bool(unread and not plan.renamed)
     tried = f", with prefix '{printable(plan.prefix.text)}'" if plan.prefix.text else ""
     raise MaterializeError(
         f"Nothing matches: no key of the checkpoint names a tensor of the model{tried}. "
         f"The checkpoint has {some(list(plan.renamed)) or 'no tensors'}; the model "
-        f"({type(plan.inventory.modules[0][1]).__name__}) has {some(names) or 'none'}.\n"
+        f"({type(plan.inventory.modules[0][1]).__name__}) has {some(names) or 'none'}.{objects}\n"
         "The file is for another model, or in another library's layout. Convert it, or map its "
         "names with rename= or prefix=.",
         report,
@@ -42,6 +47,7 @@ def refuse_no_match(plan: Plan) -> None:
 def refuse_incomplete(plan: Plan) -> Plan:
     if missing := [choice for choice in plan.choices if choice.origin == MISSING]:
         raise MaterializeError(_explain(plan, missing))
+    refuse_other_formats(plan)
     refuse_stray_scales(plan)
     return plan
 
@@ -59,7 +65,8 @@ def _explain(plan: Plan, missing: list[Choice]) -> str:
         if len(shown) > _SHOWN:
             shown[_SHOWN:] = [f"and {len(shown) - _SHOWN} more; see the error's .report.missing"]
         lines += [f"These are {reason}:", *(f"  {line}" for line in shown)]
-        lines.append(_cure(reason, list(names), plan.unused))
+        is_most = 2 * len(group) > sum(slot.is_saved for slot in plan.inventory.slots)
+        lines.append(_cure(reason, list(names), plan.unused, is_most))
     return "\n".join(lines)
 
 
@@ -91,10 +98,22 @@ def _gathered(group: list[Slot], slots: Sequence[Slot]) -> dict[str, list[str]]:
     return gathered
 
 
-def _cure(reason: str, names: list[str], unused: Sequence[str]) -> str:
+def _cure(reason: str, names: list[str], unused: Sequence[str], is_most: bool) -> str:
     init = f"init={names[0]!r}" if len(names) == 1 else f"init={names!r}"
     if len(names) > 4:
         init = "their names or globs as init="
+    if reason == NOT_IN_CHECKPOINT and is_most and unused:
+        return (
+            f"That is most of the model, and these keys are unused: {some(components(unused))}. "
+            "The file is for another model, or has other names. Map them with rename= or convert=."
+        )
+    if reason == EMPTY:
+        return (
+            "DeepSpeed's ZeRO-3 leaves such weights where it has not gathered them. Make the "
+            "checkpoint with its zero_to_fp32.py, and load it before DeepSpeed shards the model."
+        )
+    if reason == WRONG_SHAPE and is_most and len(names) > 1:
+        return "That is most of the model. Build it with the checkpoint's config."
     if reason == NOT_IN_CHECKPOINT:
         cure = f"Check that the config is the checkpoint's. If they are new, pass {init}."
         if unused:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._kernels.convert.native import advise_outputs
-from ..._kernels.convert.plan import ReadError, Scale
+from ..._kernels.convert.plan import ReadError
 from ..._runtime.backends import resolve_device
 from ..._runtime.tensors import new_output
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
-from .jobs import jobs_for, make_scale, run_on_host
+from .jobs import Scales, by_few_files, jobs_for, make_scale, run_on_host
 from .mapping import map_requests
 from .progress import progress_bar
 from .request import Request, check_request
@@ -37,7 +37,8 @@ def load(
     """
     device = resolve_device(device)
     for request in requests:
-        check_request(request)
+        for part in request.parts():
+            check_request(part)
     mapped = map_requests(requests) if mmap and device == _CPU else {}
     rest = [request for index, request in enumerate(requests) if index not in mapped]
     sizes = (math.prod(request.shape) * request.entry.dtype.itemsize for request in rest)
@@ -77,62 +78,67 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _read_into(
     tensors: list[Tensor],
     requests: Sequence[Request],
-    scales: dict[int, Scale],
+    scales: Scales,
     device: torch.device,
     advance: Callable[[int], None],
 ) -> None:
     flags = torch.zeros(len(requests), dtype=torch.int32, device=device)
     # A disk reads fastest from the start of a file to its end.
-    files = {file: i for i, file in enumerate(dict.fromkeys(r.entry.file for r in requests))}
-    positions = [files[r.entry.file] << 63 | r.entry.offset for r in requests]
+    files = {
+        file: i for i, file in enumerate(dict.fromkeys(f for r in requests for f in r.entry.files))
+    }
+    positions = [
+        files[r.entry.files[0]] << 63 | r.entry.offset if r.entry.files else 0 for r in requests
+    ]
     jobs = (
         job
         for tag in sorted(range(len(requests)), key=positions.__getitem__)
-        for job in jobs_for(requests[tag], tensors[tag], tag, scales.get(tag))
+        for job in jobs_for(requests[tag], tensors[tag], tag, scales)
     )
     try:
         if device.type == "cuda":
             from .pipeline import Gpu, run_on_gpu
 
-            run_on_gpu(jobs, flags, advance, Gpu(device))
+            for group in by_few_files(jobs):
+                run_on_gpu(group, flags, advance, Gpu(device))
         else:
             advise_outputs(tensors)
-            run_on_host(jobs, flags, advance)
+            for group in by_few_files(jobs):
+                run_on_host(group, flags, advance)
     except ReadError as error:
         error.__traceback__ = error.__cause__ = error.__context__ = None
         tag, code = error.args
         raise MaterializeError(_explain_read(requests[tag], code)) from None
-    for file in filter(None, files):
+    for file in files:
         file.check_unchanged()
+        file.rest()
     if flagged := flags.nonzero().flatten().tolist():
         raise MaterializeError(_explain_range([requests[tag] for tag in flagged]))
 
 
-def _load_scales(requests: Sequence[Request], device: torch.device) -> dict[int, Scale]:
-    """The scale of each request that has one, by its place in `requests`."""
-    scaled = {
-        tag: Request(f"{request.name} (its scale)", request.scale, torch.float32)
-        for tag, request in enumerate(requests)
-        if request.scale is not None
-    }
+def _load_scales(requests: Sequence[Request], device: torch.device) -> Scales:
+    parts = (part for request in requests for part in request.parts() if part.scale is not None)
+    scaled = {(id(part.entry), id(part.scale)): part for part in parts}
     if not scaled:
         return {}
-    grids = load(list(scaled.values()), device=device, progress=False)
+    wanted = [
+        Request(f"{x.name} (its scale)", x.scale, torch.float32) for x in scaled.values() if x.scale
+    ]
+    grids = load(wanted, device=device, progress=False)
     finite = torch.stack([grid.isfinite().all() for grid in grids]).tolist()
     scales = {}
-    for tag, grid, is_finite in zip(scaled, grids, finite, strict=True):
+    for (key, part), grid, is_finite in zip(scaled.items(), grids, finite, strict=True):
         if not is_finite:
             raise MaterializeError(
-                f"The scale of '{printable(requests[tag].name)}' holds NaN or infinity, which "
+                f"The scale of '{printable(part.name)}' holds NaN or infinity, which "
                 "would spread to the weights. Quantise the model again."
             )
-        scales[tag] = make_scale(requests[tag], grid)
+        scales[key] = make_scale(part, grid)
     return scales
 
 
 def _explain_read(request: Request, code: int) -> str:
-    assert request.entry.file is not None
-    name, file = printable(request.name), request.entry.file.name
+    name, file = printable(request.name), some([file.name for file in request.entry.files], 2)
     if code:
         return f"Reading '{name}' from {file} failed: {os.strerror(code)}. Check its disk."
     return (

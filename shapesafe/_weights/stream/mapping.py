@@ -15,7 +15,7 @@ def map_requests(requests: Sequence[Request]) -> dict[int, Tensor]:
     for index, request in enumerate(requests):
         entry = request.entry
         as_stored = request.dtype == entry.dtype and request.scale is None
-        if entry.file is None or not as_stored or 0 in request.shape:
+        if entry.file is None or entry.fetch or not as_stored or 0 in request.shape:
             continue
         starts, length = request.runs()
         width = entry.dtype.itemsize
@@ -26,7 +26,8 @@ def map_requests(requests: Sequence[Request]) -> dict[int, Tensor]:
     mapped = {}
     for file, ranges in wanted.items():
         file.check_unchanged()
-        if not file.is_at_path():  # It was replaced or deleted, and can now only be read.
+        # Torch maps by path alone, and only by one that is UTF-8.
+        if not (file.is_at_path() and file.path.isprintable()):
             continue
         storage = torch.UntypedStorage.from_file(file.path, False, file.size)
         taken = 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime.tensors import describe
 from ..._runtime.torch_private.tensor_objects import is_wrapper
-from ..checkpoint.contents import Entry
+from ..checkpoint.contents import Entry, runs_of_box
 from ..checkpoint.text import printable
 from ..errors import MaterializeError
 
@@ -32,15 +32,12 @@ class Request(NamedTuple):
     def runs(self) -> tuple[list[int], int]:
         """The flat index in the entry at which each run of values starts, and a run's length."""
         shape = self.entry.shape
-        region = self.region or [(0, size) for size in shape]
-        starts, length, stride = [0], 1, 1
-        for size, (offset, count) in zip(reversed(shape), reversed(region), strict=True):
-            if length == stride:  # Every later axis is whole, so this one extends the run.
-                starts, length = [offset * stride], count * stride
-            else:
-                starts = [i * stride + s for i in range(offset, offset + count) for s in starts]
-            stride *= size
-        return starts, length
+        return runs_of_box(shape, self.region or [(0, size) for size in shape])
+
+    def parts(self) -> list["Request"]:
+        """Itself, and each part of it that is known before it is read."""
+        parts = self.entry.assembly.parts if self.entry.assembly else ()
+        return [self, *(Request(self.name, entry, self.dtype, scale) for entry, scale in parts)]
 
 
 def check_request(request: Request) -> None:
