@@ -74,8 +74,7 @@ class Padding:
             return crop_end(y, axes, scales, self.sizes)
         if 0 in axes or y.shape[0] != len(self.sizes):
             raise ShapeError(
-                f"crop got shape {tuple(y.shape)}, but needs a batch of {len(self.sizes)} on axis "
-                f"0."
+                f"crop got shape {tuple(y.shape)}, but axis 0 must be a batch of {len(self.sizes)}."
             )
         inner = [axis - 1 for axis in axes]
         return [crop_end(x, inner, scales, n) for x, n in zip(y, self.sizes, strict=True)]
@@ -88,6 +87,11 @@ class Padding:
         for place, each in enumerate(self._scales(scale, offset)):
             real = torch.tensor([each.at(row[place]) for row in rows], device=self._device)
             width = each.at(self._shape[self._axes[place]])
+            if known(width < 0):
+                raise ShapeError(
+                    f"With scale={scale} and offset={offset}, the padded {self._shape} gives a "
+                    f"size of {width}. Pass the scale and offset of the model's output."
+                )
             inside = torch.arange(width, device=self._device) < real[:, None]
             mask = mask & inside.view(
                 len(rows), *[width if i == place else 1 for i in range(count)]

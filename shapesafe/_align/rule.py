@@ -67,6 +67,7 @@ class SizeRule:
     # A rule that was probed may have these. Both hold places among the axes.
     _fixed: tuple[int, ...] = ()  # Their only size is their minimum.
     _tied: tuple[int, ...] = ()  # They must be equal.
+    _minimum_alone: tuple[int, ...] = ()  # Of each axis, while another has its own minimum.
 
     def __init__(
         self,
@@ -114,9 +115,15 @@ class SizeRule:
         for place in self._tied:
             for other in self._tied:
                 wanted[place] = larger(wanted[place], sizes[other])
-        valid = []
-        for place, (multiple, remainder, minimum) in enumerate(self._classes(len(sizes))):
-            size = wanted[place]
+        valid, classes = [], self._classes(len(sizes))
+        is_large = (known(size >= each[2]) for size, each in zip(wanted, classes, strict=True))
+        alone = (
+            self._minimum_alone
+            if self._minimum_alone not in ((), self.minimum) and any(is_large)
+            else ()
+        )
+        for place, (multiple, remainder, minimum) in enumerate(classes):
+            size, minimum = wanted[place], alone[place] if alone else minimum
             if place in self._fixed:
                 if known(size > minimum):
                     raise ShapeError(

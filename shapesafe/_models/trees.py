@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor, nn
 
 Visit = Callable[[str, Any], Any]  # Of a dotted path and a value. It gives the replacement.
@@ -67,7 +68,7 @@ def _children(tree: Any) -> list[tuple[Any, Any]]:
         ]
     # The numbers in any other object are its settings.
     pairs = [(name, getattr(tree, name, None)) for name in dict.fromkeys(names)]
-    return [(name, value) for name, value in pairs if not isinstance(value, (int, float))]
+    return [(name, x) for name, x in pairs if not isinstance(x, (int, float, torch.Size))]
 
 
 def _replaced(tree: Any, changed: dict[Any, Any]) -> Any:
@@ -84,4 +85,8 @@ def _replaced(tree: Any, changed: dict[Any, Any]) -> Any:
             new[key] = value
         else:
             object.__setattr__(new, key, value)
+    if isinstance(new, torch.distributions.Distribution):  # It notes its parameters' shape.
+        shape, rank = next(iter(tensors_of(changed).values())).shape, len(tree.batch_shape)
+        events = shape[rank:][: len(tree.event_shape)]
+        torch.distributions.Distribution.__init__(new, shape[:rank], events, validate_args=False)
     return new

@@ -171,7 +171,8 @@ class Call:
         if self._refusal:
             return None
         guard = Guard(functools.partial(_note_backward, self.owner, self._passed)).watch
-        return Batch(layout, guard if self.owner.check else None, frozenset(self.returned))
+        watch = guard if self.owner.check else None
+        return Batch(layout, watch, frozenset(self.returned), is_guarded=self.owner.check)
 
     def leaving(self, tokens: Tokens) -> Tensor:
         if tokens.was_read and tokens.data.requires_grad:

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .comparing import Output, first_difference, has_values, outputs_of
+from .comparing import Output, first_difference, has_only_padding, has_values, outputs_of
 from .finding import Found
+from .guard import LEFT_PADDING
 from .layout import Layout, RunPadded
 from .passes import run_as
 from .places import Places
@@ -159,13 +160,21 @@ class Check:
         packed = _Trial(self, packs=True)
         # Sums come in another order, and their rounding grows from layer to layer.
         what = self._difference(plain, packed, max(1e-4, 8 * self._rounding))
+        for path, (x, _) in () if what else plain.outputs.items():
+            if x.is_floating_point() and has_only_padding(x, packed.outputs[path].where):
+                raise RunPadded(
+                    "gives zeros on all real tokens, so its mask must have the other polarity. "
+                    "Pass mask= a function that is True on real tokens"
+                )
         del plain
         # Only a mixture of experts rounds differently now, as its experts get other rows.
         what = what or self._difference(
             packed, _Trial(self, True, noisy=True), max(2e-5, 2 * self._rounding)
         )
         if what:
-            raise RunPadded(f"{self._culprit()}, which changes {what}")
+            is_left = any(not layout.real[:, 0].all() for layout in packed.layouts)
+            advice = f". {LEFT_PADDING}" * (is_left and "loss" in what)
+            raise RunPadded(f"{self._culprit()}, which changes {what}{advice}")
         return packed.sites
 
     def _difference(self, a: _Trial, b: _Trial, tolerance: float) -> str | None:
@@ -182,7 +191,7 @@ class Check:
         for (module, name, a), (_, _, b) in zip(quiet.log, noisy.log, strict=False):
             if first_difference(a, b, quiet.layouts, tolerance) is not None:
                 return f"reads its padding{self._named(module)}, with {name}"
-        return f"reads its padding{self._named(self.call.module)}"
+        return f"reads its padding{self._named(self.call.module)}, or writes through a view"
 
     def _named(self, module: nn.Module | None) -> str:
         if module is None:

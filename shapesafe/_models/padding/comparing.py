@@ -64,6 +64,11 @@ def first_difference(
     return None
 
 
+def has_only_padding(x: Tensor, where: tuple[Layout, Places] | None) -> bool:
+    """Whether these tokens are zero on all real positions, and on those alone."""
+    return where is not None and bool(x.any()) and not _is_on_real_tokens(x != 0, *where)
+
+
 def _wrong(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
     a, b = (x.to_dense() if x.is_sparse else x for x in (a, b))
     if not (a.is_floating_point() or a.is_complex()) or not a.numel():

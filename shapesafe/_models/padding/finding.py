@@ -32,32 +32,45 @@ def is_mask_name(name: str) -> bool:
 
 
 @functools.cache
-def masks_among(parameters: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
-    """Each mask's name with that of its tokens: `src_key_padding_mask` goes with `src`."""
+def masks_among(parameters: tuple[str, ...]) -> tuple[tuple[str, list[str]], ...]:
+    """Each mask's name, with those that its tokens may have.
+
+    `src_key_padding_mask` names `src`, and `key_padding_mask` names `key` or `k`.
+    """
     others = [name for name in parameters if "mask" not in name and name != "lengths"]
     pairs = []
-    for name in filter(is_mask_name, parameters):
-        subject = name.partition("_")[0] if name.endswith("_padding_mask") else None
-        named = [other for other in others if other.partition("_")[0] == subject]
-        pairs += [(name, tokens) for tokens in (named or others)[:1]]
+    for name in filter(is_mask_name, parameters if others else ()):
+        subject = name.partition("_")[0] if name.endswith("_padding_mask") else ""
+        named = [other for other in others if other.partition("_")[0] in (subject, subject[:1])]
+        pairs.append((name, named[:1] if subject and named else others))
     return tuple(pairs)
 
 
 def by_name(parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: bool) -> list[Found]:
     """`time_first` settles a batch that is as large as its width."""
     found = []
-    for name, tokens_name in masks_among(parameters):
+    for name, candidates in masks_among(parameters):
         mask = _value(parameters, args, kwargs, name)
         if type(mask) is list and name == "lengths":
             mask = torch.tensor(mask, device="cpu") if all(type(n) is int for n in mask) else None
         if not isinstance(mask, Tensor) or mask.ndim != (1 if name == "lengths" else 2):
             continue
-        tokens = _value(parameters, args, kwargs, tokens_name)
-        tokens = _value(parameters, args, kwargs, _EMBEDDED) if tokens is None else tokens
+        tokens = _value(parameters, args, kwargs, candidates[0])
+        if tokens is None:
+            tokens, candidates = _value(parameters, args, kwargs, _EMBEDDED), []
         if type(tokens) is Tensor and _are_tokens(tokens):
             orders = [o for o in (time_first, not time_first) if _fits(mask, tokens, o)]
-            found += [Found(name, mask, tokens, order) for order in orders[:1]]
+            others = (_value(parameters, args, kwargs, other) for other in candidates[1:])
+            if orders and not any(_is_rival(other, tokens) for other in others):
+                found.append(Found(name, mask, tokens, orders[0]))
     return found
+
+
+def _is_rival(other: Any, tokens: Tensor) -> bool:
+    """Other vectors of the same width may be what the mask describes, as in cross-attention."""
+    if other is tokens or not (isinstance(other, Tensor) and tokens.is_floating_point()):
+        return False
+    return other.is_floating_point() and other.ndim > 2 and other.shape[:2] == tokens.shape[:2]
 
 
 def by_function(

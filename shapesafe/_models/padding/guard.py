@@ -12,6 +12,12 @@ from .tokens import Tokens
 _NOTHING = 1e-30
 
 
+LEFT_PADDING = (
+    "Under left padding, a causal loss predicts each row's first real token from a pad: set that "
+    "label to -100 too"
+)
+
+
 class Guard:
     """It decides once, at the end of backward, so that a GPU is waited for only there."""
 
@@ -51,5 +57,6 @@ class Guard:
                 "Usually the loss is not masked, or labels on padding are not -100. Otherwise a "
                 "layer has begun to read its padding, as a convolution or a mean with no mask "
                 "does.\n"
+                f"{LEFT_PADDING}.\n"
                 "Mask those positions, or run the model padded with shapesafe.unpatch(model)."
             )

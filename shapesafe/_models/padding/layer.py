@@ -43,7 +43,8 @@ class Skipper:
             warnings.warn(
                 f"skip_padding found no mask in this call of {type(module).__name__}, so it ran "
                 "padded. It looks for an attention_mask, lengths or a *padding_mask that fits the "
-                "tokens, in the arguments of the model and its submodules.\nPass the mask, or say "
+                "tokens, in the arguments of the model and its submodules. Such a mask must fit "
+                "the first two axes of one argument alone.\nPass the mask, or say "
                 "where it is: skip_padding(model, mask=lambda tokens, *others: tokens != 0).",
                 stacklevel=2,
             )

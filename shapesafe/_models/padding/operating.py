@@ -49,6 +49,8 @@ def _result(
     target = _target(func, args, kwargs)
     if type(target) is Tokens:
         target.batch.layout.writes += 1
+    elif _meets_trained_weights(rule, args, kwargs, operands):
+        args, kwargs = map_nested(_guarded, Tokens, (args, kwargs))
     if rule is None or not (target is None or (type(target) is Tokens and not target.is_whole)):
         return _padded(func, args, kwargs, target)
     if rule.is_cheap and all(x.is_whole for x in operands):
@@ -62,6 +64,26 @@ def _result(
         return map_nested(whole, Tensor, _padded(func, args, kwargs, None))
     result = rule.apply(func, args, kwargs)
     return _padded(func, args, kwargs, target) if result is None else result
+
+
+def _meets_trained_weights(rule: Any, args: Any, kwargs: Any, operands: list[Tokens]) -> bool:
+    """Whether frozen tokens do, other than in a projection, whose result is guarded."""
+    if not (torch.is_grad_enabled() and operands[0].batch.is_guarded):
+        return False
+    if (rule and not rule.is_cheap) or any(x.data.requires_grad for x in operands):
+        return False
+    return any(x.requires_grad for x in nested(Tensor, (args, kwargs)))
+
+
+def _guarded(x: Tokens) -> Tokens:
+    """With a gradient for the guard to watch, unless the model has set their padding to zero."""
+    layout, guard = x.batch.layout, x.batch.on_projection
+    if guard is None or x.is_whole or not x.data.is_floating_point():
+        return x
+    if not layout.by_token(x.data, x.places, x.shape)[layout.stand_in].any():
+        return x
+    guard(watched := x.with_data(x.data.detach().requires_grad_()))
+    return watched
 
 
 def _target(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -33,6 +33,7 @@ class Snapshot:
         self._tensors: list[tuple[str, Tensor, Tensor]] = []  # Each with its path and an alias.
         self._aliases: dict[int, list[Tensor]] = {}  # By storage: those not yet copied.
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._seen: set[int] = set()
         self._add(root, "", depth)
 
@@ -52,10 +53,10 @@ class Snapshot:
         return found | {path: x for path, x, alias in self._tensors if self._differs(x, alias)}
 
     def restore(self) -> None:
+        for generator, state in self._generators:
+            generator.set_state(state)
         for _, container, was in self._containers:
-            if isinstance(
-                container, dict
-            ):  # Never empty on the way, since another thread may read it.
+            if isinstance(container, dict):  # It is never empty, since another thread may read it.
                 for key in container.keys() - was.keys():
                     del container[key]
                 container.update({k: v for k, v in was.items() if container.get(k, self) is not v})
@@ -81,6 +82,8 @@ class Snapshot:
         if isinstance(value, Tensor):
             if has_storage(value):
                 self._add_tensor(value, path)
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
         elif isinstance(value, dict):
             self._containers.append((path, value, was := dict(value)))
             for key, item in was.items():

@@ -10,6 +10,9 @@ from ..._runtime.torch_private.modules import has_hooks, is_compiled, is_sharded
 from ..._runtime.torch_private.tracing import version_of
 from ..own_hooks import OwnHooks
 
+# A number counts only as zero or not, since it may change with every batch.
+_FLAGS = frozenset({bool, int, float, str})
+
 
 class Survey:
     def __init__(self, model: nn.Module) -> None:
@@ -24,14 +27,10 @@ class Survey:
 
     def flags(self) -> int:
         """Changes with `train()`, with checkpointing, and with any other switch on a module."""
-        return hash(
-            tuple(
-                value is True
-                for m in self.modules
-                for value in vars(m).values()
-                if type(value) is bool
-            )
-        )
+        values = [
+            value for m in self.modules for value in vars(m).values() if type(value) in _FLAGS
+        ]
+        return hash(tuple([x if type(x) is str else not x for x in values]))
 
     def fingerprint(self) -> int:
         """Changes with the weights."""

@@ -24,6 +24,7 @@ class Batch:
     returned: Collection[Hashable] = ()
     # Gets each operator that unpacked something, with its result.
     on_unpacking: Callable[[Any, Any], None] | None = None
+    is_guarded: bool = False  # Whether that is the guard of backward.
     unpackings: int = 0
     alive: Any = field(default=None, repr=False)  # Weak references to its tensors, in a check.
 

@@ -51,12 +51,19 @@ class Follower(NamedTuple):
     axes: tuple[int, ...]
     scales: tuple[Scale, ...]
     fill: Any  # None for the input's.
+    is_square: bool = False  # Whether its last two axes both follow one, as a full mask's do.
 
     def at(self, x: Tensor, sizes: Sequence[Any], fill: Any) -> Tensor:
         """`x`, for an input of these sizes."""
         own = [scale.at(size) for scale, size in zip(self.scales, sizes, strict=True)]
         fill = fill if self.fill is None else self.fill
-        return fit(x, own, dims=self.axes, anchor="start", fill=fill)
+        return fit(
+            x,
+            own * (1 + self.is_square),
+            dims=(-2, -1) if self.is_square else self.axes,
+            anchor="start",
+            fill=fill,
+        )
 
     def check(self, path: str, x: Tensor, sizes: Sequence[Any]) -> None:
         """Its sizes must be those of the input's, but for rounding."""
@@ -113,14 +120,16 @@ def find_followers(call: Call, axes: tuple[int, ...], follow: Follow) -> dict[st
                 f"in the example, or name one of {[path for path, _ in others]}."
             )
         for path, x in named:
-            own = matching_axes(axes, first.dim(), x.dim())
+            own = _axes_with_sizes(x, first, axes) or matching_axes(axes, first.dim(), x.dim())
             if own is None or not x.numel():
                 raise ShapeError(
                     f"follow names {path}, but its shape {tuple(x.shape)} does not have the axes "
                     f"{axes} of the input's {tuple(first.shape)}. Leave it out of follow."
                 )
+            is_square = len(axes) == 1 and x.dim() > 1 and {*x.shape[-2:]} == {first.shape[axes[0]]}
+            is_square = is_square and (x.dim() > 2 or len(x) != len(first))
             scales = [_ratio(x.shape[a], first.shape[b]) for a, b in zip(own, axes, strict=True)]
-            found[path] = Follower(own, tuple(scales), fill)
+            found[path] = Follower(own, tuple(scales), fill, is_square)
     return found
 
 
@@ -132,13 +141,16 @@ def _ratio(size: int, input_size: int) -> Scale:
 
 def has_sizes_of(x: Tensor, first: Tensor, axes: tuple[int, ...]) -> bool:
     """Whether `x` has the input's sizes, as a mask or labels would."""
+    if len(axes) == 1 and x.dim() < min(first.dim(), 2):  # One value for each sample.
+        return False
+    return _axes_with_sizes(x, first, axes) is not None
+
+
+def _axes_with_sizes(x: Tensor, first: Tensor, axes: tuple[int, ...]) -> tuple[int, ...] | None:
     places = [matching_axes(axes, first.dim(), x.dim())]
     if len(axes) > 1:
         places += [tuple(range(i, i + len(axes))) for i in range(1, x.dim() - len(axes) + 1)]
-    elif x.dim() < min(first.dim(), 2):  # One value for each sample.
-        return False
-    return any(
-        own is not None
-        and all(known(x.shape[a] == first.shape[b]) for a, b in zip(own, axes, strict=True))
-        for own in places
-    )
+    for own in filter(None, places):
+        if all(known(x.shape[a] == first.shape[b]) for a, b in zip(own, axes, strict=True)):
+            return own
+    return None

@@ -1,5 +1,6 @@
 """`explain`: why a call fails or is rounded, and the line that fixes it."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,6 +22,12 @@ from .probes import Outcome, Prober, Sizes, run
 _USUAL_MULTIPLES = 8, 16, 32, 64, 128, 256, 14, 56, 224, 3, 12, 48, 96, 10, 160, 320
 _USUAL_SIZES = 16, 28, 32, 64, 96, 128, 224, 256, 384, 512
 _MOST_ADDED = 128
+_MOST_REAL_POSITIONS = 1 << 18  # Of a guess that needs real passes, unless the input is as large.
+_NOT_ROUNDING = (
+    "Rounding does not explain this, so padding cannot fix it. The model may have a largest size, "
+    "as a table of positions gives it: then pass a smaller input, or run it in sliding windows. "
+    "Otherwise the cause is in the values."
+)
 
 
 def explain(
@@ -52,6 +59,7 @@ def explain(
     prober = prober_for("explain", fn, args, kwargs, dims, follow)
     with leaving_no_trace():
         given = prober.trace_at(prober.sizes)
+        given = given._replace(error=given.error or prober.real_error())
         lines = [] if given.error is None else _failure(prober.sizes, given.error)
         rule = _guess_rule(prober, given)
         if rule is None:
@@ -65,9 +73,10 @@ def explain(
             return "\n".join(lines)
         too_large = any(prober.sizes[place] > rule.minimum[place] for place in rule._fixed)
         valid = rule.minimum if too_large else rule.next(prober.sizes)
-        if valid == prober.sizes:
-            verdict = "are valid" if lines else "are valid, and the call works"
-            return "\n".join([*lines, f"The sizes {prober.sizes} {verdict}.", str(rule)])
+        if valid == prober.sizes and not lines:
+            return f"The sizes {prober.sizes} are valid, and the call works.\n{rule}"
+        if valid == prober.sizes or prober.shapes_at(valid) is None:
+            return "\n".join([*lines, str(rule), _NOT_ROUNDING])
         if given.error is None:
             shapes = ", ".join(str(shape) for shape in (given.shapes or {}).values() if shape)
             lines.append(f"The call runs at sizes {prober.sizes}, but rounds its output: {shapes}.")
@@ -94,8 +103,9 @@ def _failure(sizes: Sizes, error: Exception) -> list[str]:
 def _guess_rule(prober: Prober, given: Outcome) -> ProbedRule | None:
     guesses = _guesses(prober.sizes, given.trace.stride if given.trace else 1)
     for sizes in dict.fromkeys([prober.sizes, *guesses]):
-        if prober.shapes_at(sizes) is not None:
-            _, error, trace = given if sizes == prober.sizes else prober.trace_at(sizes)
+        is_huge = math.prod(sizes) > max(4 * math.prod(prober.sizes), _MOST_REAL_POSITIONS)
+        if (prober.is_cheap or not is_huge) and prober.shapes_at(sizes) is not None:
+            _, error, trace = prober.trace_at(sizes)
             if error is None and trace is not None:
                 return ProbedRule(prober, sizes, trace)
     return None

@@ -75,7 +75,6 @@ class AnySize:
         refused = [p for p in values if p not in kept and not _can_crop(outputs[p], padded)]
         if refused:
             raise refusals.cannot_crop(self.rule, refused, values, outputs, sizes, valid)
-        self._check_for_nan(first, result)
 
         def crop(path: str, y: Any) -> Any:
             own = outputs[path].axes
@@ -87,7 +86,9 @@ class AnySize:
                 y, [a.axis for a in own], [a.scale for a in own], [sizes[a.place] for a in own]
             )
 
-        return map_values(crop, result)
+        cropped = map_values(crop, result)
+        self._check_for_nan(first, result, cropped)
+        return cropped
 
     def _axes(self, first: Tensor) -> tuple[int, ...]:
         if isinstance(self.rule, ProbedRule) and first.dim() != self.rule._rank:
@@ -109,7 +110,7 @@ class AnySize:
             if path in followers:
                 followers[path].check(path, x, sizes)
                 new[path] = followers[path].at(x, valid, self.fill)
-            elif suspects.get(path, True) and has_sizes_of(x, first, axes):
+            elif has_sizes_of(x, first, axes) and not _has_shape(x, suspects.get(path)):
                 strays.append(path)
         call = call.with_tensors(new)
         if strays:
@@ -170,14 +171,25 @@ class AnySize:
         by_index = [name for i, name in enumerate(fields) if f"{i}" in self.uncropped]
         return any(is_within(path, name) for name in (*self.uncropped, *by_index))
 
-    def _check_for_nan(self, first: Tensor, result: Any) -> None:
+    def _check_for_nan(self, first: Tensor, result: Any, cropped: Any) -> None:
         """Once, since it waits for a GPU."""
         if is_tracing() or self.has_padded or first.is_meta:
             return
-        for path, y in tensors_of(result).items():
-            if not y.is_sparse and y.isnan().any() and torch.isfinite(first).all():
+        whole = tensors_of(result)
+        for path, y in tensors_of(cropped).items():
+            y = (
+                whole[path] if y.requires_grad else y
+            )  # NaN that is cropped still reaches gradients.
+            is_spoilt = not y.is_sparse and y.numel() and (y.isnan().any() or y.isinf().all())
+            if is_spoilt and torch.isfinite(first).all():
                 raise refusals.made_nan(path, self.fill)
         self.has_padded = True
+
+
+def _has_shape(x: Tensor, shape: tuple[int, ...] | None) -> bool:
+    if shape is None or len(shape) != x.dim() - 1:
+        return False
+    return all(known(a == b) for a, b in zip(x.shape[1:], shape, strict=True))
 
 
 def _can_crop(output: Output, padded: Sequence[int]) -> bool:

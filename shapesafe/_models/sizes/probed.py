@@ -24,9 +24,11 @@ class ProbedRule(SizeRule):
         self._followers = prober.followers
         (_, first), *others = prober.call.tensors().items()
         self._rank = first.dim()
-        # Whether each argument that does not follow had the input's sizes in the example.
+        self._minimum_alone = found.minimum_alone
+        # The shape, after the batch, of each argument that does not follow. If it is unlike the
+        # input's, that argument is not to be padded while it keeps this shape.
         self._others = {
-            path: has_sizes_of(x, first, prober.axes)
+            path: None if has_sizes_of(x, first, prober.axes) else tuple(x.shape[1:])
             for path, x in others
             if path not in prober.followers
         }

@@ -53,6 +53,15 @@ class Prober:
         self._quick = QuickMeta()
         self._shapes: dict[Sizes, Shapes | None] = {}
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether a pass needs no memory."""
+        return self._ways[0].on_meta
+
+    def real_error(self) -> Exception | None:
+        """Of the call as it was given. A copy with no values sees no index that is out of range."""
+        return self._run(_WAYS[-1], self.sizes, False).error if self.has_values else None
+
     def shapes_at(self, sizes: Sizes) -> Shapes | None:
         """None where the model fails."""
         if min(sizes) < 1:

@@ -89,8 +89,8 @@ def unexpected(values: dict[str, Any], valid: Sequence[Any], traced: bool) -> Sh
 def made_nan(path: str, fill: Any) -> ShapeError:
     other = "a number that its data could hold" if isinstance(fill, str) else '"replicate"'
     return ShapeError(
-        f"{_names([path])} has NaN, though the input is finite. The model may take the logarithm "
-        f"of "
+        f"{_names([path])} has NaN or infinity, though the input is finite. The model may take "
+        f"the logarithm of "
         f"the padding, fill={fill!r}, or divide by it. Pass another fill= to any_size(): {other}."
     )
 

@@ -13,6 +13,7 @@ class Found(NamedTuple):
     growth: Growth
     multiples: dict[Group, int]  # An axis that is in no group has a fixed size.
     minimum: Sizes
+    minimum_alone: Sizes  # Of each axis, while another is larger.
     only_rounds: bool
 
 
@@ -24,7 +25,7 @@ def search(prober: Prober, sizes: Sizes, shapes: Shapes, stride: int) -> Found:
         growth, multiples = _steps(prober, *exact, stride)
     coarse = {group: 1 for group, multiple in multiples.items() if multiple > 1}
     only_rounds = bool(coarse) and prober.shapes_at(growth.moved(coarse)) is not None
-    return Found(growth, multiples, _minimum(growth, multiples), only_rounds)
+    return Found(growth, multiples, *_minimum(growth, multiples), only_rounds)
 
 
 def _steps(
@@ -60,20 +61,48 @@ def _long_step(growth: Growth, group: Group, stride: int) -> tuple[int, Slopes] 
     """Only a long step shows the scale of an output that is rounded."""
     size = growth.sizes[group[0]]
     power = min(max(1 << size.bit_length() >> 2, 32), 256)
-    # The size itself is a multiple of any window that the strides do not show.
-    found = []
-    for step in dict.fromkeys([math.lcm(stride, power), size, max(size - 1, 1)]):
-        if (slopes := growth.measure(group, step)) is not None:
-            found.append((step, slopes))
-            if _oddness(slopes) == (0, 0):
-                break
+    found: dict[int, Slopes] = {}
+
+    def guesses() -> Iterator[int]:
+        # The size itself is a multiple of any window that the strides do not show.
+        yield from (math.lcm(stride, power), size, max(size - 1, 1))
+        # A scale of 77/12345 suggests a hop of 160. A model that pads itself has a rounder window.
+        hops = [1 / x for slopes in found.values() for x in slopes.values() if x and x < 1 / 2]
+        yield from (math.lcm(stride, round(hop) + d) for hop in hops[-1:] for d in (0, -1, 1))
+        yield from (math.lcm(stride, power * n) for n in (2, 4) if found and growth.prober.is_cheap)
+
+    tried = set()
+    for step in guesses():
+        if step not in tried and (slopes := growth.measure(group, step)) is not None:
+            if (
+                _oddness(slopes) == (0, 0)
+                and _confirmed(growth, group, stride, step, slopes) == slopes
+            ):
+                return step, slopes
+            found[step] = slopes
+        tried.add(step)
     if found:
-        return min(found, key=lambda each: _oddness(each[1]))
+        confirmed = [
+            (step, _confirmed(growth, group, stride, step, x)) for step, x in found.items()
+        ]
+        return min(confirmed, key=lambda each: _oddness(each[1]))
     # A table of positions may end near the example.
-    for step in dict.fromkeys([3 * stride, 2 * stride, stride, -stride]):
+    smaller = [-size // parts for parts in (3, 4, 5, 7) if size % parts == 0]
+    for step in dict.fromkeys([3 * stride, 2 * stride, stride, -stride, *smaller]):
         if (slopes := growth.measure(group, step)) is not None:
             return step, slopes
     return None
+
+
+def _confirmed(growth: Growth, group: Group, stride: int, step: int, slopes: Slopes) -> Slopes:
+    """A scale like 32/25, or one that no stride explains, may hold for two steps by chance."""
+    odd = [
+        key
+        for key, x in slopes.items()
+        if x and (min(x.numerator, x.denominator) > 4 or x.denominator > 4 * stride)
+    ]
+    far = growth.measure(group, step * (37 if growth.prober.is_cheap else 3)) if odd else None
+    return slopes | {key: None for key in odd if far is not None and far[key] != slopes[key]}
 
 
 def _oddness(slopes: Slopes) -> tuple[int, int]:
@@ -138,8 +167,8 @@ def _exact_sizes(growth: Growth, multiples: dict[Group, int]) -> tuple[Sizes, Sh
         )
 
     off = [group for group in axes if not is_exact(group, 0, axes[group])]
-    # A causal or corner-aligned encoder means 4k+1, though by its shapes it might be rounding up.
-    if all(growth.sizes[g[0]] % multiples[g] == 1 and max(axes[g].values()) < 1 for g in off):
+    # A causal video encoder means 4k+1 frames, though by its shapes it might be rounding.
+    if len(growth.sizes) == 3 and off == [(0,)] and growth.sizes[0] % multiples[0,] == 1:
         return None
     steps = {}
     for group in off:
@@ -160,8 +189,9 @@ def _axes_of(growth: Growth, group: Group) -> dict[tuple[str, int], Any]:
     return {k: v for k, v in straight.items() if all(s[k] == 0 for s in others)} or straight
 
 
-def _minimum(growth: Growth, multiples: dict[Group, int]) -> Sizes:
+def _minimum(growth: Growth, multiples: dict[Group, int]) -> tuple[Sizes, Sizes]:
     steps = {g: -((growth.sizes[g[0]] - 1) // m * m) for g, m in multiples.items()}
+    alone = steps
     if not growth.holds(steps):
         for group, multiple in multiples.items():
             below = range(steps[group], 0, multiple)
@@ -170,4 +200,4 @@ def _minimum(growth: Growth, multiples: dict[Group, int]) -> Sizes:
         # Instance norm takes one row or one column, but not one pixel.
         while any(steps.values()) and not growth.holds(steps):
             steps = {group: min(step + multiples[group], 0) for group, step in steps.items()}
-    return growth.moved(steps)
+    return growth.moved(steps), growth.moved(alone)

@@ -73,6 +73,11 @@ class Trace(TorchFunctionMode):
             return Fraction(1, max(round(out.shape[-1] / max(x.shape[-1], 1)), 1))
         if name == "pixel_unshuffle":
             count, given = 2, _argument(args, kwargs, 1, "downscale_factor")
+        elif name == "stft":
+            count, given = 1, _argument(args, kwargs, 2, "hop_length")
+            given = given or _argument(args, kwargs, 1, "n_fft") // 4
+        elif name == "unfold" and len(args) == 4 and not kwargs:  # The tensor's method.
+            return Fraction(args[3])
         elif found := re.fullmatch(r"conv(\d)d", name):
             count, given = int(found[1]), _argument(args, kwargs, 3, "stride")
         elif found := re.match(r"(?:max|avg)_pool(\d)d", name):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import numpy
 import pytest
@@ -297,3 +298,90 @@ def test_a_call_with_bad_arguments_raises_its_own_error_and_is_forgotten():
         model(IDS + 100, REAL)
     model(IDS, REAL)
     assert len(passes) == 4
+
+
+class Cross(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 16)
+
+    def attend(self, x, context, seen):
+        context = self.project(context)
+        return nn.functional.scaled_dot_product_attention(
+            self.project(x), context, context, seen[:, None]
+        )
+
+
+class CrossByKeys(Cross):
+    def forward(self, q, k, key_padding_mask):
+        return self.attend(q, k, ~key_padding_mask)
+
+
+class CrossByPlace(Cross):
+    def forward(self, hidden_states, encoder_hidden_states, attention_mask):
+        return self.attend(hidden_states, encoder_hidden_states, attention_mask)
+
+
+@pytest.mark.parametrize("kind", [CrossByKeys, CrossByPlace])
+def test_the_keys_mask_is_not_applied_to_queries_of_the_same_width(kind):
+    real, model = real_tokens("right"), kind()
+    arguments = *torch.randn(2, *real.shape, 16), ~real if kind is CrossByKeys else real
+    expected = model(*arguments)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.testing.assert_close(skip_padding(model)(*arguments), expected)
+    assert len(caught) == (kind is CrossByPlace)
+
+
+def test_a_mask_of_the_other_polarity_runs_padded():
+    class Inverted(nn.Linear):
+        def forward(self, x, padding_mask):
+            return super().forward(x) * padding_mask[..., None]
+
+    real, model = real_tokens("right"), Inverted(16, 4)
+    x = torch.randn(*real.shape, 16)
+    expected = model(x, real)
+    with pytest.warns(UserWarning, match="other polarity"):
+        assert torch.equal(skip_padding(model)(x, real), expected)
+
+
+def test_backward_is_guarded_where_only_the_last_step_is_trained():
+    real, norm = real_tokens("right"), nn.LayerNorm(5)
+    model = Tagger().requires_grad_(False)
+    model.head = nn.Sequential(model.head, norm)
+    with pytest.raises(RuntimeError, match="depends on the padding"):
+        skip_padding(model)(ids_for(real), real.long()).square().mean().backward()
+
+
+def test_backward_is_guarded_where_frozen_tokens_meet_a_trained_convolution():
+    def gated(model, x, real):
+        return x + model.gate.sigmoid() * over_time(model.conv, x)
+
+    real, model = real_tokens("right"), Tagger(gated).requires_grad_(False).train()
+    model.gate, model.conv = nn.Parameter(torch.tensor(-80.0)), nn.Conv1d(16, 16, 3, padding=1)
+    tagging(real)(skip_padding(model))[1].backward()
+    model.gate.data.zero_()
+    with pytest.raises(RuntimeError, match="depends on the padding"):
+        tagging(real)(model)[1].backward()
+
+
+@pytest.mark.parametrize(("off", "on"), [("cls", "mean"), (0.0, 0.5)])
+def test_a_switch_on_a_module_repeats_the_check(off, on):
+    def pooled(model, x, real):
+        return x if model.switch == off else x + x.mean(1, keepdim=True)
+
+    model = skip_padding(Tagger(pooled, switch=off))
+    tagging()(model)
+    model.switch = on
+    with pytest.warns(UserWarning, match="reads its padding"):
+        tagging()(model)
+
+
+def test_a_models_own_generator_is_restored():
+    def noisy(model, x, real):
+        return x + torch.randn(x.shape, generator=model.generator)
+
+    padded, ours = (Tagger(noisy, generator=torch.Generator().manual_seed(1)) for _ in range(2))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "skip_padding")
+        torch.testing.assert_close(tagging()(skip_padding(ours))[0], tagging()(padded)[0])

@@ -281,3 +281,18 @@ def test_pretrained_models_pass_the_check(name):
         found = skip_padding(model)(**batch).last_hidden_state
     close(found[real], expected[real])
     assert not torch.allclose(found[~real], expected[~real], atol=1e-3)
+
+
+@slow
+def test_the_advice_for_left_padding_under_eager_attention_works():
+    real, model = real_tokens("left"), built("CausalLM", "llama", EAGER)
+    ids = ids_for(real)
+    with pytest.warns(UserWarning, match="first real token from a pad"):
+        with_labels(real)(skip_padding(copy.deepcopy(model)))
+
+    def run(model):
+        labels = ids.masked_fill(~(real & real.roll(1, 1)), -100)
+        output = model(ids, attention_mask=real.long(), labels=labels)
+        return output.logits[real], output.loss
+
+    assert_skips(model, run)

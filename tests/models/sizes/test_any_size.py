@@ -184,3 +184,83 @@ def test_it_combines_with_patch_is_copied_and_is_undone(order, recwarn):
     assert not recwarn and type(unpatch(model)) is UNet
     with pytest.raises(RuntimeError, match="must match"):
         model(ODD)
+
+
+def by_eights(x):
+    return F.pixel_shuffle(F.pixel_unshuffle(x, 8), 8)
+
+
+@pytest.mark.parametrize("example", [(33, 33), (13, 19)])
+def test_an_odd_example_gives_a_backbone_no_extra_row(example):
+    model = Calls(lambda x: [x, F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 5, 4, 2)])
+    any_size(model, rand(1, 1, *example))
+    assert [y.shape[2:] for y in model(rand(1, 1, 32, 30))] == [(32, 30), (16, 15), (8, 8)]
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "multiple"),
+    [
+        (lambda x: F.pad(x, (0, -x.shape[-1] % 64)), 50, 64),
+        (lambda x: x.unfold(-1, 400, 160).mean(-1), 12345, 160),
+        (lambda x: x[..., ::160], 12345, 160),
+        (lambda x: x[0].stft(400, 160, window=x.new_ones(400), return_complex=True), 12345, 160),
+        (
+            lambda x: (x + x.new_ones(128)[: x.shape[-1]]).unflatten(-1, (-1, 16)).flatten(-2),
+            96,
+            16,
+        ),
+    ],
+)
+def test_a_window_that_no_layer_states_is_found(function, example, multiple):
+    assert size_rule(Calls(function), rand(1, 1, example), dims=-1).multiple == (multiple,)
+
+
+def test_a_mask_that_had_another_size_in_the_example_is_still_refused():
+    model = Calls(lambda x, mask: by_eights(x) * F.interpolate(mask, size=x.shape[2:]))
+    any_size(model, size_rule(model, rand(1, 1, 32, 32), rand(1, 1, 16, 16)))
+    with pytest.raises(ShapeError, match="follow"):
+        model(rand(1, 1, 20, 20), rand(1, 1, 20, 20))
+
+
+def test_a_minimum_that_holds_only_jointly_leaves_a_strip_untouched():
+    model = Calls(lambda x: x + F.instance_norm(F.avg_pool2d(x, 16)).square().mean())
+    strip = rand(1, 1, 21, 200)
+    expected = model(strip)
+    any_size(model, rand(1, 1, 64, 64))
+    assert torch.equal(model(strip), expected) and model(rand(1, 1, 21, 21)).shape[2:] == (21, 21)
+
+
+def test_followers_that_are_channels_last_or_square():
+    model = Calls(lambda x, flow: by_eights(x) * flow.sum(-1)[:, None])
+    any_size(model, size_rule(model, rand(1, 1, 32, 32), rand(1, 32, 32, 2), follow="other"))
+    x, flow = rand(1, 1, 13, 19), rand(1, 13, 19, 2)
+    assert torch.equal(model(x, flow), x * flow.sum(-1)[:, None])
+
+    model = Calls(lambda x, mask: (mask @ x).unflatten(1, (-1, 4)).flatten(1, 2))
+    any_size(model, size_rule(model, rand(1, 16, 3), rand(1, 16, 16), dims=1, follow="other"))
+    x, mask = rand(1, 13, 3), rand(1, 13, 13)
+    torch.testing.assert_close(model(x, mask), mask @ x)
+
+
+def test_infinity_from_the_padding_raises_but_nan_that_is_cropped_does_not():
+    example, x = rand(1, 2, 32, 32).abs() + 1, rand(1, 2, 13, 19).abs() + 1
+    with pytest.raises(ShapeError, match="fill="):
+        any_size(Calls(lambda x: by_eights(x) + x.log().mean()), example)(x)
+    model = any_size(Calls(lambda x: by_eights(x) / x.norm(dim=1, keepdim=True)), example)
+    assert model(x).isfinite().all()
+
+
+def test_a_distribution_of_torchs_is_cropped():
+    normal, independent = torch.distributions.Normal, torch.distributions.Independent
+    model = Calls(lambda x: independent(normal(by_eights(x), 1.0, validate_args=False), 2))
+    result = any_size(model, rand(1, 2, 32, 32))(rand(1, 2, 13, 19))
+    assert result.sample().shape == (1, 2, 13, 19) and result.event_shape == (13, 19)
+
+
+def test_a_model_that_calls_itself_is_padded_once():
+    class Twice(torch.nn.Module):
+        def forward(self, x, again=True):
+            return by_eights(x) + self(x[..., :1, :1], False) if again else x
+
+    x = rand(1, 1, 13, 19)
+    assert torch.equal(any_size(Twice(), SizeRule(8))(x), x + x[..., :1, :1])

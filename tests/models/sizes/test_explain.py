@@ -73,3 +73,14 @@ def test_patch_warns_only_of_an_output_that_is_rounded(scale, options, sizes, wa
 
     patch(Calls(forward), **options)(rand(1, 1, *sizes))
     assert sum("any_size" in str(each.message) for each in recwarn) == warns
+
+
+@pytest.mark.parametrize("lookup", ["index", "slice"])
+def test_a_largest_size_is_not_taken_for_rounding(lookup):
+    class Positions(torch.nn.Embedding):
+        def forward(self, x):
+            at = torch.arange(x.shape[1], device=x.device)
+            return x + (super().forward(at) if lookup == "index" else self.weight[: len(at)])
+
+    text = explain(Positions(64, 3), torch.rand(1, 100, 3), dims=1)
+    assert "The call fails" in text and "largest size" in text and "any_size" not in text
