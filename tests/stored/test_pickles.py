@@ -38,6 +38,17 @@ def test_a_patched_model_can_be_unpatched(name):
         model(stored["input"])
 
 
+@torch.no_grad()
+def test_models_that_take_any_size_or_skip_their_padding():
+    stored = load("whole_models")
+    torch.testing.assert_close(stored["sized"](stored["image"]), stored["sized output"])
+    assert stored["rule"].next((13, 19)) == (16, 24)
+    tokens, padding = stored["tokens"], stored["padding"]
+    found = stored["skipping"](tokens, src_key_padding_mask=padding)
+    torch.testing.assert_close(found, stored["skipping output"])
+    assert torch.equal(found[1, -1], found[2, -1])  # The stand-in.
+
+
 def test_masks_packings_and_reports():
     stored = load("results_0_1")
     for mask, dense in stored["masks"]:

@@ -72,7 +72,10 @@ class Packed(Tensor):
             given[tokens := tokens_of(x)] = x
             return tokens
 
-        args, kwargs = map_nested(opened, Packed, args), map_nested(opened, Packed, kwargs)
+        args, kwargs = (
+            map_nested(opened, Packed, args),
+            kwargs and map_nested(opened, Packed, kwargs),
+        )
         if not given:  # It is hidden in a slice or the like, so the dispatcher will unpack it.
             with no_subclass_function():
                 return func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """A tensor of tokens, as the rules see it: its values, and where its batch and time are."""
 
+import operator
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 from ..._runtime.torch_private.tracing import version_of
 from .layout import Layout
 from .places import Places, Shape, padded_shape
+
+_LEAVES = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(eq=False)
@@ -113,8 +116,8 @@ def map_nested(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, (list, tuple)):
-        items = [map_nested(change, kind, item) for item in tree]
-        if all(new is old for new, old in zip(items, tree, strict=True)):
+        items = [x if type(x) in _LEAVES else map_nested(change, kind, x) for x in tree]
+        if all(map(operator.is_, items, tree)):
             return tree
         return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
     if type(tree) is dict and tree:
