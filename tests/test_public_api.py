@@ -53,7 +53,7 @@ SIGNATURES = {
     ),
     "materialize": (
         "(model, source=None, *, device='cpu', dtype=None, prefix=None, rename=None, "
-        "init=(), mmap=False, dry_run=False, progress=None)"
+        "init=(), mmap=False, dry_run=False, progress=None, convert=None, strict=None)"
     ),
     "patch": ("(model, **options)"),
     "unpatch": ("(model)"),
@@ -76,7 +76,7 @@ ADDED["Packing"] = {"keep": None, "causal": False, "window": None}
 # Arguments that later versions made optional.
 OPTIONAL = {"Packing": ("lengths", "size")}
 # Users catch these or get them back, and do not construct them.
-OTHERS = {"AttentionMask", "MaterializeError", "Report", "ShapeError"}
+OTHERS = {"AttentionMask", "LoadWarning", "MaterializeError", "Report", "ShapeError"}
 OTHERS |= {"FallbackWarning", "Padding", "Padding.sizes", "Packing.doc_lengths"}
 OTHERS |= {f"SizeRule.{x}" for x in ("multiple", "remainder", "minimum", "scale", "offset", "dims")}
 

@@ -1,8 +1,8 @@
 """What a load did, or would do."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from .checkpoint.text import printable, some
 
@@ -54,8 +54,10 @@ def components(names: Sequence[str]) -> Sequence[str]:
     shown = []
     for group in _grouped(names, lambda name: name.partition(".")[0]):
         modules = _grouped(group, lambda name: name.rpartition(".")[0])
-        for each in modules if len(modules) <= 3 else [group]:
-            shared = os.path.commonprefix(each).rpartition(".")[0]
+        is_numbered = all(name.partition(".")[2][:1].isdigit() for name in group)
+        for each in [group] if is_numbered or len(modules) > 3 else modules:
+            columns = zip(*(name.split(".")[:-1] for name in each), strict=False)
+            shared = ".".join(x[0] for x in takewhile(lambda x: len(set(x)) == 1, columns))
             shown.append(each[0] if len(each) == 1 else f"{shared}.* ({len(each)})".lstrip("."))
     return shown
 

@@ -1,6 +1,7 @@
 import io
 import random
 import re
+import struct
 import sys
 
 import pytest
@@ -142,3 +143,38 @@ def test_bad_input_raises_before_anything_is_printed(path, capsys):
     with pytest.raises(MaterializeError, match="HTML"):
         run(str(path))
     assert capsys.readouterr().out == ""
+
+
+def gguf_with(number, values, nbytes, note=b""):
+    def text(word):
+        return struct.pack("<Q", len(word)) + word
+
+    header = b"GGUF" + struct.pack("<IQQ", 3, 1, bool(note)) + (note and text(b"note") + note)
+    header += text(b"w") + struct.pack("<IQIQ", 1, values, number, 0)
+    return header + bytes(-len(header) % 32 + nbytes)
+
+
+@pytest.mark.parametrize(
+    ("number", "name", "nbytes"),
+    [
+        (34, "TQ1_0", 54),
+        (35, "TQ2_0", 66),
+        (39, "MXFP4", 136),
+        (40, "NVFP4", 144),
+        (41, "Q1_0", 36),
+    ],
+)
+def test_a_gguf_type_is_named_and_a_cut_in_its_last_tensor_is_seen(
+    path, rows, number, name, nbytes
+):
+    path.write_bytes(gguf_with(number, 256, nbytes))
+    assert f"{name} 1 256 {nbytes} bytes" in rows(path)
+    path.write_bytes(gguf_with(number, 256, nbytes - 1))
+    with pytest.raises(MaterializeError, match="ends before its tensors do"):
+        rows(path)
+
+
+def test_nested_arrays_in_gguf_are_read(path, rows):
+    inner = struct.pack("<IQ", 4, 2) + bytes(8)
+    path.write_bytes(gguf_with(0, 2, 8, note=struct.pack("<IIQ", 9, 9, 2) + 2 * inner))
+    assert "float32 1 2 8 bytes" in rows(path)

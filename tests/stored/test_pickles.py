@@ -69,6 +69,7 @@ def test_masks_packings_and_reports():
         "_runtime.errors:FallbackWarning",
         "_masks.attention:AttentionMask",
         "_masks.packing:Packing",
+        "_weights.errors:LoadWarning",
         "_weights.errors:MaterializeError",
         "_weights.report:Report",
     ],

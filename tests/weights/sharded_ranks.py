@@ -271,6 +271,47 @@ def one_rank_may_make_a_dry_run_alone(folder):
 
 
 @scenario
+def reads_only_its_own_part_of_a_converted_tensor(folder):
+    def stacked(state):
+        return {"weight": torch.cat([state[f"{index}.weight"] for index in range(LARGE_LAYERS)])}
+
+    model = sharded(built(on_meta, nn.Linear, LARGE_WIDTH, LARGE_WIDTH * LARGE_LAYERS, False))
+    before = status("rchar", "/proc/self/io")
+    materialize(model, folder / "large.safetensors", convert=stacked)
+    shard = model.weight.to_local()
+    assert shard.nbytes <= status("rchar", "/proc/self/io") - before < 1.02 * shard.nbytes
+    assert shard.eq(1).all()
+
+
+@scenario
+def stacks_a_librarys_experts(folder):
+    from transformers import MixtralForCausalLM as kind
+
+    from tests.weights.architectures import save_random, small_config
+
+    own = folder / f"mixtral {dist.get_rank()}"
+    with mock.patch.object(dist, "is_initialized", return_value=False):
+        save_random(kind, config := small_config(kind), own)
+        whole = kind.from_pretrained(own)
+    model = built(deferred_init, kind, config)
+    sharded(model.model.layers[0])
+    materialize(sharded(model), own)
+    assert_shards_of(model, whole)
+
+
+@scenario
+def saves_chunks_that_test_sharding_loads(folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import Shard
+
+    model = sharded(reference(folder))
+    wide = sharded(reference(folder).body, shard_placement_fn=lambda p: Shard(p.dim() - 1))
+    dcp.save(
+        {"net": model.state_dict(), "wide": wide.state_dict()}, checkpoint_id=folder / "chunks"
+    )
+
+
+@scenario
 def measures(folder):
     """Bytes read and the growth of peak memory, for a load and for an initialisation."""
     figures, models = {}, []
@@ -306,5 +347,19 @@ def main(folder, rank):
     dist.destroy_process_group()
 
 
+def load_chunks_on_three_ranks(folder, rank):
+    store = dist.FileStore(str(folder / "store of three"), 3)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
+    mesh, whole = init_device_mesh("cpu", (3,)), reference(folder)
+    for prefix, make, expected in ("net", Net, whole), ("wide", lambda: Net().body, whole.body):
+        model = sharded(built(on_meta, make), mesh)
+        materialize(model, folder / "chunks", prefix=prefix)
+        for name, value in expected.named_parameters():
+            rows = -(-len(value) // 3)
+            assert_identical(model.get_parameter(name).to_local(), value[rows * rank :][:rows])
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(os.environ["RANK"]))
+    run = main if len(sys.argv) == 2 else load_chunks_on_three_ranks
+    run(Path(sys.argv[1]), int(os.environ["RANK"]))

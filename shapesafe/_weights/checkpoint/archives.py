@@ -1,4 +1,4 @@
-"""The two containers that `torch.save` writes: a zip archive, and a plain stream before torch 1.6."""
+"""The containers that `torch.save` writes: a zip archive, or before torch 1.6 a plain stream."""
 
 import io
 import struct

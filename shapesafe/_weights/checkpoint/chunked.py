@@ -21,7 +21,7 @@ from .text import printable
 from .torch_file import Contents
 from .unpickling import MAX_BYTES, Unpickler
 
-MAX_CHUNKS = 1_000_000
+MAX_CHUNKS = 200_000  # A pickle can list one chunk many times, at no cost in steps.
 _KIND = "distributed checkpoint"
 
 
@@ -32,7 +32,7 @@ class _Chunk(NamedTuple):
 
 
 def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Checkpoint:
-    entries, extras, files, chunks_left = {}, {}, {}, MAX_CHUNKS
+    entries, extras, chunks_left = {}, {}, MAX_CHUNKS
     with blamed_on_damage(metadata, _KIND):
         if metadata.size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES:,} bytes")
@@ -101,7 +101,7 @@ def _entry(key: str, fields: dict[str, Any], windows: dict[tuple[str, str], Wind
 
 
 def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
-    """Boxes tile a shape exactly if their corners, with alternating signs, cancel down to its own."""
+    """Boxes tile a shape just if their corners, with alternating signs, add up to its own."""
     if any(len(corner) != len(shape) or len(sizes) != len(shape) for corner, sizes in boxes):
         return False
     whole = ((0,) * len(shape), shape)

@@ -26,7 +26,9 @@ def open_checkpoint(source: Any, *, allow_quantised: bool = False) -> Iterator[C
     """
     reader = _Reader(allow_quantised)
     try:
-        checkpoint = _merged(reader.parts_of(source))._replace(beside=tuple(reader.beside))
+        checkpoint = _merged(reader.parts_of(source))
+        opened = {os.path.basename(file.path) for file in reader.opened}
+        checkpoint = checkpoint._replace(beside=tuple(x for x in reader.beside if x not in opened))
         if not allow_quantised:
             refuse_quantised(checkpoint)
         yield checkpoint

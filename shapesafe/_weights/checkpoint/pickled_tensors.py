@@ -11,18 +11,16 @@ from .unpickling import Builders, Inert
 _MAX_RANK = 64
 _DTYPES = {f"torch.{name}": x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
 _STORAGES = {
-    **{
-        f"torch.{name}Storage": _DTYPES[f"torch.{dtype}"]
-        for name, dtype in zip(
-            "Double Float Half BFloat16 Long Int Short Char Byte Bool ComplexFloat ComplexDouble".split(),  # noqa: SIM905
-            "double float half bfloat16 long int short int8 uint8 bool cfloat cdouble".split(),  # noqa: SIM905
-            strict=True,
-        )
-    },
-    **{f"torch.{name}Storage": torch.uint8 for name in ("QUInt8", "QInt8", "QUInt4x2", "QUInt2x4")},
-    "torch.QInt32Storage": torch.int32,
-    "torch.storage.UntypedStorage": torch.uint8,
-}
+    f"torch.{name}Storage": dtype
+    for name, dtype in {
+        "Double": torch.float64, "Float": torch.float32, "Half": torch.float16,
+        "BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Short": torch.int16,
+        "Char": torch.int8, "Byte": torch.uint8, "Bool": torch.bool, "QInt32": torch.int32,
+        "ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128,
+        **dict.fromkeys(["QUInt8", "QInt8", "QUInt4x2", "QUInt2x4"], torch.uint8),
+        "storage.Untyped": torch.uint8,
+    }.items()
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..model.slots import Slot
 from .library import Library, Rule
 
 
@@ -14,7 +15,8 @@ class Diffusers(Library):
         getattr(self.module, "_fix_state_dict_keys_on_load", dict)(renamed)
         return {name: Rule([key]) for name, key in renamed.items() if name in names}
 
-    def dtypes(self, names: Collection[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
+    def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
         kept = getattr(self.module, "_keep_in_fp32_modules", None) or ()
         kept = {kept} if isinstance(kept, str) else set(kept)
+        names = [name for name, slot in slots.items() if slot.is_saved]
         return {name: torch.float32 for name in names if not kept.isdisjoint(name.split("."))}

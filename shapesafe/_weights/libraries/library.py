@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..model.slots import Slot
+
 
 class Rule(NamedTuple):
     """How some keys become tensors of the model."""
@@ -30,8 +32,8 @@ class Library:
         """By the first of the model's `names` that each gives."""
         return {}
 
-    def dtypes(self, names: Collection[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """The tensors that get another dtype than the rule of the `dtype` option gives them."""
+    def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Those that the library would give these floating tensors, where it has a say."""
         return {}
 
     def may_be_missing(self, names: Collection[str]) -> set[str]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
@@ -10,14 +11,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.shadow import Shadow
-from ..model.slots import class_if_imported
+from ..model.slots import Slot, class_if_imported
 from .library import Library, Rule
 
 _NEEDED = "WeightConverter", "WeightRenaming", "dot_natural_key", "rename_source_key"
+
+
+_default_dtype_lock = threading.Lock()
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Skips torch's initialisers, which are slow on the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 class Transformers(Library):
@@ -74,7 +88,30 @@ class Transformers(Library):
         made = converter.convert(name, model=self._unsharded, config=self.module.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
-    def dtypes(self, names: Collection[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
+    def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
+        built = self._as_built_in(dtype)
+        found = {name: built[name] for name in slots if name in built}
+        return found | self._kept_wide([name for name in slots if slots[name].is_saved], dtype)
+
+    def _as_built_in(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """`from_pretrained` builds in the dtype, so only a constructor knows what stays float32."""
+        kind = type(self._unsharded)
+        if dtype.itemsize != 2 or not kind.__module__.startswith("transformers."):
+            return {}
+        with _default_dtype_lock, torch.random.fork_rng([]), torch.device("meta"), _Uninitialised():
+            usual = torch.get_default_dtype()
+            try:
+                torch.set_default_dtype(dtype)
+                twin = kind(copy.deepcopy(self.module.config))
+            except TypeError:  # Its constructor takes more than a config.
+                return {}
+            finally:
+                torch.set_default_dtype(usual)
+        every = {"remove_duplicate": False}
+        tensors = (*twin.named_parameters(**every), *twin.named_buffers(**every))
+        return {name: x.dtype for name, x in tensors if x.is_floating_point()}
+
+    def _kept_wide(self, names: list[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
         core = sys.modules.get("transformers.core_model_loading")
         plan = getattr(self.module, "_get_dtype_plan", lambda dtype: {})(dtype)
         if not plan or not hasattr(core, "build_glob_alternation"):

@@ -33,16 +33,14 @@ def _as_libraries_ask(plan: Plan, wanted: torch.dtype) -> dict[Slot, torch.dtype
             unwrapped(place.name[len(library.prefix) :]): slot
             for slot in plan.inventory.slots
             for place in slot.places
-            if slot.is_saved
-            and slot.dtype.is_floating_point
-            and place.name.startswith(library.prefix)
+            if slot.dtype.is_floating_point and place.name.startswith(library.prefix)
         }
         dtypes |= {slots[name]: dtype for name, dtype in library.dtypes(slots, wanted).items()}
     return dtypes
 
 
 def _own_fp8(slots: list[Slot]) -> list[Slot]:
-    """The fp8 weights that the model scales itself, which it knows by their dtype; and the scales."""
+    """The fp8 weights that the model scales itself, knowing them by dtype; and their scales."""
     weights = [slot for slot in slots if slot.dtype.itemsize == 1]
     owners = {id(slot.places[0].module) for slot in weights}
     scales = [x for x in slots if id(x.places[0].module) in owners and "scal" in x.places[0].leaf]

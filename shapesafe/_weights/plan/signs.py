@@ -76,6 +76,8 @@ def _unused(plan: Plan) -> tuple[dict[str, str], list[str]]:
     held = {unwrapped(place.name) for slot in plan.inventory.slots for place in slot.places}
     fresh = tuple(f"{pattern.removesuffix('.')}." for pattern in plan.options.init)
     ignored = {n for n in inside if n.startswith(fresh) or n.endswith(".num_batches_tracked")}
+    if plan.checkpoint is not None and plan.checkpoint.scales:  # Any that mattered was refused.
+        ignored.update(n for n in inside if re.search(r"(scale|zero_point|comfy_quant)$", n))
     for library in plan.libraries:
         scope = unwrapped(library.prefix)
         own = [name[len(scope) :] for name in inside if name.startswith(scope)]
@@ -86,7 +88,7 @@ def _unused(plan: Plan) -> tuple[dict[str, str], list[str]]:
 
 
 def _beside_loaded(plan: Plan, unused: dict[str, str]) -> tuple[list[str], bool]:
-    """The keys in a layer or a numbered block that was loaded; and whether one is a further block."""
+    """The keys in a layer or a numbered block that was loaded; and if one is a further block."""
     if not unused:
         return [], False
     modules = {unwrapped(prefix) for prefix, _ in plan.inventory.modules}

@@ -1,11 +1,19 @@
+import argparse
+import datetime
 import io
 import os
+import pathlib
 import random
+import sys
+import types
+import unittest.mock
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
+from shapesafe import materialize
 from shapesafe._weights.checkpoint.opening import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 from tests.support.tensors import assert_identical
@@ -112,17 +120,12 @@ class MakesFolder:
 def test_nothing_is_executed(path, zipped, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     witness = path.with_name("ran")
-    torch.save({"w": MakesFolder(witness)}, path, _use_new_zipfile_serialization=zipped)
-    assert_refused(path, "would run os.makedirs")
+    torch.save({**STATE, "w": MakesFolder(witness)}, path, _use_new_zipfile_serialization=zipped)
+    assert_state(path)
     assert not witness.exists()
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_other_things_that_torch_saves_are_named(path):
-    torch.save(STATE, path, pickle_protocol=4)
-    assert_refused(path, "protocol 4")
-    torch.save(torch.nn.Linear(1, 1), path)
-    assert_refused(path, "would run torch.nn.modules.linear.Linear")
     torch.save(torch.ones(1), path)
     assert_refused(path, "one Tensor, not a state dict")
     for member, message in [("constants.pkl", "TorchScript"), ("w.npy", "not one from torch.save")]:
@@ -154,3 +157,101 @@ def test_a_fuzzed_archive_loads_or_is_refused(path):
         except MaterializeError:
             refused += 1
     assert 20 < refused < 380
+
+
+@both_formats
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_trainers_objects_do_not_stop_a_load(path, zipped, protocol):
+    others = {
+        "hyper_parameters": argparse.Namespace(root=pathlib.Path("data"), grid={(1, 2): 3}),
+        "callbacks": {pathlib.Path: [np.float64(1), datetime.date.today(), frozenset([1]), b"x"]},
+    }
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save({**STATE, **others}, path, **options)
+    assert_state(path)
+
+
+@both_formats
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
+def test_a_pickled_module_loads_without_its_class(path, zipped, monkeypatch):
+    gone = types.ModuleType("gone")
+    gone.Net = type("Net", (torch.nn.Sequential,), {"__module__": "gone"})
+    saved = gone.Net(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
+    saved.register_buffer("cache", torch.ones(1), persistent=False)
+    with monkeypatch.context() as patched:
+        patched.setitem(sys.modules, "gone", gone)
+        torch.save(saved, path, _use_new_zipfile_serialization=zipped)
+    torch.testing.assert_close(load_all(path), dict(saved.state_dict()), rtol=0, atol=0)
+
+
+@both_formats
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_only_torch_can_build_loads_as_torch_would(path, zipped):
+    saved = {"sparse": torch.eye(3).to_sparse(), "conjugate": torch.tensor([1 + 2j]).conj()}
+    torch.save(saved, path, _use_new_zipfile_serialization=zipped)
+    loaded = load_all(path)
+    assert torch.equal(loaded["sparse"], torch.eye(3)) and loaded["conjugate"].item() == 1 - 2j
+
+
+class Remembers(torch.nn.Linear):
+    def get_extra_state(self):
+        return {"settings": argparse.Namespace(rate=3)}
+
+    def set_extra_state(self, state):
+        self.rate = state["settings"].rate
+
+
+def test_no_stand_in_reaches_the_model_and_the_advice_works(path):
+    torch.save(Remembers(1, 1).state_dict(), path)
+    model = Remembers(1, 1, device="meta")
+    with pytest.raises(MaterializeError, match=r"argparse.Namespace.*add_safe_globals"):
+        materialize(model, path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        materialize(model, path)
+    assert model.rate == 3
+
+
+def test_a_file_with_no_checksums_loads(path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(STATE, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_state(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_name_that_is_not_utf_8_loads(path, mmap):
+    torch.save({"weight": torch.eye(2)}, path)
+    named = path.rename(path.with_name(os.fsdecode(b"mod\xe8le.pt")))
+    model = torch.nn.Linear(2, 2, bias=False, device="meta")
+    materialize(model, named.parent, mmap=mmap)
+    assert torch.equal(model.weight, torch.eye(2))
+
+
+@pytest.mark.parametrize("change", ["cut", "overwritten"])
+def test_a_channels_last_tensor_whose_file_changes_is_an_error(path, change):
+    saved = torch.nn.Conv2d(64, 64, 3, bias=False).to(memory_format=torch.channels_last)
+    torch.save(saved.state_dict(), path)
+    model = torch.nn.Conv2d(64, 64, 3, bias=False, device="meta")
+    os.utime(path, (0, 0))
+
+    def spoil(key):
+        path.write_bytes(bytes(100 if change == "cut" else path.stat().st_size))
+        return key
+
+    with pytest.raises(MaterializeError, match="changed while it was being read"):
+        materialize(model, path, rename=spoil)
+    assert model.weight.is_meta
+    torch.save(saved.state_dict(), path)
+    materialize(model, path)
+    assert torch.equal(model.weight, saved.weight)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't allocate memory: you tried")])
+def test_a_lack_of_memory_is_not_called_damage(path, error, monkeypatch):
+    torch.save(STATE, path)
+    monkeypatch.setattr("pickletools.genops", unittest.mock.Mock(side_effect=error))
+    with pytest.raises(MemoryError, match="Memory ran out"):
+        load_all(path)

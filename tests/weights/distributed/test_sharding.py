@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from shapesafe import materialize
 from tests.weights import sharded_ranks
 from tests.weights.models import saved
 
@@ -23,28 +24,34 @@ SHARD_BYTES = sharded_ranks.LARGE_LAYERS * LAYER_BYTES // 2
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory, pytestconfig):
-    folder = tmp_path_factory.mktemp("ranks")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+def run_ranks(count, root, *arguments):
+    command = [sys.executable, "-m", sharded_ranks.__name__, *arguments]
+    processes = [
+        subprocess.Popen(command, cwd=root, env={**os.environ, **SETTINGS, "RANK": str(rank)})
+        for rank in range(count)
+    ]
+    try:
+        return [process.wait(300) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, pytestconfig):
     state = sharded_ranks.Net().state_dict()
     torch.save(state, folder / "net.pt")
     saved(folder, state, "net.safetensors")
     layer = torch.ones(sharded_ranks.LARGE_WIDTH, sharded_ranks.LARGE_WIDTH)
     names = [f"{index}.weight" for index in range(sharded_ranks.LARGE_LAYERS)]
     large = saved(folder, dict.fromkeys(names, layer), "large.safetensors")
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", sharded_ranks.__name__, folder],
-            cwd=pytestconfig.rootpath,
-            env={**os.environ, **SETTINGS, "RANK": rank},
-        )
-        for rank in "01"
-    ]
     try:
-        for process in processes:
-            process.wait(300)
+        run_ranks(2, pytestconfig.rootpath, folder)
     finally:
-        for process in processes:
-            process.kill()
         large.unlink()
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
 
@@ -71,3 +78,12 @@ def test_initialising_holds_one_whole_tensor_at_a_time(ranks):
     for results in ranks:
         _, peak = results["measures"]["value"]["init"]
         assert peak < SHARD_BYTES + 2 * LAYER_BYTES
+
+
+def test_chunks_that_two_ranks_saved_load_into_one_process_and_into_three(
+    ranks, folder, pytestconfig
+):
+    model, whole = sharded_ranks.Net(), sharded_ranks.reference(folder)
+    materialize(model, folder / "chunks")
+    torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert run_ranks(3, pytestconfig.rootpath, folder, "three") == [0, 0, 0]

@@ -24,6 +24,7 @@ class Load:
     path: str
     dtype: torch.dtype
     device: torch.device
+    is_cold: bool = False  # Whether the file is dropped from the page cache first.
 
     def build(self) -> nn.Module:
         return self.model.build(self.dtype)
@@ -58,11 +59,15 @@ def meta_mapped(load: Load) -> nn.Module:
     return meta(load, mmap=True)
 
 
-def materialize_only(load: Load) -> tuple[nn.Module, float]:
+def materialize_only(load: Load, dry_run: bool = False) -> tuple[nn.Module, float]:
     model = load.build_on_meta()
     start = time.perf_counter()
-    shapesafe.materialize(model, load.path, device=load.device, progress=False)
+    shapesafe.materialize(model, load.path, device=load.device, dry_run=dry_run, progress=False)
     return model, time.perf_counter() - start
+
+
+def plan_only(load: Load) -> tuple[None, float]:
+    return None, materialize_only(load, dry_run=True)[1]
 
 
 def eager(load: Load) -> nn.Module:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+_CLASSES = {"bert": "BertModel", "llama": "LlamaForCausalLM", "mixtral": "MixtralForCausalLM"}
+_EXPERTS = 8  # Mixtral's default.
 _CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
 @dataclass(frozen=True)
 class Model:
-    """A "decoder" has Llama's shapes in plain torch; "llama" and "bert" are transformers' own."""
+    """A "decoder" has Llama's shapes in plain torch; the kinds in `_CLASSES` are transformers' own."""
 
     kind: str
     layers: int
@@ -28,20 +30,21 @@ class Model:
 
     @property
     def from_transformers(self) -> bool:
-        return self.kind in ("llama", "bert")
+        return self.kind in _CLASSES
 
     def parameters(self) -> int:
         """Near enough to name a case and to size its memory, without building anything."""
         if self.kind == "tiny layers":
             return self.layers * self.width * (self.width + 1)
         tables, matrices = (1, 2) if self.kind == "bert" else (2, 3)
+        matrices *= _EXPERTS if self.kind == "mixtral" else 1
         layer = 4 * self.width + matrices * self.inner_width
         return self.width * (tables * self.vocabulary + self.layers * layer)
 
     def transformers_class(self) -> Any:
         import transformers
 
-        return transformers.BertModel if self.kind == "bert" else transformers.LlamaForCausalLM
+        return getattr(transformers, _CLASSES[self.kind])
 
     def config(self) -> Any:
         return self.transformers_class().config_class(
@@ -50,6 +53,7 @@ class Model:
             intermediate_size=self.inner_width,
             num_hidden_layers=self.layers,
             num_attention_heads=self.width // 64,
+            num_key_value_heads=self.width // 64,
         )
 
     def build(self, dtype: torch.dtype) -> nn.Module:
@@ -88,6 +92,12 @@ def write_checkpoint(model: Model, dtype: torch.dtype, path: str) -> None:
     """Write seeded random weights a piece at a time, so that a large model needs no memory."""
     with torch.device("meta"):
         state = model.build(dtype).state_dict()
+        for key in [key for key in state if ".experts." in key]:  # As Mixtral is published.
+            stacked, module = state.pop(key), key.partition(".mlp.")[0] + ".block_sparse_moe"
+            names = ("w1", "w3") if "gate_up" in key else ("w2",)
+            for number, expert in enumerate(stacked):
+                keys = (f"{module}.experts.{number}.{name}.weight" for name in names)
+                state.update(zip(keys, expert.chunk(len(names)), strict=True))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     size = 0
     for key, tensor in sorted(state.items()):

@@ -14,12 +14,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...._kernels.convert import CONVERT
 from ...._runtime.backends import use_backend
 from ...._runtime.kernel import launches
 from ...._runtime.launch import backend_for
 from ..case import WrongResult
-from .loaders import Load, Loader
+from .loaders import Load, Loader, from_pretrained
 
 
 class Sample(NamedTuple):
@@ -29,13 +28,21 @@ class Sample(NamedTuple):
     digest: str | None
 
 
-def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) -> Sample:
+def probe(
+    loader: Loader, load: Load, backend: str | None, with_digest: bool, idle: float = 0
+) -> Sample:
     on_gpu = load.device.type == "cuda"
     if on_gpu:  # The context costs every loader the same, and far more than a small load.
         torch.zeros(1, device=load.device).item()
         if backend:  # Loading a backend, with its self-check, counts as importing.
+            from ...._kernels.convert import CONVERT
+
             with use_backend(backend):
                 backend_for(CONVERT, load.device)
+    if load.is_cold:
+        with open(load.path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    time.sleep(idle)
     before = status_bytes("VmRSS")
     with use_backend(backend) if backend else nullcontext():
         start = time.perf_counter()
@@ -59,11 +66,15 @@ def probe(loader: Loader, load: Load, backend: str | None, with_digest: bool) ->
     # Triton leaves copies to the reference, so a load with no cast never reaches it.
     if backend and not (ran == {backend} or (backend == "triton" and ran <= {backend, "torch"})):
         raise WrongResult(f"the {backend} backend was forced, but {', '.join(ran) or 'none'} ran")
-    return Sample(seconds, peak, bool(mapped), _digest(state.items()) if with_digest else None)
+    return Sample(
+        seconds, peak, bool(mapped), _digest(state.items()) if with_digest and state else None
+    )
 
 
 def expected_digest(load: Load) -> str:
     """The digest of the file as the safetensors library reads it and PyTorch casts it."""
+    if load.model.kind == "mixtral":
+        return _digest(from_pretrained(load).state_dict().items())
     return _digest((key, x.to(load.dtype)) for key, x in load_file(load.path).items())
 
 

@@ -1,8 +1,8 @@
 """Loading a checkpoint: each load in a fresh process, timed until every byte is usable.
 
-A time covers building the model and filling it, from a warm page cache. Peak memory is what is
-resident above the imports. A load that leaves its weights mapped owns no memory, so it is listed
-apart and not compared.
+The process is idle for a while, and then loads once. A time covers building the model, filling it,
+and what shapesafe imports on first use. Peak memory is what is resident above the imports. A load
+that leaves its weights mapped owns no memory, so it is listed apart and not compared.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from ..case import Case, Settings, Timing, WrongResult
 from ..loads import loaders, probe
 from ..loads.loaders import Load, Loader
 from ..loads.models import Model, write_checkpoint
-from ..processes import Worker
+from ..processes import IDLE_SECONDS, Worker
 from ..rounds import interleave
 from ..timing import working_backends
 
 F32, BF16 = torch.float32, torch.bfloat16
 
-_ROUNDS = 5
+_ROUNDS = 3
 
 _QUICK = Model("decoder", layers=2, width=768, vocabulary=8000)
 _DECODER = Model("decoder", layers=4, width=2048, vocabulary=16000)
@@ -39,9 +39,13 @@ _BERT = Model("bert", layers=12, width=768, vocabulary=30522)
 _LLAMA = replace(_DECODER, kind="llama")
 _FIVE_GB = Model("decoder", layers=11, width=4096)
 _SEVEN_B = Model("decoder", layers=32, width=4096)
-# What each library imports on first use counts as importing, ours as the peers'.
-_IMPORTS = [probe.__name__, "shapesafe._cli.bench.loads.warm_meta", "shapesafe._weights.driver"]
-_TRANSFORMERS = ["transformers:BertModel", "transformers:LlamaForCausalLM"]
+_EXPERTS = Model("mixtral", layers=3, width=1024, vocabulary=16000)
+_272_TENSORS = Model("decoder", layers=30, width=64, vocabulary=100)
+# What the peers import on first use is not timed. What shapesafe does, is.
+_IMPORTS = [probe.__name__, "shapesafe._cli.bench.loads.warm_meta"]
+_TRANSFORMERS = [
+    f"transformers:{name}" for name in ("BertModel", "LlamaForCausalLM", "MixtralForCausalLM")
+]
 
 
 @dataclass(frozen=True)
@@ -115,9 +119,10 @@ def cases(settings: Settings) -> Iterator[Case]:
     ) -> Case:
         read, held = (model.parameters() * kind.itemsize for kind in (stored, dtype))
         dtypes = " to ".join(str(d).removeprefix("torch.") for d in dict.fromkeys([stored, dtype]))
-        load = Load(model, "", dtype, device)
+        load = Load(model, "", dtype, device, is_cold=group == "cold cache")
         rounds = min(rounds, 2) if settings.quick else rounds
-        measure = partial(_measure, workshop, load, stored, contenders, rounds)
+        idle = 0 if settings.quick else IDLE_SECONDS
+        measure = partial(_measure, workshop, load, stored, contenders, rounds, idle)
         name = name or f"{model.kind}, {dtypes}, {held / 1e6:,.0f} MB"
         return Case(
             name,
@@ -125,16 +130,17 @@ def cases(settings: Settings) -> Iterator[Case]:
             read,
             measure,
             2 * read + held,
-            headline=model is decoder and group != "eager",
+            headline=model is decoder and group in ("cast", "no cast"),
         )
 
     def against_peers(model: Model, stored: torch.dtype, dtype: torch.dtype) -> Case:
-        others = [] if model.from_transformers else backends[1:]
-        contenders = [ours, from_meta, *(replace(ours, name=b, backend=b) for b in others)]
+        contenders = [ours]
+        if model is decoder and stored == F32:
+            contenders += [from_meta, *(replace(ours, name=b, backend=b) for b in backends[1:])]
         contenders += _peers(model, settings)
         if device.type == "cuda":
             contenders.append(_Contender("pinned copy", "limit", loaders.pinned_copy))
-        elif stored == dtype:
+        elif stored == dtype and model is decoder:
             contenders.append(_Contender("mmap=True", "aside", loaders.meta_mapped))
             contenders.append(_Contender("bare read", "limit", loaders.bare_read))
         group = "no cast" if stored == dtype else "cast"
@@ -155,6 +161,15 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield against_peers(_BERT, F32, F32)
         yield against_peers(_BERT, F32, BF16)
         yield against_peers(_LLAMA, BF16, BF16)
+        library = _Contender("from_pretrained", "peer", loaders.from_pretrained)
+        yield case("experts", _EXPERTS, BF16, BF16, [ours, library], _ROUNDS)
+    yield case(
+        "cold cache", decoder, BF16, BF16, [ours, *list(_peers(decoder, settings))[:3]], _ROUNDS
+    )
+    planning = _Contender("dry_run=True", "ours", loaders.plan_only)
+    yield case(
+        "planning", _272_TENSORS, BF16, BF16, [planning], 5, "imports and a plan, 272 tensors"
+    )
     assign = _Contender("safetensors, assign", "aside", loaders.assign)
     yield case("memory", _FIVE_GB, BF16, BF16, [from_meta, assign], 1)
     yield Case("deferred_init, 7B parameters", "memory", 0, partial(_record, workshop, device))
@@ -164,6 +179,10 @@ def cases(settings: Settings) -> Iterator[Case]:
         _Contender("5,000 tensors", "aside", loaders.materialize_only, best, few),
     ]
     yield case("scaling", many, F32, F32, scaling, 3, "materialize alone, 50,000 tensors")
+    if _has("transformers"):
+        many, few = (Model("mixtral", layers, width=64, vocabulary=100) for layers in (400, 40))
+        scaling = [scaling[0], replace(scaling[1], name="1,243 tensors", model=few)]
+        yield case("scaling", many, BF16, BF16, scaling, 3, "with stacked experts, 12,403 tensors")
 
 
 def _peers(model: Model, settings: Settings) -> Iterator[_Contender]:
@@ -171,7 +190,7 @@ def _peers(model: Model, settings: Settings) -> Iterator[_Contender]:
     yield _Contender("safetensors, assign", "peer", loaders.assign)
     if "backend" in inspect.signature(load_file).parameters:
         yield _Contender("safetensors, pread", "peer", loaders.assign_pread)
-    if _has("accelerate") and not settings.quick:
+    if _has("accelerate") and not (settings.quick or model.from_transformers):
         yield _Contender("accelerate", "peer", loaders.with_accelerate)
     if model.from_transformers and (settings.device.type == "cpu" or _has("accelerate")):
         yield _Contender("from_pretrained", "peer", loaders.from_pretrained)
@@ -183,6 +202,7 @@ def _measure(
     stored: torch.dtype,
     contenders: Sequence[_Contender],
     rounds: int,
+    idle: float,
 ) -> list[Timing]:
     models = [contender.model or load.model for contender in contenders]
     paths = workshop.checkpoints(models, stored)
@@ -195,12 +215,11 @@ def _measure(
     def sample(contender: _Contender, one: Load) -> probe.Sample:
         task = probe.probe, contender.loader, one, contender.backend
         worker = workshop.worker(one.model, contender.loader)
-        if rounds > 2:  # Or the time would depend on how much memory the last contender freed.
-            worker.call_in_new_process(*task, False)
-        taken = worker.call_in_new_process(*task, contender.role != "limit")
+        taken = worker.call_in_new_process(*task, contender.role != "limit", idle)
         if taken.digest not in (None, expected[one]):
             raise WrongResult(f"{contender.name} loaded other weights than the file's")
-        return taken
+        # Only its small tensors stay mapped, and they have been touched.
+        return taken._replace(mapped=False) if one.model.kind == "mixtral" else taken
 
     samples = interleave(
         [partial(sample, *pair) for pair in zip(contenders, loads, strict=True)], rounds
