@@ -112,10 +112,11 @@ class Archive:
         return found
 
     def _open_zip(self) -> Any:
-        self._zip = zipfile.ZipFile(self.window)  # type: ignore[call-overload]
+        self._zip = zipfile.ZipFile(self.window)
         self._members = members = {x.filename.partition("/")[2]: x for x in self._zip.infolist()}
         for member in members.values():
-            member.CRC = member.CRC or None  # Torch can be told to write none.
+            # Torch can be told to write no checksums.
+            member.CRC = member.CRC or None  # type: ignore[assignment]
         if "constants.pkl" in members:
             raise MaterializeError(
                 f"{self.file.name} is a TorchScript program, which holds code. If you trust it, "

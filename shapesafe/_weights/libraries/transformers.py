@@ -113,7 +113,7 @@ class Transformers(Library):
 
     def _kept_wide(self, names: list[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
         core = sys.modules.get("transformers.core_model_loading")
-        plan = getattr(self.module, "_get_dtype_plan", lambda dtype: {})(dtype)
+        plan: Any = getattr(self.module, "_get_dtype_plan", lambda dtype: {})(dtype)
         if not plan or not hasattr(core, "build_glob_alternation"):
             return {}
         pattern, globs, _ = core.build_glob_alternation(list(plan))  # type: ignore[union-attr]

@@ -27,7 +27,7 @@ def choose_dtypes(plan: Plan) -> Plan:
 
 
 def _as_libraries_ask(plan: Plan, wanted: torch.dtype) -> dict[Slot, torch.dtype]:
-    dtypes = {}
+    dtypes: dict[Slot, torch.dtype] = {}
     for library in plan.libraries:
         slots = {
             unwrapped(place.name[len(library.prefix) :]): slot

@@ -17,7 +17,7 @@ _CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 @dataclass(frozen=True)
 class Model:
-    """A "decoder" has Llama's shapes in plain torch; the kinds in `_CLASSES` are transformers' own."""
+    """A "decoder" has Llama's shapes in plain torch; those in `_CLASSES` are transformers'."""
 
     kind: str
     layers: int
