@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from .collector import collector_paused
 from .report import Report
 
 Part = str | os.PathLike[str] | Mapping[str, Any]
@@ -84,10 +85,11 @@ def materialize(
             f"model must be a torch.nn.Module; got {type(model).__name__}. For a pipeline, pass "
             "each of its modules in turn."
         )
-    from .driver import load_model
-    from .options import check_options
+    with collector_paused():
+        from .driver import load_model
+        from .options import check_options
 
-    check = partial(
-        check_options, device, dtype, prefix, rename, init, mmap, progress, convert, strict
-    )
-    return load_model(model, source, check, bool(dry_run))
+        check = partial(
+            check_options, device, dtype, prefix, rename, init, mmap, progress, convert, strict
+        )
+        return load_model(model, source, check, bool(dry_run))

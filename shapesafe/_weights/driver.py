@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .checkpoint.contents import Checkpoint
+from .checkpoint.contents import Checkpoint, Entry
 from .checkpoint.opening import open_checkpoint
-from .collector import collector_paused
 from .commit.staging import stage
 from .commit.transaction import Transaction
 from .deferred.session import own_modes_lifted
@@ -31,15 +30,17 @@ from .plan.draft import first_draft
 from .plan.dtypes import choose_dtypes
 from .plan.keys import apply_prefix, find_extra_state, rename_keys
 from .plan.origins import choose_origins
+from .plan.other_formats import refuse_other_formats
 from .plan.plan import Plan
 from .plan.refusals import refuse_incomplete
 from .plan.reporting import report_of, reported
 from .plan.seeds import HookSeeds, shard_seeds
 from .plan.signs import find_signs
 from .report import Report
+from .stream.loading import load_one
+from .stream.request import Request
 
 
-@collector_paused()
 def load_model(
     model: nn.Module, source: Any, check: Callable[[], Options], dry_run: bool
 ) -> Report:
@@ -77,7 +78,7 @@ def _run_stages(
         report = report_of(plan)
         if plan.signs:  # Before anything changes, since a filter may make it an error.
             advice = "If that is meant, pass strict=False."
-            warnings.warn("\n".join([*plan.signs, advice]), LoadWarning, stacklevel=5)
+            warnings.warn("\n".join([*plan.signs, advice]), LoadWarning, stacklevel=4)
         if dry_run:
             return report
         with reported(plan):
@@ -100,7 +101,7 @@ def make_plan(
     if checkpoint is not None:
         steps += rename_keys, partial(trace_users_conversion, seeds), apply_prefix
         steps += partial(trace_library_conversions, seeds), partial(trace_load_hooks, seeds)
-        steps.append(find_extra_state)
+        steps += find_extra_state, partial(refuse_other_formats, _values_of)
     ask_hooks = partial(trace_init_hooks, inventory.modules, seeds)
     steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_incomplete, find_signs
     plan = first_draft(inventory, checkpoint, options)
@@ -108,6 +109,10 @@ def make_plan(
         with reported(plan):
             plan = step(plan)
     return plan
+
+
+def _values_of(key: str, entry: Entry) -> torch.Tensor:
+    return load_one(Request(key, entry, torch.float64))
 
 
 @contextmanager

@@ -37,6 +37,9 @@ PLANTED = [
     b"J\xff\xff\xff\x7f",
     b"J\xff\xff\xff\xff",
 ]
+# The standard library imports these on first use, for text in a pickle, a zip file or JSON.
+CODECS = ["raw_unicode_escape", "unicode_escape", "cp437", "utf-8-sig"]
+CODECS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-be", "-le")]
 WATCHED = ("import", "os.system", "os.mkdir", "exec", "subprocess.Popen", "pickle.find_class")
 
 
@@ -108,7 +111,8 @@ def main(rounds):
     with tempfile.TemporaryDirectory() as folder:
         kinds = writers(Path(folder))
         assert {outcome(write(bytes)) for write in kinds} == {"loaded"}
-        "".encode("raw_unicode_escape")  # The parser of one opcode imports this codec.
+        for codec in CODECS:
+            "".encode(codec)
         held = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
         resource.setrlimit(resource.RLIMIT_AS, (held + MORE_MEMORY, -1))
         sys.addaudithook(lambda name, args: name in WATCHED and events.append((name, args[0])))

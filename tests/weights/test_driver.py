@@ -172,7 +172,17 @@ def test_work_grows_linearly_with_the_number_of_tensors(prefix):
 
 @pytest.mark.slow
 def test_a_stage_imports_only_from_those_before_it():
-    stages = ["checkpoint", "deferred", "model", "stream", "distributed", "plan", "hooks", "commit"]
+    stages = [
+        "checkpoint",
+        "deferred",
+        "model",
+        "libraries",
+        "stream",
+        "distributed",
+        "plan",
+        "hooks",
+        "commit",
+    ]
 
     def stage_of(module):
         parts = [*module.split("."), "", ""]

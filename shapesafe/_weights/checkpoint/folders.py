@@ -21,7 +21,16 @@ CONFIG, CHUNKED = "config.json", ".metadata"
 _USUAL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
 _SAFE_ENDINGS = (".safetensors", ".sft")
 _TORCH_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
-_TRAINER_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "random_states")
+_TRAINER_STATE = (
+    "training_args",
+    "optimizer",
+    "scheduler",
+    "scaler",
+    "rng_state",
+    "random_states",
+    "sampler",
+    "trainer_state",
+)
 _ADAPTERS = ("adapter_model", "pytorch_lora_weights")
 # Mistral publishes the same weights twice, once under this name.
 _SAME_MODEL = (*_USUAL_STEMS, "consolidated")
@@ -97,7 +106,7 @@ def others_beside(names: list[str], chosen: list[str]) -> list[str]:
     def stem(name: str) -> str:
         return re.sub(r"([-_]\d+-of-\d+)?\..*", "", name)
 
-    is_safe = any(ending in chosen[0] for ending in _SAFE_ENDINGS)
+    is_safe = any(ending in name for name in chosen for ending in _SAFE_ENDINGS)
     same = {*_SAME_MODEL, *map(stem, chosen), ""}
     return [
         name

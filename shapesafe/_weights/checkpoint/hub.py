@@ -78,7 +78,11 @@ class _Repository:
 
     def _snapshot(self, unreachable: Exception) -> str:
         try:
-            options: Any = {"revision": self.revision, "local_files_only": True, "allow_patterns": []}
+            options: Any = {
+                "revision": self.revision,
+                "local_files_only": True,
+                "allow_patterns": [],
+            }
             return str(self.hub.snapshot_download(self.name, **options))
         except OSError:
             raise unreachable from None

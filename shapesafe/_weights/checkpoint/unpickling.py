@@ -131,7 +131,8 @@ class Unpickler:
         target = self._stack[-1]
         if opcode.startswith("SETITEM"):
             if type(target) is Inert:
-                target = target.items = target.items or {}
+                target.items = target.items or {}
+                target = target.items
             _with_items(target, items)
         elif type(target) is Inert:
             target.state = items[0] if opcode == "BUILD" else target.state

@@ -20,8 +20,10 @@ def trace_users_conversion(seeds: torch.Generator, plan: Plan) -> Plan:
     convert = plan.options.convert
     if convert is None:
         return plan
-    # The model's names are not yet known, so a scale stays apart if the model has any like it.
-    leaves = {name.rpartition(".")[2] for name in plan.inventory.saved_names()}
+    # The prefix is not yet known. So a scale stays apart if an fp8 layer of the model has its like.
+    names = plan.inventory.saved_names()
+    fp8 = {name.rpartition(".")[0] for name, slot in names.items() if slot.dtype.itemsize == 1}
+    leaves = {name.rpartition(".")[2] for name in names if name.rpartition(".")[0] in fp8}
     apart = {name for name in plan.renamed if name.rpartition(".")[2] in leaves}
     sources = with_scales(plan.renamed, scales_of(plan), apart)
     return plan._replace(renamed=MappingProxyType(_traced("convert", convert, sources, seeds)))

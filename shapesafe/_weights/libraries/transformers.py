@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -68,7 +68,11 @@ class Transformers(Library):
         by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
         rules = {}
         for name, group in groups.items():
-            if group[0][1] is None:
+            own = [key for key, _ in group]
+            is_repeated = len({key.removeprefix(f"{base}.") for key in own}) < len(own)
+            if is_repeated or (len(own) > 1 and (name, None) in group):
+                rules[name] = Rule(own, 1, functools.partial(_refuse_twice, name, own))
+            elif group[0][1] is None:
                 rules[name] = Rule([group[0][0]])
             else:
                 group, converter = [x for x in group if x[1] is not None], by_pattern[group[0][1]]
@@ -103,7 +107,7 @@ class Transformers(Library):
             try:
                 torch.set_default_dtype(dtype)
                 twin = kind(copy.deepcopy(self.module.config))
-            except TypeError:  # Its constructor takes more than a config.
+            except Exception:  # It takes more than a config, or that was edited since.
                 return {}
             finally:
                 torch.set_default_dtype(usual)
@@ -128,10 +132,22 @@ class Transformers(Library):
         return set(names) - info.unexpected_keys
 
 
+def _refuse_twice(name: str, keys: list[str], tensors: list[Tensor]) -> NoReturn:
+    raise MaterializeError(
+        f"The checkpoint gives '{name}' more than once, among {some(keys)}. Pass only the files "
+        "that you mean, or drop some keys with a rename= function that returns None for them."
+    )
+
+
 def _check_is_complete(patterns: list[str], group: list[tuple[str, str]]) -> None:
     """Numbered keys are stacked in order, so one that is absent would shift all that follow."""
     for pattern in [pattern for pattern in patterns if "*." in pattern]:
         keys = [key for key, matched in group if matched == pattern]
+        if not keys:
+            raise MaterializeError(
+                f"The checkpoint has '{printable(group[0][0])}', but no key like '{pattern}' to go "
+                "with it. A shard is missing. Pass all of its files."
+            )
         columns = [set(x) for x in zip(*(key.split(".") for key in keys), strict=False)]
         for numbers in [column for column in columns if len(column) == len(keys) > 1]:
             absent = [n for n in range(len(keys)) if str(n) not in numbers]

@@ -26,7 +26,8 @@ AskHooks = Callable[[list[Slot], bool], dict[Slot, Ref]]
 
 def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
     found = sources_by_slot(plan)
-    if not any(source.keys for sources in found.values() for source in sources):
+    # What `convert` computes from values at once has no keys, just as a hook's default has none.
+    if not any(s.keys or plan.options.convert for sources in found.values() for s in sources):
         refusals.refuse_no_match(plan)
     chosen = {slot: _without_initialising(plan, slot, sources) for slot, sources in found.items()}
     chosen |= dict.fromkeys(_optional(plan, [c for c in chosen.values() if c]))

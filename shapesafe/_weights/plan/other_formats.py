@@ -2,16 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ..checkpoint.contents import Checkpoint
+from ..checkpoint.contents import Checkpoint, Entry
 from ..checkpoint.text import printable
 from ..errors import MaterializeError
-from ..stream.loading import load_one
-from ..stream.request import Request
 from .plan import Plan
 
 # Of the part of a key after its module. The first pattern is for any weight, and the second for
@@ -26,20 +24,25 @@ _PLAIN_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 _HARMLESS_SETTINGS = ("format", "full_precision_matrix_mult")
 
 
-def refuse_other_formats(plan: Plan) -> None:
-    if plan.checkpoint is None:
-        return
-    for what, key in _found(plan, plan.checkpoint):
+Read = Callable[[str, Entry], torch.Tensor]  # The values of a key, as float64.
+
+
+def refuse_other_formats(read: Read, plan: Plan) -> Plan:
+    assert plan.checkpoint is not None
+    for what, key in _found(read, plan, plan.checkpoint):
         raise MaterializeError(
             f"The checkpoint is quantised with {what}, as '{printable(key)}' shows. Its weights "
             "would be wrong without that. Dequantise it with the library that wrote it."
         )
+    return plan
 
 
-def _found(plan: Plan, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
-    entries, unused = checkpoint.entries, set(plan.unused)
+def _found(read: Read, plan: Plan, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    entries, names = checkpoint.entries, plan.inventory.saved_names()
+    used = {key for name, source in plan.sources.items() if name in names for key in source.keys}
+    unused = entries.keys() - used
     offered = {key for source in plan.renamed.values() for key in source.keys} if unused else ()
-    for key in filter(offered.__contains__, plan.unused):
+    for key in sorted(unused.intersection(offered)):
         # A quantiser's tensors may lie one level further down.
         for cut in (last := key.rfind(".")) + 1, key.rfind(".", 0, max(last, 0)) + 1:
             weight, rest = f"{key[:cut]}weight", key[cut:].lower()
@@ -49,18 +52,14 @@ def _found(plan: Plan, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
             for what, (always, in_8_bits) in _BESIDE.items():
                 if always in rest or (is_8_bit and re.search(in_8_bits, rest)):
                     yield what, key
-            if is_8_bit and _ZERO_POINT.fullmatch(rest) and _values(checkpoint, key).any():
+            if is_8_bit and _ZERO_POINT.fullmatch(rest) and read(key, entries[key]).any():
                 yield "a zero point that is not 0", key
             if rest == _COMFY and entries[key].nbytes <= _LONGEST_NOTE:
-                text = _values(checkpoint, key).to(torch.uint8).numpy().tobytes()
+                text = read(key, entries[key]).to(torch.uint8).numpy().tobytes()
                 yield from _unless_plain(_parsed(text), key)
     layers = _parsed(checkpoint.notes.get("_quantization_metadata", "{}")).get("layers")
     for name, settings in layers.items() if isinstance(layers, dict) else ():
         yield from _unless_plain(settings, f"_quantization_metadata: {name}")
-
-
-def _values(checkpoint: Checkpoint, key: str) -> torch.Tensor:
-    return load_one(Request(key, checkpoint.entries[key], torch.float64))
 
 
 def _parsed(text: str | bytes) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import Slot
 from ..report import components
-from .other_formats import refuse_other_formats
 from .plan import MISSING, Choice, Plan
 from .reporting import report_of
 from .stray_scales import refuse_stray_scales
@@ -32,7 +31,10 @@ def refuse_no_match(plan: Plan) -> None:
     report = report_of(plan)
     report.missing = [s.name for s in plan.inventory.slots if s.is_saved and s.is_meta]
     unread = [x.name for x in plan.checkpoint.extras.values() if isinstance(x, Unreadable)]
-    objects = f" Its objects were not built: {some(unread)}." * bool(unread and not plan.renamed)
+    objects = (
+        f" Its objects were not built: {some(unread)}. If the weights are in one of them and you "
+        "trust the file, load it yourself and pass its state dict."
+    ) * bool(unread and not plan.renamed)
     tried = f", with prefix '{printable(plan.prefix.text)}'" if plan.prefix.text else ""
     raise MaterializeError(
         f"Nothing matches: no key of the checkpoint names a tensor of the model{tried}. "
@@ -47,7 +49,6 @@ def refuse_no_match(plan: Plan) -> None:
 def refuse_incomplete(plan: Plan) -> Plan:
     if missing := [choice for choice in plan.choices if choice.origin == MISSING]:
         raise MaterializeError(_explain(plan, missing))
-    refuse_other_formats(plan)
     refuse_stray_scales(plan)
     return plan
 

@@ -56,7 +56,8 @@ def _filled(plan: Plan, sources: Mapping[str, Source]) -> int:
 
 def _are_apart(a: Routes, b: Routes) -> bool:
     keys = [{key for route in x.routes for key in route.inputs[0].keys} for x in (a, b)]
-    return keys[0].isdisjoint(keys[1])
+    targets = [{route.target for route in x.routes} for x in (a, b)]
+    return keys[0].isdisjoint(keys[1]) or targets[0].isdisjoint(targets[1])
 
 
 def _candidates(plan: Plan, slots: int) -> Iterator[Prefix]:

@@ -24,6 +24,13 @@ _OTHER_CONFIG = (
 )
 
 
+_PEFT_MODEL = "The model has PEFT's layers: load it first, and add the adapter afterwards."
+_NEW_HEAD = (
+    "If those parameters are a new head, name it in init=. If they have other names, pass rename=."
+)
+_OTHER_PART = "If they are another component's, drop them with a rename= function."
+
+
 def find_signs(plan: Plan) -> Plan:
     strict = plan.options.strict
     signs = [] if strict is False else list(_signs(plan, bool(strict)))
@@ -46,11 +53,13 @@ def _signs(plan: Plan, strict: bool) -> Iterator[str]:
     if kept and (keys or strict):
         yield f"These parameters keep their old values: {some(components(kept), 6)}."
     if keys:
-        causes = (
-            cause for pattern, cause in _CAUSES.items() if any(re.search(pattern, k) for k in keys)
-        )
-        usual = "The config probably has too few layers." if has_more_layers else _OTHER_CONFIG
-        yield f"These keys are unused: {some(components(keys), 6)}. {next(causes, usual)}"
+        likely = [
+            cause for pattern, cause in _CAUSES.items() if re.search(pattern, "\n".join(keys), re.M)
+        ]
+        likely += [_PEFT_MODEL] * any(".base_layer." in name for name in kept)
+        likely += ["The config probably has too few layers."] * has_more_layers
+        likely.append(_OTHER_CONFIG if beside else _NEW_HEAD if kept else _OTHER_PART)
+        yield f"These keys are unused: {some(components(keys), 6)}. {likely[0]}"
     if plan.checkpoint is not None and plan.checkpoint.beside:
         yield (
             f"The folder also holds {some(plan.checkpoint.beside)}, which was not loaded: an "
@@ -69,9 +78,14 @@ def _signs(plan: Plan, strict: bool) -> Iterator[str]:
 def _unused(plan: Plan) -> tuple[dict[str, str], list[str]]:
     """Those that count: the keys inside the prefix, by the model's names, and the others."""
     unused = set(plan.unused)
-    if not unused:
+    if not (unused or plan.options.convert):
         return {}, []
-    inside = {n: s.keys[0] for n, s in plan.sources.items() if s.keys and unused.issuperset(s.keys)}
+    taken = {id(source.entry) for choice in plan.choices for source in choice.sources}
+    inside = {
+        name: source.keys[0] if unused.issuperset(source.keys) else name
+        for name, source in plan.sources.items()
+        if source.keys and id(source.entry) not in taken and not name.endswith("_extra_state")
+    }
     # A tensor that `init` names displaces its key, and old versions saved what is now computed.
     held = {unwrapped(place.name) for slot in plan.inventory.slots for place in slot.places}
     fresh = tuple(f"{pattern.removesuffix('.')}." for pattern in plan.options.init)

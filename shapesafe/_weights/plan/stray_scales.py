@@ -33,6 +33,11 @@ def refuse_stray_scales(plan: Plan) -> None:
         # A second factor, such as `weight_scale_2` or `weight_global_scale`.
         or (_may_scale_one_of(scaled, key) and "weight" in key.rpartition(".")[2])
     ]
+    # Dropping a scale in `convert` does not make its weight right.
+    pairs = plan.checkpoint.scales.items()
+    stray += [
+        scale for key, scale in pairs if key in used and scale not in used and scale not in stray
+    ]
     if stray:
         raise MaterializeError(
             f"The checkpoint has scales that nothing consumed: {some(stray)}. Their weights "

@@ -31,7 +31,7 @@ def test_the_file_that_the_library_would_take_is_taken(first, second, config):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it lowers the limit on descriptors")
 @pytest.mark.parametrize("ending", ["safetensors", "bin"])
-def test_more_shards_than_descriptors(tmp_path, ending, backend):
+def test_more_shards_than_descriptors(tmp_path, ending):
     import resource
 
     names = {f"{n}": f"shard-{n}.{ending}" for n in range(600)}
@@ -43,7 +43,7 @@ def test_more_shards_than_descriptors(tmp_path, ending, backend):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        materialize(model, tmp_path, dtype=torch.float16, device=backend.device)
+        materialize(model, tmp_path, dtype=torch.float16)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [x[2].item() for x in model] == list(range(600))

@@ -1,4 +1,5 @@
 import argparse
+import collections
 import datetime
 import io
 import os
@@ -159,15 +160,20 @@ def test_a_fuzzed_archive_loads_or_is_refused(path):
     assert 20 < refused < 380
 
 
+class Attributes(dict):
+    pass
+
+
 @both_formats
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_a_trainers_objects_do_not_stop_a_load(path, zipped, protocol):
     others = {
         "hyper_parameters": argparse.Namespace(root=pathlib.Path("data"), grid={(1, 2): 3}),
+        "hparams": [Attributes(rate=1), collections.defaultdict(list, a=[1])],
         "callbacks": {pathlib.Path: [np.float64(1), datetime.date.today(), frozenset([1]), b"x"]},
     }
     options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
-    torch.save({**STATE, **others}, path, **options)
+    torch.save(Attributes(**STATE, **others), path, **options)
     assert_state(path)
 
 

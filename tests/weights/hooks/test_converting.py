@@ -111,3 +111,39 @@ def test_a_bad_conversion_changes_nothing(convert, error, words):
     with pytest.raises(error, match=words):
         materialize(model := holder(w=(4, 6)), STATE, convert=convert)
     assert model.w.is_meta
+
+
+@pytest.mark.parametrize("own_fp8", [False, True])
+def test_a_scale_is_never_lost_to_a_tensor_of_its_name_elsewhere(own_fp8):
+    model = nn.ModuleDict({"a": holder(weight=(2, 2)), "n": holder(scale=2, weight=2)})
+    model.n.weight.data = model.n.weight.to(torch.float8_e4m3fn if own_fp8 else torch.float32)
+    source = {
+        "a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn),
+        "a.scale": torch.full((1, 1), 2.0),
+    }
+    source |= {"n.scale": torch.ones(2), "n.weight": torch.ones(2)}
+
+    def convert(state):
+        return {key: x.t() for key, x in state.items() if key != "a.scale"}
+
+    if own_fp8:
+        with pytest.raises(MaterializeError, match=r"nothing consumed: a\.scale"):
+            materialize(model, source, convert=convert)
+    else:
+        materialize(model, source, convert=convert)
+        assert model.a.weight.eq(2).all()
+
+
+def test_an_output_that_nothing_takes_is_unused():
+    def split(state):
+        return dict(zip(["a", "misspelt"], state["q"].chunk(2), strict=True))
+
+    with pytest.raises(MaterializeError, match="unused: misspelt"):
+        materialize(holder(a=(2, 6)), STATE, convert=split, strict=True)
+
+
+def test_a_conversion_may_read_values():
+    materialize(
+        model := holder(w=(4, 6)), STATE, convert=lambda s: {"w": torch.tensor(s["q"].tolist())}
+    )
+    assert torch.equal(model.w, STATE["q"])

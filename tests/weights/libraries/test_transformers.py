@@ -148,3 +148,34 @@ def test_pretrained_models_load_from_the_hub(name, architecture):
     kind = getattr(pytest.importorskip("transformers"), architecture)
     model = loaded(kind, name, "deferred", None, f"hf://{name}")
     assert differences(model, kind.from_pretrained(name)) == []
+
+
+def test_a_tensor_that_is_given_twice_or_fits_twice_is_refused(saved, tmp_path):
+    kind, state = saved("ViTModel")
+    reference = kind.from_pretrained(tmp_path)
+    newer = {key: x for key, x in reference.state_dict().items() if key not in state}
+    if newer:
+        with pytest.raises(MaterializeError, match="more than once"):
+            loaded(kind, tmp_path, "meta", None, [state, dict([newer.popitem()])])
+    pair = torch.nn.ModuleDict({name: kind(reference.config) for name in ("teacher", "student")})
+    with pytest.raises(MaterializeError, match="more than one prefix"):
+        materialize(pair, tmp_path)
+
+
+def test_a_config_that_was_edited_since_does_not_stop_a_cast(saved, tmp_path):
+    kind, _ = saved("BertModel")
+    model = built(on_meta, kind, kind.config_class.from_pretrained(tmp_path))
+    model.config.num_attention_heads = 7
+    materialize(model, tmp_path, dtype=torch.bfloat16)
+    assert model.dtype == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("error::shapesafe.LoadWarning")
+def test_the_advice_for_a_new_head_works(saved, tmp_path):
+    import transformers
+
+    config = saved("BertForPreTraining")[0].config_class.from_pretrained(tmp_path)
+    model = transformers.BertForSequenceClassification(config)
+    with pytest.raises(LoadWarning, match=r"(?s)classifier.*new head, name it in init="):
+        materialize(model, tmp_path)
+    assert materialize(model, tmp_path, init="classifier").initialized[-1] == "classifier.bias"

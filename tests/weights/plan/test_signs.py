@@ -141,7 +141,7 @@ def layer():
 @pytest.mark.parametrize(
     ("beside", "words"),
     [
-        (comfy(format="mxfp8"), "mxfp8"),
+        ({**comfy(format="mxfp8"), "fc.weight_scale": torch.ones(12, 1).byte()}, "mxfp8"),
         (comfy(format="float8_e4m3fn", convrot=True), "convrot"),
         ({"fc.forward_hadamard_matrix": ONE}, "Hadamard"),
         ({"fc.v_input.weight": ONE}, "Hadamard"),
