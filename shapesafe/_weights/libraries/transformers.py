@@ -102,11 +102,15 @@ class Transformers(Library):
         kind = type(self._unsharded)
         if dtype.itemsize != 2 or not kind.__module__.startswith("transformers."):
             return {}
+        config = copy.deepcopy(self.module.config)
+        for each in config, *(getattr(config, name) for name in getattr(config, "sub_configs", ())):
+            if each is not None:
+                each.dtype = dtype
         with _default_dtype_lock, torch.random.fork_rng([]), torch.device("meta"), _Uninitialised():
             usual = torch.get_default_dtype()
             try:
                 torch.set_default_dtype(dtype)
-                twin = kind(copy.deepcopy(self.module.config))
+                twin = kind(config)
             except Exception:  # It takes more than a config, or that was edited since.
                 return {}
             finally:
