@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .checkpoint.contents import Checkpoint, Entry
+from .checkpoint.contents import Checkpoint
 from .checkpoint.opening import open_checkpoint
 from .commit.staging import stage
 from .commit.transaction import Transaction
@@ -18,7 +18,6 @@ from .deferred.session import own_modes_lifted
 from .distributed.ranks import Ranks
 from .distributed.sharding import reshard
 from .errors import LoadWarning
-from .hooks.converting import trace_library_conversions, trace_users_conversion
 from .hooks.initialising import trace_init_hooks
 from .hooks.post_load import run_post_load_hooks
 from .hooks.pre_load import trace_load_hooks
@@ -28,9 +27,8 @@ from .model.ties import join_tied
 from .options import Options
 from .plan.draft import first_draft
 from .plan.dtypes import choose_dtypes
-from .plan.keys import apply_prefix, find_extra_state, rename_keys
+from .plan.keys import apply_prefix, count_filled, find_extra_state, rename_keys
 from .plan.origins import choose_origins
-from .plan.other_formats import refuse_other_formats
 from .plan.plan import Plan
 from .plan.refusals import refuse_incomplete
 from .plan.reporting import report_of, reported
@@ -99,9 +97,9 @@ def make_plan(
     """Changes nothing: the model's hooks are only traced, on copies that have no values."""
     steps: list[Callable[[Plan], Plan]] = []
     if checkpoint is not None:
-        steps += rename_keys, partial(trace_users_conversion, seeds), apply_prefix
-        steps += partial(trace_library_conversions, seeds), partial(trace_load_hooks, seeds)
-        steps += find_extra_state, partial(refuse_other_formats, _values_of)
+        steps += rename_keys, partial(_convert_for_user, seeds), apply_prefix
+        steps += partial(_convert_for_libraries, seeds), partial(trace_load_hooks, seeds)
+        steps += find_extra_state, _check_format
     ask_hooks = partial(trace_init_hooks, inventory.modules, seeds)
     steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_incomplete, find_signs
     plan = first_draft(inventory, checkpoint, options)
@@ -111,8 +109,33 @@ def make_plan(
     return plan
 
 
-def _values_of(key: str, entry: Entry) -> torch.Tensor:
-    return load_one(Request(key, entry, torch.float64))
+# Most loads need none of these three, and their imports would add a tenth to the time of planning.
+
+
+def _convert_for_user(seeds: torch.Generator, plan: Plan) -> Plan:
+    if plan.options.convert is None:
+        return plan
+    from .hooks.converting import trace_users_conversion
+
+    return trace_users_conversion(seeds, plan, plan.options.convert)
+
+
+def _convert_for_libraries(seeds: torch.Generator, plan: Plan) -> Plan:
+    if not plan.libraries or count_filled(plan) == sum(x.is_saved for x in plan.inventory.slots):
+        return plan
+    from .hooks.converting import trace_library_conversions
+
+    return trace_library_conversions(seeds, plan)
+
+
+def _check_format(plan: Plan) -> Plan:
+    assert plan.checkpoint is not None
+    has_spare_keys = not plan.sources.keys() <= plan.inventory.saved_names().keys()
+    if not (has_spare_keys or plan.checkpoint.scales):
+        return plan
+    from .plan.other_formats import refuse_other_formats
+
+    return refuse_other_formats(lambda key, x: load_one(Request(key, x, torch.float64)), plan)
 
 
 @contextmanager

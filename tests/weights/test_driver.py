@@ -209,5 +209,5 @@ def test_machinery_is_imported_only_where_it_is_needed(tmp_path, pytestconfig):
     at_import, after_load = ({*line.split()} for line in output.splitlines())
     for name in "_weights.driver", "_runtime.torch_private.dtensor":
         assert f"shapesafe.{name}" in after_load - at_import
-    rare = ("gguf", "torch_file", "nested", "pipeline", "prune", "sympy", "rich")
+    rare = ("gguf", "torch_file", "nested", "converting", "pipeline", "prune", "sympy", "rich")
     assert not [name for name in after_load - at_import if name.endswith(rare)]

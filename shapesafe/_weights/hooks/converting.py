@@ -10,16 +10,14 @@ from torch import Tensor
 from ..checkpoint.text import printable, some
 from ..deferred.session import recording
 from ..errors import MaterializeError
+from ..options import Convert
 from ..plan.keys import scales_of, with_scales
 from ..plan.plan import Plan, Source
 from ..plan.routing import find_routes
 from .lazy import lazy_tensor, source_of
 
 
-def trace_users_conversion(seeds: torch.Generator, plan: Plan) -> Plan:
-    convert = plan.options.convert
-    if convert is None:
-        return plan
+def trace_users_conversion(seeds: torch.Generator, plan: Plan, convert: Convert) -> Plan:
     # The prefix is not yet known. So a scale stays apart if an fp8 layer of the model has its like.
     names = plan.inventory.saved_names()
     fp8 = {name.rpartition(".")[0] for name, slot in names.items() if slot.dtype.itemsize == 1}

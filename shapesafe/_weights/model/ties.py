@@ -1,6 +1,7 @@
 """Learns from a model's `tie_weights()` which of its tensors are meant to be one."""
 
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def join_tied(inventory: Inventory) -> Inventory:
     """
     modules, slots = inventory.modules, inventory.slots
     kinds = {kind for kind in {type(m) for _, m in modules} if hasattr(kind, "tie_weights")}
-    if not kinds:
+    if all(_declares_no_ties(m) for _, m in modules if type(m) in kinds):
         return inventory
     shadow = Shadow(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     owners = [(prefix, m, shadow.of(m)) for prefix, m in modules if type(m) in kinds]
@@ -66,6 +67,13 @@ def join_tied(inventory: Inventory) -> Inventory:
     views = [(view, base) for view, base in inventory.bases.items() if view in joined]
     bases = MappingProxyType({joined[v]: joined[_final(absorbed_by, base)] for v, base in views})
     return inventory._replace(slots=tuple(joined.values()), bases=bases, ties=tuple(ties))
+
+
+def _declares_no_ties(module: Any) -> bool:
+    """From version 5, the method of transformers ties only what a model lists."""
+    is_usual = getattr(type(module).tie_weights, "__module__", "") == "transformers.modeling_utils"
+    is_listing = is_usual and vars(module).get("all_tied_weights_keys") == {}
+    return is_listing and not module._tied_weights_keys
 
 
 def _stands_for(tensor: Tensor, made_for: dict[int, Made]) -> Made | None:

@@ -117,6 +117,12 @@ def sources_by_slot(plan: Plan) -> dict[Slot, tuple[Source, ...]]:
     return found
 
 
+def count_filled(plan: Plan) -> int:
+    """How many slots the sources give a value of the right shape."""
+    found = sources_by_slot(plan).items()
+    return sum(any(source.entry.shape == slot.shape for source in each) for slot, each in found)
+
+
 def _renamed(keys: Iterable[str], rename: Rename | None) -> dict[str, str]:
     """Each key's new name -> the key."""
     if rename is None:

@@ -1,14 +1,14 @@
 """Finds the prefix under which the model's libraries would load the most of a checkpoint."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..model.slots import Slot
-from .keys import scales_of, sources_by_slot, with_scales
+from .keys import count_filled, scales_of, with_scales
 from .plan import Plan, Prefix, Source
 from .prefixes import RIVAL_SHARE, refuse_rivals
 from .spellings import unwrapped
@@ -32,8 +32,6 @@ class Routes(NamedTuple):
 def find_routes(plan: Plan) -> Routes | None:
     """None if the keys do as well as they are."""
     saved = [slot for slot in plan.inventory.slots if slot.is_saved]
-    if not plan.libraries or (filled := _filled(plan, plan.sources)) == len(saved):
-        return None
     names = {unwrapped(name): slot for name, slot in plan.inventory.saved_names().items()}
     found = []
     for prefix in _candidates(plan, len(saved)):
@@ -41,17 +39,12 @@ def find_routes(plan: Plan) -> Routes | None:
         if not prefix.text and found[-1].filled >= len(saved):
             break
     best = max(found, key=lambda routes: routes.filled)
-    if best.filled <= filled:
+    if best.filled <= count_filled(plan):
         return None
     rivals = [x for x in found if x.filled >= RIVAL_SHARE * best.filled and _are_apart(x, best)]
     if best.prefix.text and rivals:
         refuse_rivals({x.prefix: x.filled for x in (best, *rivals)}, best.prefix, len(saved))
     return best
-
-
-def _filled(plan: Plan, sources: Mapping[str, Source]) -> int:
-    found = sources_by_slot(plan._replace(sources=sources)).items()
-    return sum(any(source.entry.shape == slot.shape for source in each) for slot, each in found)
 
 
 def _are_apart(a: Routes, b: Routes) -> bool:
@@ -101,7 +94,9 @@ def _routes_under(plan: Plan, prefix: Prefix, names: dict[str, Slot]) -> Routes:
                 inputs[0]._replace(entry=entry),
                 further + rule.targets - 1,
             )
-    return Routes(prefix, routes, others, _filled(plan, others | expected) + further)
+    return Routes(
+        prefix, routes, others, count_filled(plan._replace(sources=others | expected)) + further
+    )
 
 
 def _scoped(scope: str, convert: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
