@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 WORKERS ?= 2
+OLDEST_PYTHON ?= python3.10
+# Versions for pip to install in place of the newest.
+PINS ?=
 GPU_WORKERS ?= auto
 SANITIZED ?= tests/kernels/align/test_bounds.py \
 	tests/kernels/resize/test_linear.py::test_writes_all_of_the_output_and_nothing_else \
@@ -13,14 +16,15 @@ SANITIZED ?= tests/kernels/align/test_bounds.py \
 # pip compiles nothing above, so Python must keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-install lint bench test-gpu sanitize-gpu bench-gpu build build-gpu
+.PHONY: demo test test-quick test-install test-oldest lint docs dist bench
+.PHONY: test-gpu sanitize-gpu bench-gpu build build-gpu
 
 # The install too, or its objects would be compiled again with other flags.
-test test-quick test-install lint bench build: export SHAPESAFE_STRICT_BUILD := 1
+test test-quick test-install lint docs dist bench build: export SHAPESAFE_STRICT_BUILD := 1
 
 demo: $(VENV)/with-demo
 	$(BIN)/python setup.py --quiet build_ext --inplace
-	$(BIN)/python examples/denoise.py
+	$(BIN)/python examples/demo.py
 
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) -m "not install"
@@ -31,14 +35,28 @@ test-quick: build
 test-install: build
 	$(BIN)/python -m pytest -m install
 
+# The extension does not link torch, so compiling its CUDA again would test nothing new.
+test-oldest:
+	SHAPESAFE_CUDA=0 $(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) \
+		PINS="torch~=2.6.0 torchvision~=0.21.0"
+
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
+docs: $(VENV)/with-docs
+	$(BIN)/mkdocs build --strict
+
+# The wheel is built from the sdist, which shows that the sdist is complete.
+dist: $(VENV)/with-dist
+	$(BIN)/python -m build
+	$(BIN)/twine check --strict dist/*
+
 bench: build
 	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/ --plot docs/speedups.png
+	$(BIN)/python benchmarks/padding.py --json benchmarks/results/padding.json
 	$(BIN)/python benchmarks/tables.py
 
 test-gpu: build-gpu
@@ -69,5 +87,5 @@ build-gpu:
 $(VENV)/with-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) "setuptools>=77" "cmake>=3.24" ninja "pybind11>=2.13"
-	$(PIP) --no-build-isolation --editable ".[$*]"
+	$(PIP) --no-build-isolation --editable ".[$*]" $(PINS)
 	touch $@

@@ -73,13 +73,15 @@ def train(model: nn.Module, photos: list[Tensor], seconds: float) -> None:
 
 
 @torch.no_grad()
-def draw(model: nn.Module, photos: dict[str, Tensor], path: Path) -> None:
+def draw(model: nn.Module, photos: dict[str, Tensor], path: Path) -> list[float]:
+    scores = []
     figure = Figure(figsize=(11, 2.7 * len(photos)), layout="constrained")
     for row, (name, clean) in zip(figure.subplots(len(photos), 3), photos.items(), strict=True):
         noisy = add_noise(clean)
         denoised = model(noisy)
         size = f"{name}, {denoised.shape[2]}x{denoised.shape[3]}"
         before, after = decibels(noisy, clean), decibels(denoised, clean)
+        scores.append((before, after))
         print(f"  {size}: {before:.1f} dB noisy, {after:.1f} dB denoised")
         titles = [size, f"noisy, {before:.1f} dB", f"denoised, {after:.1f} dB"]
         for axes, title, image in zip(row, titles, [clean, noisy, denoised], strict=True):
@@ -89,14 +91,11 @@ def draw(model: nn.Module, photos: dict[str, Tensor], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
     print(f"Saved {path}")
+    return torch.tensor(scores).mean(0).tolist()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=45, help="how long to train")
-    parser.add_argument("--picture", type=Path, default=Path("out/denoised.png"))
-    parser.add_argument("--no-bench", action="store_true")
-    arguments = parser.parse_args()
+def run(seconds: float, picture: Path) -> list[float]:
+    """Returns the photos' mean decibels, noisy and denoised."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     photos = {name: load(name, device) for name in ("chelsea", "coffee", "rocket")}
@@ -108,12 +107,19 @@ def main() -> int:
     except RuntimeError as error:
         print(f"  RuntimeError: {error}")
 
-    model(photos["chelsea"])  # On a GPU, a backend that fails its self-check drops out here.
     backend = shapesafe.available_backends(device)[0]
     print(f"\nWith shapesafe.cat, on its {backend} backend:")
-    with shapesafe.use_backend(backend):
-        train(model, list(photos.values()), arguments.seconds)
-        draw(model, photos, arguments.picture)
+    train(model, list(photos.values()), seconds)
+    return draw(model, photos, picture)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=45, help="how long to train")
+    parser.add_argument("--picture", type=Path, default=Path("out/denoised.png"))
+    parser.add_argument("--no-bench", action="store_true")
+    arguments = parser.parse_args()
+    run(arguments.seconds, arguments.picture)
     print(flush=True)
     return 0 if arguments.no_bench else command_line(["bench", "align", "--quick"])
 

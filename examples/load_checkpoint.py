@@ -1,4 +1,4 @@
-"""The crash that Flux trainers hit, on a small model, and its one-line cure.
+"""The crash that Flux trainers hit, on a small model, and its one-line fix.
 
 python examples/load_checkpoint.py
 """
@@ -36,7 +36,7 @@ def save_all_in_one(model: nn.Module, path: Path) -> Path:
     return path
 
 
-def main(folder: Path) -> None:
+def main(folder: Path) -> shapesafe.Report:
     torch.manual_seed(0)
     trained = TinyFlux()
     path = save_all_in_one(trained, folder / "dev.safetensors")
@@ -50,12 +50,12 @@ def main(folder: Path) -> None:
     except NotImplementedError as error:
         print(f"NotImplementedError: {str(error).partition(' Please')[0]}")
 
-    print("\nThe cure, in place of model.to(...):")
-    print(shapesafe.materialize(model, path, device="cpu"))
+    print("\nThe fix, in place of model.to(...):")
+    print(report := shapesafe.materialize(model, path, device="cpu"))
     inputs = torch.randn(2, 16), torch.ones(2, 1)
     print("Same output as the trained model:", torch.equal(model(*inputs), trained(*inputs)))
 
-    print("\nA file that really lacks a part is refused:")
+    print("\nA file that really lacks a part raises an error:")
     unguided = save_all_in_one(TinyFlux(guided=False), folder / "schnell.safetensors")
     with shapesafe.deferred_init():
         model = TinyFlux()
@@ -66,6 +66,7 @@ def main(folder: Path) -> None:
 
     print("\nTo train that part from scratch, say so:")
     print(shapesafe.materialize(model, unguided, init="guidance_in"))
+    return report
 
 
 if __name__ == "__main__":

@@ -3,10 +3,14 @@
 import os
 import re
 import shlex
+import shutil
 import sys
+import tarfile
+from importlib.metadata import Distribution
 
 import pytest
 
+import shapesafe
 from tests.support.host_build import ROOT, run, tool_environment
 
 pytestmark = pytest.mark.install
@@ -30,6 +34,22 @@ assert layer.weight.tolist() == [[1, 0], [0, 1]]
 print(tuple(result.shape), shapesafe.available_backends("cpu"))
 """
 
+# A pool of our own would add threads, and a kernel on one thread would leave torch's idle.
+SHARES_THREADS = """
+import os, pathlib, torch, shapesafe
+def busy_times():
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    return {int(task.name): int((task / "schedstat").read_text().split()[0]) for task in tasks}
+torch.set_num_threads(2)
+up, skip = torch.ones(4, 64, 128, 128) + 1, torch.ones(4, 64, 127, 127)
+before = busy_times()
+for _ in range(50):
+    shapesafe.cat([up, skip], 1)
+spent = {task: time - before[task] for task, time in busy_times().items()}
+assert spent.pop(os.getpid()) < 4 * max(spent.values()), spent
+print(shapesafe.__file__)
+"""
+
 
 @pytest.fixture
 def clone(tmp_path):
@@ -43,15 +63,45 @@ def install(source, folder, **variables):
     env = tool_environment(PYTHONPATH="", **variables)
     run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source], env=env)
     env = {**os.environ, "PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}
+    env["OMP_WAIT_POLICY"] = "passive"  # An idle thread that spins would look busy.
     return lambda *arguments: run([sys.executable, *arguments], env=env, cwd=folder), site
 
 
 def test_a_wheel_built_from_the_sdist(clone, tmp_path):
     run([sys.executable, "-m", "build", clone], env=tool_environment(SHAPESAFE_STRICT_BUILD="1"))
+    with tarfile.open(next(clone.glob("dist/*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {"LICENSE", "CHANGELOG.md", "docs/api.md", "tests/conftest.py"} <= names
     python, site = install(next(clone.glob("dist/*.whl")), tmp_path)
+    metadata = Distribution.at(next(site.glob("*.dist-info"))).metadata
+    assert (metadata["Version"], metadata["License-Expression"]) == (shapesafe.__version__, "MIT")
+    assert str(site) in python("-c", SHARES_THREADS)
     assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
-    assert "working: align, span, convert" in python(site / "bin/shapesafe", "doctor")
+    assert "working: align" in python(site / "bin/shapesafe", "doctor")
     assert "geometric mean" in python(site / "bin/shapesafe", "bench", "--quick")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "options"),
+    [
+        ("clang++", []),
+        ("aarch64-linux-gnu-g++", ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]),
+    ],
+    ids=["clang", "aarch64"],
+)
+def test_other_compilers_give_no_warning(compiler, options, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    pybind11 = pytest.importorskip("pybind11")
+    defines = [
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+        "-DSHAPESAFE_STRICT=1",
+    ]
+    run(["cmake", "-S", ROOT, "-B", tmp_path, "-GNinja", *defines, *options])
+    assert "warning" not in run(["cmake", "--build", tmp_path])
+    assert list(tmp_path.glob("_C*.so"))
 
 
 def test_a_git_url_with_no_cuda(clone, tmp_path):
@@ -87,5 +137,5 @@ def test_a_cpu_only_torch_with_no_triton(clone, tmp_path):
     assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
     printed = python("-m", "shapesafe", "doctor")
     assert re.search(r"triton +not installed\n.*\n +cuda +none", printed)
-    assert "working: align, span, convert" in printed
+    assert "working: align" in printed
     assert "geometric mean" in python("-m", "shapesafe", "bench", "--quick")

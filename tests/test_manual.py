@@ -61,6 +61,30 @@ def test_the_inspection_shown_is_that_of_the_file_made_above_it(tmp_path, monkey
     assert capsys.readouterr().out == output
 
 
+@pytest.mark.parametrize(
+    ("page", "call"),
+    [
+        ("sizes", lambda: torch.cat([torch.ones(1, 1, 16), torch.ones(1, 1, 15)], 1)),
+        ("padding", lambda: torch.ones(2, 214) * torch.ones(2, 94)),
+        ("weights", lambda: torch.ones(1, device="meta").to("cpu")),
+    ],
+)
+def test_each_guide_opens_with_torchs_own_error(page, call):
+    with pytest.raises(RuntimeError) as caught:
+        call()
+    shown = blocks(ROOT / f"docs/{page}.md", "text")[0].strip()
+    assert f"{caught.typename}: {caught.value}".startswith(shown)
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: shapesafe\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(shapesafe.__all__)
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {shapesafe.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
 def test_the_layout_shown_exists():
     (shown,) = blocks(ROOT / "docs/architecture.md", "text")
     inner = {name.rstrip("/") for name in re.findall(r"^  (\S+)", shown, re.M)}

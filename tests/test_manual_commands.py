@@ -29,9 +29,10 @@ LINES = {
 
 # What shortens each script, and what it must then print.
 SCRIPTS = {
-    "examples/denoise.py": (
-        "--seconds 1 --no-bench",
-        r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved",
+    "examples/demo.py": (
+        "--seconds 1",
+        r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved"
+        r".*PER +Marta Keller.*Cannot copy out of meta.*Summary.*skip_padding.*materialize",
     ),
     "examples/any_size.py": ("", r"(?s)rounds.*any_size\(model.*300, 451.*Saved"),
     "benchmarks/padding.py": ("MiniLM.*2x12", "nothing to skip"),
@@ -41,7 +42,7 @@ SCRIPTS = {
 
 def marked(line):
     marks = {"pip ": pytest.mark.install, "benchmarks/padding": pytest.mark.hub}
-    marks["examples/any_size"] = pytest.mark.hub
+    marks |= dict.fromkeys(["examples/any_size", "make demo", "make bench"], pytest.mark.hub)
     return pytest.param(line, marks=[mark for word, mark in marks.items() if word in line])
 
 
@@ -77,6 +78,14 @@ def test_it_runs(line):
         if option == "--json":
             results = stored.load(Path(value)).results
             assert results and all(result.timings for result in results)
+
+
+def test_with_no_network_the_demo_runs_the_rest_and_says_what_it_left_out(tmp_path):
+    env = tool_environment(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path), COLUMNS="80")
+    printed = run([sys.executable, ROOT / "examples/demo.py", "--seconds=1"], env=env, cwd=tmp_path)
+    summary = printed[printed.index("Summary") : printed.index("bench --quick")]
+    assert re.search(r"(?s)shapesafe.cat.*Left out: dslim/bert-base-NER.*materialize", summary)
+    assert len(summary.splitlines()) <= 24
 
 
 def shapesafe(arguments):

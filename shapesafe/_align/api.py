@@ -27,22 +27,31 @@ def cat(
     out: Tensor | None = None,
     axis: int | None = None,
 ) -> Tensor:
-    """`torch.cat` that crops or pads operands whose sizes differ by rounding.
+    """`torch.cat` that crops or pads tensors whose sizes differ by rounding.
 
     Args:
-        like: A tensor whose sizes are the target. With no target, only a gap of one is mended,
+        tensors: The tensors to concatenate.
+        dim: The axis to concatenate on.
+        like: A tensor whose sizes are the target. With no target, only a gap of one is fixed,
             and the odd size wins.
         size: The target as one size for each of `dims`, or "min" or "max".
-        dims: The axes that may change. By default 2 and up, when joining on axis 1.
+        dims: The axes that may change. By default 2 and up, when concatenating on axis 1.
         anchor: What stays in place: "start", "center" or "end".
         fill: What a pad holds: a number, "replicate" or "reflect".
         resize: "nearest" or "linear" resizes, instead of cropping or padding.
         align_corners: As in `F.interpolate`, for resize="linear".
         tolerance: The most that an axis may change. With a target, by default a third.
+        out: Where to write the result, as in `torch.cat`.
+        axis: Another name for `dim`.
 
-    >>> up, skip = torch.ones(1, 8, 16, 20), torch.ones(1, 4, 15, 20)
-    >>> cat([up, skip], 1, like=skip).shape
-    torch.Size([1, 12, 15, 20])
+    Raises:
+        ShapeError: The sizes differ by more than the options allow, or `dims` is needed.
+        ValueError: An option has a wrong value.
+
+    Examples:
+        >>> up, skip = torch.ones(1, 8, 16, 20), torch.ones(1, 4, 15, 20)
+        >>> cat([up, skip], 1, like=skip).shape
+        torch.Size([1, 12, 15, 20])
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     if axis is not None:
@@ -68,12 +77,29 @@ def add(
     align_corners: bool = False,
     tolerance: float | None = None,
 ) -> Tensor:
-    """`a + b`, after cropping or padding them to one size. The options are `cat`'s.
+    """`a + b`, after cropping or padding them to one size.
 
     A size of one broadcasts, as in `torch.add`, except on the axes that a target sets.
 
-    >>> add(torch.ones(1, 4, 6, 6), torch.ones(1, 4, 5, 5)).shape
-    torch.Size([1, 4, 5, 5])
+    Args:
+        a: The first tensor.
+        b: The second tensor.
+        like: As in `cat`.
+        size: As in `cat`.
+        dims: The axes that may change. By default 2 and up, from rank 4.
+        anchor: As in `cat`.
+        fill: As in `cat`.
+        resize: As in `cat`.
+        align_corners: As in `cat`.
+        tolerance: As in `cat`.
+
+    Raises:
+        ShapeError: The sizes differ by more than the options allow, or `dims` is needed.
+        ValueError: An option has a wrong value.
+
+    Examples:
+        >>> add(torch.ones(1, 4, 6, 6), torch.ones(1, 4, 5, 5)).shape
+        torch.Size([1, 4, 5, 5])
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     (plan,) = plan_call("add", (a, b), None, like, options)
@@ -91,12 +117,28 @@ def align(
     align_corners: bool = False,
     tolerance: float | None = None,
 ) -> tuple[Tensor, ...]:
-    """Crop or pad tensors to one size on `dims`. The options are `cat`'s.
+    """Crop or pad tensors to one size on `dims`.
 
     A tensor that already has the size is returned itself. The others are new.
 
-    >>> [x.shape for x in align(torch.ones(1, 8, 16, 16), torch.ones(1, 1, 15, 17))]
-    [torch.Size([1, 8, 15, 17]), torch.Size([1, 1, 15, 17])]
+    Args:
+        *tensors: Their sizes on the other axes may differ.
+        like: As in `cat`.
+        size: As in `cat`.
+        dims: The axes that may change. By default 2 and up, from rank 4.
+        anchor: As in `cat`.
+        fill: As in `cat`.
+        resize: As in `cat`.
+        align_corners: As in `cat`.
+        tolerance: As in `cat`.
+
+    Raises:
+        ShapeError: The sizes differ by more than the options allow, or `dims` is needed.
+        ValueError: An option has a wrong value.
+
+    Examples:
+        >>> [x.shape for x in align(torch.ones(1, 8, 16, 16), torch.ones(1, 1, 15, 17))]
+        [torch.Size([1, 8, 15, 17]), torch.Size([1, 1, 15, 17])]
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     plans = plan_call("align", tensors, None, like, options) if tensors else ()
@@ -117,12 +159,26 @@ def fit(
 ) -> Tensor:
     """Crop or pad `x` to a size, to another tensor's, or up to a multiple. It has no tolerance.
 
-    If `x` already has the size, it is returned itself.
+    Args:
+        x: The tensor. If it already has the size, it is returned itself.
+        size: The target: one size, or one for each axis.
+        like: A tensor whose sizes are the target.
+        multiple: The target is the next multiple of this.
+        dims: The axes to change. By default 2 and up from rank 4, or the last ones for a tuple.
+        anchor: What stays in place: "start", "center" or "end".
+        fill: What a pad holds: a number, "replicate" or "reflect".
+        resize: "nearest" or "linear" resizes, instead of cropping or padding.
+        align_corners: As in `F.interpolate`, for resize="linear".
 
-    >>> fit(torch.ones(1, 3, 16, 20), (15, 21)).shape
-    torch.Size([1, 3, 15, 21])
-    >>> fit(torch.ones(1, 3, 50, 70), multiple=32).shape
-    torch.Size([1, 3, 64, 96])
+    Raises:
+        ShapeError: The target does not fit `x`, or `dims` is needed.
+        ValueError: An option has a wrong value.
+
+    Examples:
+        >>> fit(torch.ones(1, 3, 16, 20), (15, 21)).shape
+        torch.Size([1, 3, 15, 21])
+        >>> fit(torch.ones(1, 3, 50, 70), multiple=32).shape
+        torch.Size([1, 3, 64, 96])
     """
     if (size is not None) + (like is not None) + (multiple is not None) != 1:
         raise ValueError("fit() takes exactly one target: size, like= or multiple=.")

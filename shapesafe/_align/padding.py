@@ -32,9 +32,10 @@ class Padding:
     Attributes:
         sizes: The sizes before padding. After `collate`, a list with those of each tensor.
 
-    >>> padded, padding = pad(torch.ones(1, 3, 50, 70), 32)
-    >>> padding.crop(padded[:, :, ::4, ::4], scale=1 / 4).shape
-    torch.Size([1, 3, 13, 18])
+    Examples:
+        >>> padded, padding = pad(torch.ones(1, 3, 50, 70), 32)
+        >>> padding.crop(padded[:, :, ::4, ::4], scale=1 / 4).shape
+        torch.Size([1, 3, 13, 18])
     """
 
     def __init__(self, sizes: Any, padded: Tensor, axes: tuple[int, ...]) -> None:
@@ -124,8 +125,9 @@ def pad(
     Raises:
         ShapeError: The axes are unclear, or the rule does not fit `x`.
 
-    >>> pad(torch.ones(1, 3, 50, 70), 32)[0].shape
-    torch.Size([1, 3, 64, 96])
+    Examples:
+        >>> pad(torch.ones(1, 3, 50, 70), 32)[0].shape
+        torch.Size([1, 3, 64, 96])
     """
     _check_tensor("pad", x)
     rule = rule if isinstance(rule, SizeRule) else SizeRule(rule)
@@ -154,9 +156,10 @@ def collate(
     Raises:
         ShapeError: The tensors differ on another axis, or the rule does not fit them.
 
-    >>> batch, padding = collate([torch.ones(3, 5, 7), torch.ones(3, 9, 4)], 4)
-    >>> batch.shape, padding.sizes
-    (torch.Size([2, 3, 12, 8]), [(5, 7), (9, 4)])
+    Examples:
+        >>> batch, padding = collate([torch.ones(3, 5, 7), torch.ones(3, 9, 4)], 4)
+        >>> batch.shape, padding.sizes
+        (torch.Size([2, 3, 12, 8]), [(5, 7), (9, 4)])
     """
     if not isinstance(tensors, (list, tuple)) or not tensors:
         raise TypeError("collate() takes a list of one or more tensors.")

@@ -58,10 +58,11 @@ class SizeRule:
         TypeError: A value is not a number of the right kind.
         ValueError: A value is out of range, or two arguments differ in their number of axes.
 
-    >>> SizeRule(8, 4, minimum=92, offset=-88).next((50, 135))
-    (92, 140)
-    >>> print(SizeRule(4, 1))
-    Valid sizes: 4k+1.
+    Examples:
+        >>> SizeRule(8, 4, minimum=92, offset=-88).next((50, 135))
+        (92, 140)
+        >>> print(SizeRule(4, 1))
+        Valid sizes: 4k+1.
     """
 
     # A rule that was probed may have these. Both hold places among the axes.

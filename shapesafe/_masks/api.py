@@ -47,13 +47,25 @@ def length_mask(
 ) -> Tensor:
     """A `(batch, size)` mask that is True, or 1, on real tokens.
 
-    The width is `size`, or axis `dim` of `like`, which also gives the device. `side` is where the
-    padding is, and `start` makes the real span `[start, start + length)`. `invert` marks the
-    padding instead, and `keepdim` shapes the mask to broadcast against `like`.
+    Args:
+        lengths: One for each sequence: a list, an array or a tensor of integers.
+        size: The width.
+        like: A tensor that gives the width and the device.
+        dim: The axis of `like` that is the width.
+        side: Where the padding is: "right" or "left".
+        start: An int, or one for each row. The real tokens are `[start, start + length)`.
+        dtype: The mask's dtype.
+        invert: Mark the padding instead of the real tokens.
+        keepdim: Shape the mask to broadcast against `like`.
 
-    >>> length_mask([3, 1], 4, dtype=torch.int64)
-    tensor([[1, 1, 1, 0],
-            [1, 0, 0, 0]])
+    Raises:
+        ShapeError: A sequence does not fit in the width, or `like` has another batch.
+        TypeError: The lengths are not integers, or no width is given.
+
+    Examples:
+        >>> length_mask([3, 1], 4, dtype=torch.int64)
+        tensor([[1, 1, 1, 0],
+                [1, 0, 0, 0]])
     """
     pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
     if lengths is None:
@@ -83,15 +95,32 @@ def attention_mask(
 ) -> AttentionMask:
     """Describe which keys each query sees. The result's methods give each consumer its own form.
 
-    The real keys are given as for `length_mask`, or by `keep`, a 0/1 mask that may have holes.
-    `window=(left, right)` is the greatest distance seen on each side. `chunk` shows a query its own
-    chunk and `left_chunks` before it. Every query of a causal mask sees the first `prefix_length`
-    tokens. There are `q_size` queries, the first at position `q_start` among the keys.
+    Args:
+        lengths: One for each sequence. With neither this nor `keep`, every token is real.
+        size: The width: the number of keys.
+        like: A tensor that gives the width, the device and the dtype of `additive()`.
+        dim: The axis of `like` that is the width.
+        side: Where the padding is: "right" or "left".
+        start: An int, or one for each row. The real tokens are `[start, start + length)`.
+        keep: A tokenizer's 0/1 mask, in place of `lengths`, `start` and `side`. It may have holes.
+        causal: A query sees no later key.
+        window: `(left, right)`, the greatest distance seen on each side. None leaves a side open.
+        chunk: A query sees its own chunk of this size, and `left_chunks` before it.
+        left_chunks: By default, all earlier chunks.
+        prefix_length: Every query of a causal mask sees this many first tokens.
+        q_size: The number of queries, if it is not the width.
+        q_start: The first query's position among the keys: an int, or one for each row.
 
-    >>> attention_mask([2], 3, causal=True).sdpa().int()
-    tensor([[[[1, 0, 0],
-              [1, 1, 0],
-              [1, 1, 0]]]], dtype=torch.int32)
+    Raises:
+        ShapeError: A sequence does not fit in the width, or `like` has another batch.
+        TypeError: The lengths are not integers, or no width is given.
+        ValueError: Two options contradict each other.
+
+    Examples:
+        >>> attention_mask([2], 3, causal=True).sdpa().int()
+        tensor([[[[1, 0, 0],
+                  [1, 1, 0],
+                  [1, 1, 0]]]], dtype=torch.int32)
     """
     pattern = PAD_RIGHT if side == "right" else padding_pattern(side, start)
     if window is chunk is left_chunks is prefix_length is None and type(causal) is bool:
@@ -134,11 +163,22 @@ def document_mask(
 ) -> AttentionMask:
     """A mask for rows of packed documents, in which a query sees its own document only.
 
-    `doc_lengths` is `(rows, documents)`, padded with zeros.
+    Args:
+        doc_lengths: `(rows, documents)`, padded with zeros.
+        size: The width.
+        like: A tensor that gives the width, the device and the dtype of `additive()`.
+        dim: The axis of `like` that is the width.
+        causal: A query sees no later key.
+        window: `(left, right)`, the greatest distance seen on each side.
 
-    >>> document_mask([[2, 3], [4, 0]], 5).position_ids()
-    tensor([[0, 1, 0, 1, 2],
-            [0, 1, 2, 3, 0]])
+    Raises:
+        ShapeError: A row's documents do not fit in the width.
+        TypeError: The lengths are not integers, or no width is given.
+
+    Examples:
+        >>> document_mask([[2, 3], [4, 0]], 5).position_ids()
+        tensor([[0, 1, 0, 1, 2],
+                [0, 1, 2, 3, 0]])
     """
     left, right = window_reach(causal, window)
     lengths = as_integers(doc_lengths, "doc_lengths", rank=2)

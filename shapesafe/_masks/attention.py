@@ -30,12 +30,13 @@ class AttentionMask:
 
     Name the consumer, and the method gives its shape and polarity. Only keys are masked.
 
-    >>> attention_mask([4, 2], 4, causal=True)
-    AttentionMask(batch=2, queries=4, keys=4, causal, device=cpu)
-    #...  #...
-    ##..  ##..
-    ###.  ##..
-    ####  ##..
+    Examples:
+        >>> attention_mask([4, 2], 4, causal=True)
+        AttentionMask(batch=2, queries=4, keys=4, causal, device=cpu)
+        #...  #...
+        ##..  ##..
+        ###.  ##..
+        ####  ##..
     """
 
     _versions: tuple[tuple[Tensor, int], ...] = ()  # Of the columns that are held uncopied.

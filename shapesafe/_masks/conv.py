@@ -39,12 +39,21 @@ _KEEPING = tuple(
 def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> Tensor:
     """The int64 lengths that sequences have after these layers, as if each ran alone.
 
-    A layer is a convolution or pooling module, one known to keep the length, an `nn.Sequential` of
-    those, or a `(kernel, stride, padding)` tuple. 2-D and 3-D layers need `dim`, their input's
-    time axis. A sequence that is empty, or too short for a kernel, comes out with length 0.
+    A sequence that is empty, or too short for a kernel, comes out with length 0.
 
-    >>> conv_lengths([100, 50], (3, 2, 0), torch.nn.Conv1d(8, 8, 3, stride=2))
-    tensor([24, 11])
+    Args:
+        lengths: One for each sequence.
+        *layers: Convolution or pooling modules, modules that are known to keep the length,
+            `nn.Sequential`s of those, or `(kernel, stride, padding)` tuples.
+        dim: The time axis of a 2-D or 3-D layer's input.
+
+    Raises:
+        TypeError: A layer's effect on the length is not known.
+        ValueError: A 2-D or 3-D layer has no `dim`.
+
+    Examples:
+        >>> conv_lengths([100, 50], (3, 2, 0), torch.nn.Conv1d(8, 8, 3, stride=2))
+        tensor([24, 11])
     """
     lengths = as_integers(lengths, "lengths")
     if dim is not None:

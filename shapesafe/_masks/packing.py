@@ -40,20 +40,22 @@ class Packing:
         size: The width of a packed row. With `keep`, it defaults to the width of that.
         side: Where the padding is in the padded tensors that `pack` takes and `unpack` gives.
         keep: A tokenizer's 0/1 mask, in place of `lengths` and `side`. It may have holes.
-        causal, window: The pattern of `mask` within each sequence, as in `document_mask`.
+        causal: In `mask`, a query sees no later key.
+        window: In `mask`, the greatest distance seen on each side, as `(left, right)`.
 
     Raises:
         ShapeError: A sequence is longer than `size`.
 
-    >>> packing = Packing([1, 3, 2], 3)
-    >>> packed = packing.pack(torch.tensor([[1, 0, 0], [2, 3, 4], [5, 6, 0]]))
-    >>> packed
-    tensor([[2, 3, 4],
-            [5, 6, 1]])
-    >>> packing.unpack(packed, fill=-1)
-    tensor([[ 1, -1, -1],
-            [ 2,  3,  4],
-            [ 5,  6, -1]])
+    Examples:
+        >>> packing = Packing([1, 3, 2], 3)
+        >>> packed = packing.pack(torch.tensor([[1, 0, 0], [2, 3, 4], [5, 6, 0]]))
+        >>> packed
+        tensor([[2, 3, 4],
+                [5, 6, 1]])
+        >>> packing.unpack(packed, fill=-1)
+        tensor([[ 1, -1, -1],
+                [ 2,  3,  4],
+                [ 5,  6, -1]])
     """
 
     mask: AttentionMask
@@ -165,8 +167,9 @@ class Packing:
         A causal packing also gives -100 to each sequence's first label. The model shifts its
         labels, and would predict that one from the sequence before.
 
-        >>> Packing([2, 3], 6, causal=True).pack_labels([[1, 2], [3, 4, 5]])
-        tensor([[-100,    4,    5, -100,    2, -100]])
+        Examples:
+            >>> Packing([2, 3], 6, causal=True).pack_labels([[1, 2], [3, 4, 5]])
+            tensor([[-100,    4,    5, -100,    2, -100]])
         """
         packed = self.pack(labels, fill=_IGNORED)
         if not self._causal:

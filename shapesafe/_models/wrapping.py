@@ -72,9 +72,10 @@ def unpatch(model: Model) -> Model:
     Args:
         model: A `torch.nn.Module`. Its submodules are restored too.
 
-    >>> model = patch(torch.nn.Upsample(scale_factor=2), fast_resize=True)
-    >>> type(unpatch(model)) is torch.nn.Upsample
-    True
+    Examples:
+        >>> model = patch(torch.nn.Upsample(scale_factor=2), fast_resize=True)
+        >>> type(unpatch(model)) is torch.nn.Upsample
+        True
     """
     check_module("unpatch", model)
     for module in model.modules():

@@ -81,8 +81,9 @@ def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
     Args:
         device: A device, or its name.
 
-    >>> available_backends("meta")
-    ['torch']
+    Examples:
+        >>> available_backends("meta")
+        ['torch']
     """
     device = resolve_device(device)
     names = [name for name in BACKENDS if why_unavailable(name, device) is None]
@@ -102,9 +103,10 @@ def use_backend(name: str) -> Iterator[None]:
         ValueError: There is no backend of that name.
         RuntimeError: It is not installed.
 
-    >>> with use_backend("torch"):
-    ...     shapesafe.fit(torch.ones(3), 4)
-    tensor([1., 1., 1., 0.])
+    Examples:
+        >>> with use_backend("torch"):
+        ...     shapesafe.fit(torch.ones(3), 4)
+        tensor([1., 1., 1., 0.])
     """
     if name not in BACKENDS:
         raise ValueError(f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}.")

@@ -21,14 +21,15 @@ def deferred_init() -> Iterator[None]:
 
     The model behaves as a meta one until `materialize` fills it. Other threads are not affected.
 
-    >>> with deferred_init():
-    ...     model = torch.nn.LayerNorm(2)
-    >>> model.weight.is_meta
-    True
-    >>> materialize(model).initialized
-    ['weight', 'bias']
-    >>> model.weight.tolist()
-    [1.0, 1.0]
+    Examples:
+        >>> with deferred_init():
+        ...     model = torch.nn.LayerNorm(2)
+        >>> model.weight.is_meta
+        True
+        >>> materialize(model).initialized
+        ['weight', 'bias']
+        >>> model.weight.tolist()
+        [1.0, 1.0]
     """
     from .deferred.session import recording
 
@@ -54,31 +55,32 @@ def materialize(
     """Give every tensor of `model` its right value, or raise and leave the model as it was.
 
     Args:
-        model: built under `deferred_init`, on the meta device, or partly or wholly real.
-        source: a safetensors or torch file, an index, a folder, "hf://org/name", a mapping, or a
+        model: Built under `deferred_init`, on the meta device, or partly or wholly real.
+        source: A safetensors or torch file, an index, a folder, "hf://org/name", a mapping, or a
             list of those. With none, all that is on meta is initialised.
-        device: where the tensors go.
-        dtype: for the state dict's floating tensors. None keeps the model's dtypes, and
+        device: Where the tensors go.
+        dtype: For the state dict's floating tensors. None keeps the model's dtypes, and
             "checkpoint" takes the file's.
-        prefix: stripped from the keys, or added to them. None infers it; "" means none.
-        rename: a function of each key (None drops it), or a mapping of dotted segments.
+        prefix: Stripped from the keys, or added to them. None infers it; "" means none.
+        rename: A function of each key (None drops it), or a mapping of dotted segments.
         init: names, module names or globs of tensors to initialise, whatever `source` holds.
-        mmap: map the files where possible. Overwriting them then changes the model.
+        mmap: Map the files where possible. Overwriting them then changes the model.
         dry_run: plan, raise what the plan would, and change nothing.
-        progress: show a progress bar. None shows one for a long load on a terminal.
-        convert: a function from a dict of the checkpoint's tensors to another, run after `rename`.
+        progress: Show a progress bar. None shows one for a long load on a terminal.
+        convert: A function from a dict of the checkpoint's tensors to another, run after `rename`.
             The tensors are lazy: what it only views, splits, concatenates or stacks still streams.
         strict: None warns of a load that looks wrong, with a `LoadWarning`. True raises instead,
             and for any unused key or kept parameter too. False is silent.
 
     Raises:
-        MaterializeError: a tensor has no value, or the checkpoint is bad. See its `.report`.
+        MaterializeError: A tensor has no value, or the checkpoint is bad. See its `.report`.
 
-    >>> with torch.device("meta"):
-    ...     model = torch.nn.Linear(2, 1, bias=False)
-    >>> report = materialize(model, {"module.weight": torch.ones(1, 2)})
-    >>> report.prefix, model.weight.tolist()
-    ('module.', [[1.0, 1.0]])
+    Examples:
+        >>> with torch.device("meta"):
+        ...     model = torch.nn.Linear(2, 1, bias=False)
+        >>> report = materialize(model, {"module.weight": torch.ones(1, 2)})
+        >>> report.prefix, model.weight.tolist()
+        ('module.', [[1.0, 1.0]])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

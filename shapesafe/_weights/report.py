@@ -11,13 +11,13 @@ class Report:
     """Where each tensor's value came from. It prints as a short summary.
 
     Attributes:
-        loaded: the model's names for the tensors that came from the checkpoint.
-        tied: further names, and views, of tensors that are listed elsewhere.
-        kept: tensors that were real already, and keep their values.
-        initialized: tensors made by their recorded construction or by a hook.
-        missing: tensors with no value. Empty unless the report came with an error.
-        unused: the checkpoint's keys that nothing read.
-        prefix: what was stripped from the keys or added to them, or "".
+        loaded: The model's names for the tensors that came from the checkpoint.
+        tied: Further names, and views, of tensors that are listed elsewhere.
+        kept: Tensors that were real already, and keep their values.
+        initialized: Tensors made by their recorded construction or by a hook.
+        missing: Tensors with no value. Empty unless the report came with an error.
+        unused: The checkpoint's keys that nothing read.
+        prefix: What was stripped from the keys or added to them, or "".
     """
 
     def __init__(self) -> None:

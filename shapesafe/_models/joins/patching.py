@@ -26,9 +26,9 @@ _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncod
 
 
 def patch(model: Model, **options: Any) -> Model:
-    """Make a model mend its own `cat`, `stack` and `+`, with `cat`'s options. Changes it in place.
+    """Make a model fix its own `cat`, `stack` and `+`, with `cat`'s options. Changes it in place.
 
-    A call that torch accepts is left alone. Each call site that is mended warns once. With
+    A call that torch accepts is left alone. Each call site that is fixed warns once. With
     `fast_resize=True`, the model's own `F.interpolate` calls run on shapesafe's kernels too.
 
     Args:
@@ -39,11 +39,12 @@ def patch(model: Model, **options: Any) -> Model:
         TypeError: `model` is no module or is TorchScript, or an option is unknown.
         ValueError: An option has a wrong value.
 
-    >>> class Join(torch.nn.Module):
-    ...     def forward(self, up, skip):
-    ...         return torch.cat([up, skip], 1)
-    >>> patch(Join())(torch.ones(1, 2, 16, 16), torch.ones(1, 2, 15, 15)).shape
-    torch.Size([1, 4, 15, 15])
+    Examples:
+        >>> class Join(torch.nn.Module):
+        ...     def forward(self, up, skip):
+        ...         return torch.cat([up, skip], 1)
+        >>> patch(Join())(torch.ones(1, 2, 16, 16), torch.ones(1, 2, 15, 15)).shape
+        torch.Size([1, 4, 15, 15])
     """
     check_module("patch", model)
     if isinstance(model, torch.jit.ScriptModule):

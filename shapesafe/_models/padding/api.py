@@ -41,12 +41,13 @@ def skip_padding(
         TypeError: `model` is no module or is TorchScript, or `mask` is no function.
         ShapeError: In a later call, the result of `mask` does not fit the tokens.
 
-    >>> layer = torch.nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
-    >>> x, padding = torch.rand(4, 40, 16), length_mask([40, 9, 5, 12], 40, invert=True)
-    >>> expected = layer(x, src_key_padding_mask=padding)
-    >>> found = skip_padding(layer)(x, src_key_padding_mask=padding)
-    >>> torch.allclose(found[~padding], expected[~padding], atol=1e-5)
-    True
+    Examples:
+        >>> layer = torch.nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
+        >>> x, padding = torch.rand(4, 40, 16), length_mask([40, 9, 5, 12], 40, invert=True)
+        >>> expected = layer(x, src_key_padding_mask=padding)
+        >>> found = skip_padding(layer)(x, src_key_padding_mask=padding)
+        >>> torch.allclose(found[~padding], expected[~padding], atol=1e-5)
+        True
     """
     check_module("skip_padding", model)
     if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):

@@ -43,9 +43,10 @@ def size_rule(
         ShapeError: The call fails, or `dims` is needed.
         TypeError: The model cannot be copied.
 
-    >>> print(size_rule(torch.nn.PixelUnshuffle(8), torch.ones(1, 3, 16, 16)))
-    Valid sizes on axes 2, 3: 8k.
-    The output has size n/8 on axes 2, 3.
+    Examples:
+        >>> print(size_rule(torch.nn.PixelUnshuffle(8), torch.ones(1, 3, 16, 16)))
+        Valid sizes on axes 2, 3: 8k.
+        The output has size n/8 on axes 2, 3.
     """
     prober = prober_for("size_rule", fn, args, kwargs, dims, follow)
     with leaving_no_trace():
@@ -79,9 +80,10 @@ def any_size(
         ShapeError: The example fails.
         TypeError: `fn` is no module or method, or cannot be copied for probing.
 
-    >>> model = torch.nn.Sequential(torch.nn.PixelUnshuffle(8), torch.nn.PixelShuffle(8))
-    >>> any_size(model, torch.ones(1, 3, 16, 16))(torch.ones(1, 3, 13, 21)).shape
-    torch.Size([1, 3, 13, 21])
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.PixelUnshuffle(8), torch.nn.PixelShuffle(8))
+        >>> any_size(model, torch.ones(1, 3, 16, 16))(torch.ones(1, 3, 13, 21)).shape
+        torch.Size([1, 3, 13, 21])
     """
     module, method = method_of("any_size", fn)
     if isinstance(module, torch.jit.ScriptModule):

@@ -53,8 +53,9 @@ def explain(
         ShapeError: `dims` is needed.
         TypeError: The model cannot be copied.
 
-    >>> print(explain(torch.nn.PixelUnshuffle(8), torch.ones(1, 3, 13, 16)).splitlines()[-1])
-        shapesafe.any_size(model, torch.rand(1, 3, 16, 16))
+    Examples:
+        >>> print(explain(torch.nn.PixelUnshuffle(8), torch.ones(1, 3, 13, 16)).splitlines()[-1])
+            shapesafe.any_size(model, torch.rand(1, 3, 16, 16))
     """
     prober = prober_for("explain", fn, args, kwargs, dims, follow)
     with leaving_no_trace():

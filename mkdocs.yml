@@ -1,0 +1,61 @@
+site_name: shapesafe
+site_description: Fused PyTorch kernels that end shape, mask and meta-tensor crashes
+use_directory_urls: false  # So that site/index.html works without a server.
+hooks: [docs/hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+
+nav:
+  - Home: index.md
+  - Installing: installing.md
+  - Sizes:
+      - Any model at any size: sizes.md
+      - cat, add, align and fit: align.md
+      - patch: patch.md
+  - Padding and masks:
+      - Skipping padding: padding.md
+      - Masks: masks.md
+  - Weights:
+      - Loading a model: weights.md
+      - Checkpoint files: checkpoints.md
+  - Look up:
+      - PyTorch's errors: errors.md
+      - Replacing a hand-written fix: migrating.md
+      - API reference: api.md
+      - Benchmarks: benchmarks.md
+      - Changelog: CHANGELOG.md
+  - Developing:
+      - Contributing: CONTRIBUTING.md
+      - Architecture: architecture.md
+      - GPU code: gpu.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 88
+            members_order: source
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
