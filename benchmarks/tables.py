@@ -15,6 +15,19 @@ from shapesafe._cli.bench.case import Result
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md"]
+# The README's rows: a title, a file if it is not the marked one, and the groups.
+HEADLINES = {
+    "BERT and MiniLM with `skip_padding`, inference": ("padding.json", "padding: inference"),
+    "The same, a training step": ("padding.json", "padding: training"),
+    "Segmentation nets with `fast_resize`, a training step": ("", "models: fast_resize"),
+    "A U-Net with `cat`, eager and compiled": ("", "models: U-Net; models: compiled U-Net"),
+    "`materialize`, first load in a new process": ("", "weights: no cast; weights: cast"),
+    "`cat` or a mask, first call in a new process": ("", "align: first call; masks: first call"),
+    "`cat`, with a new shape each call": ("", "align: new shapes"),
+    "`cat`, compiled": ("", "align: compiled, static; align: compiled, dynamic"),
+    "`cat` with linear resize, forward and backward": ("", "align: linear, forward and backward"),
+    "Attention masks, in a loop": ("", "masks: per-query masks"),
+}
 PLACE = re.compile(r"(<!-- (\w+) (\S+): (.*?) -->\n).*?(<!-- end -->)", re.S)
 
 
@@ -45,13 +58,36 @@ def cases(run: stored.Run, subject: str) -> str:
     return markdown([*table.COLUMNS, "Apart"], rows)
 
 
-def contenders(run: stored.Run, subject: str) -> str:
-    """One row for each case, and one column for each contender."""
-    results = [result for _, results in chosen(run, subject) for result in results]
-    times = [{table.label(t): table.seconds(t.median) for t in r.timings} for r in results]
-    names = list(dict.fromkeys(name for row in times for name in row))
-    rows = [[r.name, *(t.get(n, "") for n in names)] for r, t in zip(results, times, strict=True)]
-    return markdown(["Case", *names], rows)
+def against(run: stored.Run, subject: str) -> str:
+    """One row for each case, with every other contender's time over ours."""
+    rows = []
+    for result in (result for _, results in chosen(run, subject) for result in results):
+        ours, *others = result.timings
+        row = {"Case": result.name, ours.name: f"{table.seconds(ours.median)} ±{ours.spread:.0%}"}
+        for other in others:
+            row[other.name] = f"{table.seconds(other.median)} ({other.median / ours.median:.2f}×)"
+        row["Peak"] = " against ".join(
+            table.size(t.peak_bytes) for t in result.timings if t.peak_bytes
+        )
+        rows.append(row)
+    return markdown(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def headlines(run: stored.Run, subject: str) -> str:
+    """As `summary`, for the groups of `HEADLINES`, under titles that need no explanation."""
+    rows = []
+    for title, (name, groups) in HEADLINES.items():
+        results = [
+            result
+            for _, results in chosen(load(name) if name else run, groups)
+            for result in results
+        ]
+        rows.append(table.summary(title, results))
+    return markdown([subject, *table.SUMMARY_COLUMNS[1:]], rows)
+
+
+def load(name: str) -> stored.Run:
+    return stored.load(ROOT / "benchmarks/results" / name)
 
 
 def machine(run: stored.Run, subject: str) -> str:
@@ -60,8 +96,8 @@ def machine(run: stored.Run, subject: str) -> str:
 
 def fill(place: re.Match) -> str:
     opening, kind, name, subject, closing = place.groups()
-    write = {"summary": summary, "cases": cases, "contenders": contenders, "machine": machine}[kind]
-    return opening + write(stored.load(ROOT / "benchmarks/results" / name), subject) + closing
+    write = {f.__name__: f for f in (summary, cases, against, headlines, machine)}[kind]
+    return opening + write(load(name), subject) + closing
 
 
 def main() -> None:

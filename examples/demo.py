@@ -52,7 +52,9 @@ def padding() -> str:
 
     for line, encoding, row in zip(lines[:4], batch.encodings, logits[skipping], strict=False):
         labels = [padded.config.id2label[i] for i in row.argmax(-1).tolist()]
-        print(line, *(f"\n  {kind:4} {text}" for text, kind in ner.entities(line, encoding, labels)))
+        print(
+            line, *(f"\n  {kind:4} {text}" for text, kind in ner.entities(line, encoding, labels))
+        )
     before, after = (statistics.median(seconds[1:]) for seconds in times.values())
     return (
         f"{1 - real.float().mean():.0%} of the batch was padding. With "

@@ -77,7 +77,7 @@ def test_a_wheel_built_from_the_sdist(clone, tmp_path):
     assert (metadata["Version"], metadata["License-Expression"]) == (shapesafe.__version__, "MIT")
     assert str(site) in python("-c", SHARES_THREADS)
     assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
-    assert "working: align" in python(site / "bin/shapesafe", "doctor")
+    assert "working: align, convert, resize, span" in python(site / "bin/shapesafe", "doctor")
     assert "geometric mean" in python(site / "bin/shapesafe", "bench", "--quick")
 
 
@@ -85,7 +85,10 @@ def test_a_wheel_built_from_the_sdist(clone, tmp_path):
     ("compiler", "options"),
     [
         ("clang++", []),
-        ("aarch64-linux-gnu-g++", ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]),
+        (
+            "aarch64-linux-gnu-g++",
+            ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"],
+        ),
     ],
     ids=["clang", "aarch64"],
 )
@@ -137,5 +140,5 @@ def test_a_cpu_only_torch_with_no_triton(clone, tmp_path):
     assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
     printed = python("-m", "shapesafe", "doctor")
     assert re.search(r"triton +not installed\n.*\n +cuda +none", printed)
-    assert "working: align" in printed
+    assert "working: align, convert, resize, span" in printed
     assert "geometric mean" in python("-m", "shapesafe", "bench", "--quick")
