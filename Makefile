@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 WORKERS ?= 2
 OLDEST_PYTHON ?= python3.10
-# Versions for pip to install in place of the newest.
+# Versions for pip to install in place of the newest, when it sets up a new VENV.
 PINS ?=
 GPU_WORKERS ?= auto
 SANITIZED ?= tests/kernels/align/test_bounds.py \
@@ -51,6 +51,7 @@ docs: $(VENV)/with-docs
 
 # The wheel is built from the sdist, which shows that the sdist is complete.
 dist: $(VENV)/with-dist
+	rm -rf dist
 	$(BIN)/python -m build
 	$(BIN)/twine check --strict dist/*
 
@@ -87,5 +88,5 @@ build-gpu:
 $(VENV)/with-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) "setuptools>=77" "cmake>=3.24" ninja "pybind11>=2.13"
-	$(PIP) --no-build-isolation --editable ".[$*]" $(PINS)
+	$(PIP) --no-build-isolation --editable ".[$*]" $(foreach pin,$(PINS),'$(pin)')
 	touch $@

@@ -16,23 +16,35 @@ import denoise
 import load_checkpoint
 import ner
 import torch
+import transformers
 from rich.console import Console
 from rich.table import Table
 
 import shapesafe
 
 
+class Unedited(denoise.Denoiser):
+    def forward(self, noisy: torch.Tensor) -> torch.Tensor:
+        return super().forward(noisy, torch.cat)
+
+
 def odd_sizes(seconds: float, picture: Path) -> str:
     noisy, denoised = denoise.run(seconds, picture)
+    model, photo = Unedited(), denoise.load("chelsea", "cpu")
+    print("\nIf you cannot edit the model, ask shapesafe.explain(model, photo):")
+    print(shapesafe.explain(model, photo))
+    height, width = shapesafe.any_size(model, torch.rand(1, 3, 64, 64))(photo).shape[2:]
     return (
         "torch.cat raised on a 300x451 photo. With shapesafe.cat([up, skip], 1), the U-Net trained "
-        f"on three odd sizes, and took the photos from {noisy:.1f} dB to {denoised:.1f} dB. "
-        f"See {picture}."
+        f"on three photos at their own sizes, and took them from {noisy:.1f} dB to "
+        f"{denoised:.1f} dB: see {picture}. With shapesafe.any_size(model, example), the unedited "
+        f"U-Net returned {height}x{width}."
     )
 
 
 @torch.inference_mode()
 def padding() -> str:
+    transformers.logging.set_verbosity_error()
     try:
         tokenizer, padded = ner.load()
     except OSError as error:
@@ -43,6 +55,7 @@ def padding() -> str:
     batch = tokenizer(lines, padding=True, return_tensors="pt")
     real = batch["attention_mask"].bool()
 
+    print(f"Tagging {len(lines)} sentences, six times with their padding and six times without.")
     times, logits = {padded: [], skipping: []}, {}
     for model in [padded, skipping] * 6:
         start = time.perf_counter()
@@ -90,7 +103,7 @@ def main() -> None:
         summary.add_row(name, job())
     console.rule("Summary")
     console.print(summary)
-    console.print("To measure the kernels on this machine, run: shapesafe bench --quick")
+    console.print("To measure the kernels, run: .venv/bin/shapesafe bench --quick")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Trains a small U-Net to denoise photos at their own, odd, sizes.
+"""Trains a small U-Net to denoise photos at their own sizes, such as 300x451.
 
 python examples/denoise.py [--seconds 45] [--picture out/denoised.png] [--no-bench]
 """

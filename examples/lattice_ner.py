@@ -60,7 +60,7 @@ class GuessesTheWidth(LatticeTagger):
 
 
 class AsksAParameter(GuessesTheWidth):
-    """The second failure, once the width is mended: a replica has no parameters."""
+    """The second failure, once the width is fixed: a replica has no parameters."""
 
     def width(self, x, lengths):
         return x.shape[1]

@@ -1,4 +1,4 @@
-"""Each way to install runs the main job outside the checkout. They build from the last commit."""
+"""Each way to install runs the main job outside the checkout. Installs take the last commit."""
 
 import os
 import re
@@ -31,6 +31,14 @@ with shapesafe.deferred_init():
     layer = torch.nn.Linear(2, 2, bias=False)
 shapesafe.materialize(layer, {"weight": torch.eye(2)}, dtype=torch.bfloat16)
 assert layer.weight.tolist() == [[1, 0], [0, 1]]
+shuffle = torch.nn.Sequential(torch.nn.PixelUnshuffle(8), torch.nn.PixelShuffle(8))
+assert torch.equal(shapesafe.any_size(shuffle, torch.rand(1, 3, 16, 16))(image), image)
+encoder = torch.nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
+x, real = torch.rand(4, 40, 16), shapesafe.length_mask([40, 9, 5, 12], 40)
+padded = encoder(x, src_key_padding_mask=~real)
+skipped = shapesafe.skip_padding(encoder)(x, src_key_padding_mask=~real)
+assert torch.allclose(skipped[real], padded[real], atol=1e-5)
+assert not torch.allclose(skipped, padded)
 print(tuple(result.shape), shapesafe.available_backends("cpu"))
 """
 
@@ -108,7 +116,9 @@ def test_other_compilers_give_no_warning(compiler, options, tmp_path):
 
 
 def test_a_git_url_with_no_cuda(clone, tmp_path):
-    python, site = install(f"git+{clone.as_uri()}", tmp_path, SHAPESAFE_CUDA="0")
+    python, site = install(
+        f"git+{clone.as_uri()}", tmp_path, SHAPESAFE_CUDA="0", SHAPESAFE_STRICT_BUILD="0"
+    )
     assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
     assert "without CUDA" in python("-m", "shapesafe", "doctor")
 

@@ -1,3 +1,4 @@
+# These runners have no nvcc and no GPU, so the tests that need one skip, and say so.
 name: CI
 
 on:

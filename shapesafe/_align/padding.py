@@ -49,8 +49,8 @@ class Padding:
 
         Args:
             y: What a model made of the padded tensor.
-            scale: Of its size, which is `ceil(scale * n + offset)` for an input of size `n`.
-            offset: Of its size.
+            scale: Its scale. Its size is `ceil(scale * n + offset)` for an input of size `n`.
+            offset: The constant in that formula.
             dims: Its axes. The default is the input's, or its last ones if its rank differs.
 
         Raises:
@@ -217,4 +217,4 @@ def crop_end(
 
 def _check_tensor(function: str, x: Any) -> None:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{function}() takes tensors, not a {type(x).__name__}.")
+        raise TypeError(f"{function}() takes tensors, not {type(x).__name__}.")

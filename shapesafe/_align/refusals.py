@@ -45,7 +45,8 @@ def fixed_axis(
     on_time = {call.dim, axis} == {rank - 2, rank - 1}
     if on_time and rank <= 3 and sorted([a[axis], b[axis]]) == [1, 2]:
         cause = (
-            "The channels differ, as when mono and stereo audio are joined on time. Mix the stereo "
+            "The channels differ, as when mono and stereo audio are concatenated on time. "
+            "Mix the stereo "
             "down with mean(), or repeat the mono with expand()."
         )
     elif axis == 0 and rank > 1:
@@ -58,7 +59,7 @@ def fixed_axis(
     elif axis == 1 and rank >= 4:
         cause = (
             "The channels differ, which is no matter of rounding. Check the layers' widths, and "
-            "that the join is on the right axis. For a (B, H, W, C) layout, name the axes."
+            "that dim is the right axis. For a (B, H, W, C) layout, name the axes."
         )
     elif dims is None:
         cause = "The layout is not evident here, so no axis changes unless you name it."
@@ -73,7 +74,7 @@ def fixed_axis(
 def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
     """A gap too wide to mend with no target."""
     if call.options.tolerance == 0:
-        why = "tolerance=0 allows no change.\nLeave it out to mend a gap of 1."
+        why = "tolerance=0 allows no change.\nLeave it out to fix a gap of 1."
     elif _is_wrong_level(a[axis], b[axis]):
         why = f"Rounding explains a gap of 1. {_wrong_level(a[axis], b[axis])}"
     else:

@@ -50,8 +50,8 @@ class SizeRule:
         multiple: The step between valid sizes.
         remainder: What is left of a valid size after dividing by `multiple`.
         minimum: No valid size is smaller.
-        scale: The output's growth for each step of the input. A float stands for a near fraction.
-        offset: What the output has beyond that.
+        scale: The output's size over the input's. A float is rounded to a nearby fraction.
+        offset: A constant that is added to the output's size.
         dims: The input's axes. The default is axis 2 and up, from rank 4.
 
     Raises:

@@ -92,7 +92,7 @@ def _normalize_dims(given: tuple[int, ...], rank: int, joined: int | None) -> tu
     if len(set(dims)) < len(dims):
         raise ValueError(f"dims={given} names an axis twice.")
     if joined is not None and joined in dims:
-        raise ValueError(f"dims names axis {joined}, which is the one being joined. Leave it out.")
+        raise ValueError(f"dims names axis {joined}, which is being concatenated. Leave it out.")
     return dims
 
 

@@ -93,7 +93,7 @@ def attention_mask(
     q_size: int | None = None,
     q_start: int | Integers | None = None,
 ) -> AttentionMask:
-    """Describe which keys each query sees. The result's methods give each consumer its own form.
+    """Describe which keys each query sees. The result has a method for each attention function.
 
     Args:
         lengths: One for each sequence. With neither this nor `keep`, every token is real.
@@ -102,7 +102,8 @@ def attention_mask(
         dim: The axis of `like` that is the width.
         side: Where the padding is: "right" or "left".
         start: An int, or one for each row. The real tokens are `[start, start + length)`.
-        keep: A tokenizer's 0/1 mask, in place of `lengths`, `start` and `side`. It may have holes.
+        keep: A tokenizer's 0/1 mask, in place of `lengths`, `start` and `side`. Its padding may lie
+            between real tokens.
         causal: A query sees no later key.
         window: `(left, right)`, the greatest distance seen on each side. None leaves a side open.
         chunk: A query sees its own chunk of this size, and `left_chunks` before it.

@@ -39,7 +39,8 @@ class Packing:
         lengths: One for each sequence.
         size: The width of a packed row. With `keep`, it defaults to the width of that.
         side: Where the padding is in the padded tensors that `pack` takes and `unpack` gives.
-        keep: A tokenizer's 0/1 mask, in place of `lengths` and `side`. It may have holes.
+        keep: A tokenizer's 0/1 mask, in place of `lengths` and `side`. Its padding may lie
+            between real tokens.
         causal: In `mask`, a query sees no later key.
         window: In `mask`, the greatest distance seen on each side, as `(left, right)`.
 

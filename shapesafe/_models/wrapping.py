@@ -95,7 +95,7 @@ def drop_layers(module: nn.Module, keeping: int) -> None:
 
 def check_module(function: str, model: Any) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"{function}() takes a torch.nn.Module, not a {type(model).__name__}.")
+        raise TypeError(f"{function}() takes a torch.nn.Module, not {type(model).__name__}.")
 
 
 def _set(module: nn.Module, kind: type, layers: Layers) -> None:

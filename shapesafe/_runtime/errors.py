@@ -6,7 +6,8 @@ class ShapeError(RuntimeError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A faster backend is missing or failed, so a slower one runs. The results are the same.
+    """A faster backend is missing or failed, so a slower one runs.
 
+    The results are the same, except for the rounding of a linear resize.
     To make that an error, call `warnings.simplefilter("error", shapesafe.FallbackWarning)`.
     """

@@ -18,7 +18,7 @@ def _load() -> tuple[Any, str | None]:
         # After torch, so that its OpenMP is the one that torch has already loaded.
         found = importlib.import_module("shapesafe._C")
     except ImportError as error:
-        fix = REINSTALL.format("a C++ compiler")
+        fix = REINSTALL.format("a C++ compiler and Python's headers")
         return None, f"the native extension did not load ({error}). {fix}"
     csrc = Path(__file__).parents[2] / "csrc"
     is_checkout = (csrc / "align").is_dir()

@@ -63,12 +63,12 @@ def materialize(
             "checkpoint" takes the file's.
         prefix: Stripped from the keys, or added to them. None infers it; "" means none.
         rename: A function of each key (None drops it), or a mapping of dotted segments.
-        init: names, module names or globs of tensors to initialise, whatever `source` holds.
+        init: Names, module names or globs of tensors to initialise, whatever `source` holds.
         mmap: Map the files where possible. Overwriting them then changes the model.
-        dry_run: plan, raise what the plan would, and change nothing.
+        dry_run: Plan, raise what the plan would, and change nothing.
         progress: Show a progress bar. None shows one for a long load on a terminal.
         convert: A function from a dict of the checkpoint's tensors to another, run after `rename`.
-            The tensors are lazy: what it only views, splits, concatenates or stacks still streams.
+            The tensors are lazy: views, splits, `cat` and `stack` need no extra memory.
         strict: None warns of a load that looks wrong, with a `LoadWarning`. True raises instead,
             and for any unused key or kept parameter too. False is silent.
 

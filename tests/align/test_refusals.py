@@ -103,7 +103,7 @@ def test_other_shape_errors(call, words):
         ({"size": -1}, ValueError, "at least 0"),
         ({"size": 3.0}, TypeError, "integers"),
         ({"size": torch.ones(1, 1, 3)}, TypeError, "like="),
-        ({"dims": 1}, ValueError, "being joined"),
+        ({"dims": 1}, ValueError, "being concatenated"),
         ({"dims": 3}, ValueError, "3 axes"),
         ({"dims": (2, -1)}, ValueError, "twice"),
         ({"dims": True}, TypeError, "integers"),

@@ -1,7 +1,6 @@
 """The mode that a patched model runs under. It mends the joins that torch would refuse."""
 
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..._runtime.torch_private.tracing import innermost_function_mode
-from ..folders import LIBRARY_FOLDERS
+from ..folders import users_line
 from ..trees import tensors_of
 from .resizing import fast_interpolate
 
@@ -163,14 +162,6 @@ def _should_mend(settings: Settings, shapes: Sequence[Sequence[Any]], joined: in
     return any(not known(shape[a] == shapes[0][a]) for shape in shapes[1:] for a in axes)
 
 
-def _users_line() -> tuple[tuple[str, int], int]:
-    """Its file and number, and its `stacklevel` for this function's caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
-        frame, level = frame.f_back, level + 1
-    return (frame.f_code.co_filename, frame.f_lineno), level
-
-
 def _warn_if_rounded(settings: Settings, arguments: Any, result: Any) -> None:
     """A net with no skip at full size returns a rounded size, however its joins are fixed."""
     given = [] if _ROUNDED in settings.warned else [*tensors_of(arguments).values()]
@@ -195,7 +186,7 @@ def _warn_if_rounded(settings: Settings, arguments: Any, result: Any) -> None:
             f"shapesafe mended this model's joins, but its output has sizes {near[0]}, and its "
             f"input {sizes}. To get the input's size, use shapesafe.any_size(model, example)."
         )
-        warnings.warn(message, UserWarning, stacklevel=_users_line()[1])
+        warnings.warn(message, UserWarning, stacklevel=users_line()[1])
 
 
 def _warn(settings: Settings, what: str, shapes: Sequence[Any], result: Tensor) -> None:
@@ -203,9 +194,10 @@ def _warn(settings: Settings, what: str, shapes: Sequence[Any], result: Tensor) 
     if is_compiling() or not all(type(size) is int for shape in shapes for size in shape):
         return
     settings.mended += 1
-    site, level = _users_line()
+    site, level = users_line()
     if site not in settings.warned:
         settings.warned.add(site)
         given = " and ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
+        # Programs filter this warning by its first words, so they must stay.
         message = f"shapesafe mended this {what} of {given}, to give {tuple(result.shape)}."
         warnings.warn(message, UserWarning, stacklevel=level)

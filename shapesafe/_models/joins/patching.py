@@ -33,7 +33,7 @@ def patch(model: Model, **options: Any) -> Model:
 
     Args:
         model: A `torch.nn.Module`. Its submodules are patched too.
-        **options: `fast_resize`, and those of `cat` but `like`. `size` is "min" or "max".
+        **options: `fast_resize`, and `cat`'s options except `like`. `size` is "min" or "max".
 
     Raises:
         TypeError: `model` is no module or is TorchScript, or an option is unknown.

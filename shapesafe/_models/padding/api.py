@@ -23,7 +23,7 @@ def skip_padding(
     """Make a padded batch cost what its real tokens cost. It changes the model in place.
 
     Real tokens get the same outputs, and training the same loss and gradients, or a message says
-    why not. **Outputs on padding are finite, but are not the padded model's.** So do not use it
+    why not. **Outputs on padding are finite, but differ from the original's.** So do not use it
     where they are read: on the text encoder of a diffusion pipeline, on ColBERT's queries, or with
     a distillation loss that has no mask. Dropout draws other numbers, so a seeded run does not
     repeat a padded one.
@@ -52,7 +52,7 @@ def skip_padding(
     check_module("skip_padding", model)
     if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):
         raise TypeError(
-            f"mask must be a function of forward's arguments, not a {type(mask).__name__}. "
+            f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
             "For example: mask=lambda tokens, *others: tokens != 0."
         )
     if not isinstance(check, bool):

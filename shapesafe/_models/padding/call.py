@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.autograd import is_in_backward
 from ..._runtime.torch_private.tracing import is_recording
+from ..folders import users_line
 from ..trees import tensors_of
 from .check import Check
 from .finding import Found, may_be_a_pattern, real_tokens
@@ -109,7 +110,7 @@ class Call:
                 f"skip_padding: this {type(self.module).__name__} {self._refusal}.\nIt runs padded "
                 "from now on, with its own results and speed. Once the cause is gone, call "
                 "skip_padding(model) again.",
-                stacklevel=2,
+                stacklevel=users_line()[1],
             )
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..._runtime.torch_private.tracing import is_recording
+from ..folders import users_line
 from ..trees import map_values
 from . import passes
 from .call import Call, Skipping
@@ -46,7 +47,7 @@ class Skipper:
                 "tokens, in the arguments of the model and its submodules. Such a mask must fit "
                 "the first two axes of one argument alone.\nPass the mask, or say "
                 "where it is: skip_padding(model, mask=lambda tokens, *others: tokens != 0).",
-                stacklevel=2,
+                stacklevel=users_line()[1],
             )
         return result
 

@@ -77,7 +77,7 @@ def any_size(
             nested. True stands for all that cannot be cropped.
 
     Raises:
-        ShapeError: The example fails.
+        ShapeError: The example fails, or has under four axes. Pass `size_rule(..., dims=...)`.
         TypeError: `fn` is no module or method, or cannot be copied for probing.
 
     Examples:
@@ -91,10 +91,16 @@ def any_size(
     parse_options(None, None, None, "start", fill, None, None, False)
     paths = _parse_uncropped(uncropped)
     if isinstance(rule, Tensor):
+        if rule.dim() < 4:
+            raise ShapeError(
+                f"The example has shape {tuple(rule.shape)}, which does not show the axes that may "
+                "change. Name them: any_size(model, size_rule(model, example, dims=-1)) for "
+                "(B, C, T), dims=1 for (B, T, C), or dims=(-2, -1) for an image with no batch axis."
+            )
         rule = size_rule(fn, rule)
     elif not isinstance(rule, SizeRule):
         raise TypeError(
-            f"rule must be a SizeRule or an example tensor, not a {type(rule).__name__}. For a "
+            f"rule must be a SizeRule or an example tensor, not {type(rule).__name__}. For a "
             "multiple, pass SizeRule(32). For several arguments, pass size_rule(model, *args)."
         )
     names = parameter_names(getattr(module, method))

@@ -127,8 +127,8 @@ def _first_rounding(given: Outcome, valid: Outcome) -> list[str]:
     for seen, right in pairs:
         if seen.remainders() != right.remainders():
             return [
-                f"The first layer that rounds is {seen.layer}: a stride of {seen.strides} takes "
-                f"{seen.before} to {seen.after}."
+                f"The first layer that rounds is {seen.layer}: {seen.operator} with a stride of "
+                f"{seen.strides} takes {seen.before} to {seen.after}."
             ]
     return []
 

@@ -26,6 +26,7 @@ class Shrinking(NamedTuple):
     """One operation with a stride."""
 
     layer: str
+    operator: str
     strides: tuple[int, ...]
     before: tuple[int, ...]
     after: tuple[int, ...]
@@ -91,7 +92,7 @@ class Trace(TorchFunctionMode):
         strides *= count // len(strides)
         if max(strides) > 1:
             sizes = tuple(x.shape[-count:]), tuple(out.shape[-count:])
-            self.shrinkings.append(Shrinking(self._layer(), tuple(strides), *sizes))
+            self.shrinkings.append(Shrinking(self._layer(), name, tuple(strides), *sizes))
         return Fraction(math.lcm(*strides))
 
     def _note_mixing(self, name: str, x: Tensor, args: Any, kwargs: Any) -> None:

@@ -188,7 +188,7 @@ def names_in_index(file: DataFile) -> dict[str, list[str]]:
     except ValueError as error:
         raise MaterializeError(
             f"{file.name} is not a readable index: {printable(error)}. It is truncated, or "
-            "was edited into invalid JSON; mend it or download it again."
+            "was edited into invalid JSON; fix it or download it again."
         ) from None
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not (isinstance(weight_map, dict) and weight_map):

@@ -57,7 +57,7 @@ def _traced(
     except Exception as error:
         raise MaterializeError(f"{what} raised {type(error).__name__}: {error}") from error
     if not isinstance(result, Mapping):
-        raise TypeError(f"{what} must return a dict of tensors, not a {type(result).__name__}.")
+        raise TypeError(f"{what} must return a dict of tensors, not {type(result).__name__}.")
     converted = {}
     for name, tensor in result.items():
         if not (isinstance(name, str) and isinstance(tensor, Tensor)):

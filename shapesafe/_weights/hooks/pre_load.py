@@ -91,7 +91,7 @@ class _Run:
         errors = [error for error in errors if not str(error).startswith("size mismatch")]
         if errors:
             raise MaterializeError(
-                f"{type(module).__name__} at '{prefix[:-1]}' refuses the checkpoint: {errors[0]}"
+                f"{type(module).__name__} at '{prefix[:-1]}' rejects the checkpoint: {errors[0]}"
             )
         for leaf, tensor in _saved_tensors(copy).items():
             if leaf not in before:

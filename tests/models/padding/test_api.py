@@ -47,6 +47,7 @@ def test_warns_once_where_it_finds_no_mask_and_its_advice_works():
     with pytest.warns(UserWarning, match="found no mask.*\n.*mask=lambda") as caught:
         assert not skips(model, IDS, REAL)
     assert len(caught) == 1
+    assert "/tests/" in caught[0].filename
     assert_skips(Bare(), tagging(), mask=lambda tokens, *others: tokens != 1)
 
 

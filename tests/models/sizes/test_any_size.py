@@ -264,3 +264,12 @@ def test_a_model_that_calls_itself_is_padded_once():
 
     x = rand(1, 1, 13, 19)
     assert torch.equal(any_size(Twice(), SizeRule(8))(x), x + x[..., :1, :1])
+
+
+def test_an_example_with_unclear_axes_gets_advice_that_works():
+    model = nn.Sequential(nn.Conv1d(1, 4, 4, 4), nn.ConvTranspose1d(4, 1, 4, 4))
+    example = torch.rand(1, 1, 64)
+    with pytest.raises(ShapeError, match=r"any_size\(model, size_rule\(model, example, dims=-1\)"):
+        any_size(model, example)
+    any_size(model, size_rule(model, example, dims=-1))
+    assert model(torch.rand(1, 1, 61)).shape == (1, 1, 61)

@@ -24,7 +24,8 @@ def test_a_call_that_fails():
     text, expected = explain(model, ODD), model(pad_to(ODD, 16, 20))[..., :14, :19]
     assert re.search(
         r"(?s)nets\.py, line \d+:\n +return self\.head\(torch\.cat.*must match"
-        r".*first layer that rounds is down\.0 \(Conv2d\).*a guess.*4k.*\(12, 16\) and \(16, 20\)",
+        r".*first layer that rounds is down\.0 \(Conv2d\): conv2d with"
+        r".*a guess.*4k.*\(12, 16\) and \(16, 20\)",
         text,
     )
     assert torch.equal(follow(text, model)(ODD), expected)
