@@ -27,13 +27,13 @@ demo: $(VENV)/with-demo
 	$(BIN)/python examples/demo.py
 
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) -m "not install"
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "not install"
 
 test-quick: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --quick
 
 test-install: build
-	$(BIN)/python -m pytest -m install
+	$(BIN)/python -m pytest -q -n $(WORKERS) -m install
 
 # The extension does not link torch, so compiling its CUDA again would test nothing new.
 test-oldest:

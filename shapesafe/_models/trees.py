@@ -51,6 +51,10 @@ def is_within(path: str, name: str) -> bool:
     return path == name or path.startswith(f"{name}.")
 
 
+def _is_dataclass(tree: Any) -> bool:
+    return hasattr(tree, "__dataclass_fields__")  # Torch 2.6 cannot trace `is_dataclass`.
+
+
 def _children(tree: Any) -> list[tuple[Any, Any]]:
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return list(zip(tree._fields, tree, strict=True))
@@ -58,7 +62,7 @@ def _children(tree: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(tree))
     if isinstance(tree, Mapping):
         return list(tree.items())
-    if dataclasses.is_dataclass(tree):
+    if _is_dataclass(tree):
         return [(f.name, getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
     names = [*getattr(tree, "__dict__", ())]
     for kind in type(tree).__mro__:
@@ -77,7 +81,7 @@ def _replaced(tree: Any, changed: dict[Any, Any]) -> Any:
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if type(tree) is dict:
         return {**tree, **changed}
-    if isinstance(tree, Mapping) and dataclasses.is_dataclass(tree):  # As transformers' outputs.
+    if isinstance(tree, Mapping) and _is_dataclass(tree):  # As transformers' outputs.
         return type(tree)(**{**tree, **changed})
     new: Any = copy.copy(tree)
     for key, value in changed.items():

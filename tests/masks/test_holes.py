@@ -64,7 +64,8 @@ def test_flex_attention(batch):
     keep = torch.ones(batch, 600, dtype=torch.bool)
     keep[0, 100:300] = False
     seen, found = seen_by(keep, causal=True), attention_mask(keep=keep, causal=True).flex()
-    expected = create_block_mask(lambda b, h, q, k: seen[b, 0, q, k], batch, 1, 600, 600, "cpu")
+    planes = seen[:, 0]  # Torch 2.6 cannot vmap an index of 0.
+    expected = create_block_mask(lambda b, h, q, k: planes[b, q, k], batch, 1, 600, 600, "cpu")
     assert torch.equal(found.to_dense(), expected.to_dense())
     assert (found.full_kv_num_blocks <= expected.full_kv_num_blocks).all()
     index = torch.arange(600)

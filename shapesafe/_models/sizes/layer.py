@@ -193,8 +193,8 @@ def _has_shape(x: Tensor, shape: tuple[int, ...] | None) -> bool:
 
 
 def _can_crop(output: Output, padded: Sequence[int]) -> bool:
-    places = [each.place for each in output.axes]
-    return all(place in places for place in padded)
+    # Not `in`, which is wrong in torch 2.6 where `dynamic=True` has made the places symbolic.
+    return all(any(True for each in output.axes if each.place == place) for place in padded)
 
 
 def _describes(outputs: Outputs, values: dict[str, Any], valid: Any) -> bool:

@@ -64,7 +64,7 @@ def test_cuda_compiles_to_wide_stores_with_no_spills_within_the_budget(architect
     for kernel in kernels:
         kernel.assert_lean()
     if architecture == 90:  # Here, since it takes the same compilation.
-        pytest.importorskip("triton", reason="needs the disassembler that Triton ships")
+        pytest.importorskip("triton", "3.6", reason="needs the disassembler that Triton 3.6 ships")
         assert instructions.report("align", ["cuda"], quick=True)
 
 

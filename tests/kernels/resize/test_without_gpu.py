@@ -47,7 +47,7 @@ def test_cuda_compiles_to_wide_stores_with_no_spills_within_the_budget(architect
         kernel.assert_lean()
         assert "atom." not in kernel.ptx and "red." not in kernel.ptx.replace(".pred", "")
     if architecture == 90:  # Here, since it takes the same compilation.
-        pytest.importorskip("triton", reason="needs the disassembler that Triton ships")
+        pytest.importorskip("triton", "3.6", reason="needs the disassembler that Triton 3.6 ships")
         assert instructions.report("resize", ["cuda"], quick=True)
 
 
