@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+import sysconfig
 import tarfile
 from importlib.metadata import Distribution
 
@@ -86,7 +87,7 @@ def test_a_wheel_built_from_the_sdist(clone, tmp_path):
     assert str(site) in python("-c", SHARES_THREADS)
     assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
     assert "working: align, convert, resize, span" in python(site / "bin/shapesafe", "doctor")
-    assert "geometric mean" in python(site / "bin/shapesafe", "bench", "--quick")
+    assert "Geometric mean" in python(site / "bin/shapesafe", "bench", "--quick")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,8 @@ def test_other_compilers_give_no_warning(compiler, options, tmp_path):
     defines = [
         f"-DCMAKE_CXX_COMPILER={compiler}",
         f"-DPython_EXECUTABLE={sys.executable}",
+        # Nothing is run or linked to Python, so this machine's headers serve the other too.
+        f"-DPython_INCLUDE_DIR={sysconfig.get_path('include')}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         "-DSHAPESAFE_STRICT=1",
     ]
@@ -151,4 +154,4 @@ def test_a_cpu_only_torch_with_no_triton(clone, tmp_path):
     printed = python("-m", "shapesafe", "doctor")
     assert re.search(r"triton +not installed\n.*\n +cuda +none", printed)
     assert "working: align, convert, resize, span" in printed
-    assert "geometric mean" in python("-m", "shapesafe", "bench", "--quick")
+    assert "Geometric mean" in python("-m", "shapesafe", "bench", "--quick")

@@ -2,6 +2,7 @@
 #pragma once
 
 #if defined(__x86_64__) && defined(__GNUC__)
+#include <cpuid.h>
 #include <immintrin.h>
 #define SHAPESAFE_X86 1
 // Marks a function that may be called only where has_avx2().
@@ -17,8 +18,11 @@ inline bool avx2_allowed = true;
 
 inline bool has_avx2() {
 #ifdef SHAPESAFE_X86
-  static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
-                                __builtin_cpu_supports("fma");
+  static const bool supported = [] {
+    unsigned a, b, c, d;  // Clang 14's builtin does not know F16C.
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  }();
   return supported && avx2_allowed;
 #else
   return false;

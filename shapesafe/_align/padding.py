@@ -168,8 +168,8 @@ def collate(
     rule = rule if isinstance(rule, SizeRule) else SizeRule(rule)
     shapes = [x.shape for x in tensors]
     axes = _collated_axes(shapes, rule, parse_dims(dims))
-    sizes = [tuple([shape[axis] for axis in axes]) for shape in shapes]
-    target = rule.next([max(each) for each in zip(*sizes, strict=True)])
+    columns = [[shape[axis] for shape in shapes] for axis in axes]
+    sizes, target = list(zip(*columns, strict=True)), rule.next([max(each) for each in columns])
     outer = tuple([axis + 1 for axis in axes])
     rows = [x.unsqueeze(0) for x in tensors]
     if not isinstance(fill, str):  # The align kernel makes no data of an empty tensor.
@@ -187,7 +187,10 @@ def _collated_axes(
     axes = axes_of(first, dims or tuple(range(1, len(first))) or (0,))
     kept = [axis for axis in range(len(first)) if axis not in axes]
     for i, shape in enumerate(shapes):
-        if len(shape) != len(first) or any(shape[axis] != first[axis] for axis in kept):
+        differs = len(shape) != len(first)
+        for axis in kept:
+            differs = differs or shape[axis] != first[axis]
+        if differs:
             raise ShapeError(
                 f"Tensors 0 and {i} have shapes {tuple(first)} and {tuple(shape)}, but may differ "
                 f"only on axes {axes}. To pad other axes, name them: dims=0 for (T, C)."

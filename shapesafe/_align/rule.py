@@ -139,6 +139,17 @@ class SizeRule:
             valid.append(steps * multiple + remainder)
         return tuple(valid)
 
+    def _surely_takes(self, sizes: tuple[Any, ...]) -> bool:
+        """A quick test for the usual rule at real sizes. If it says no, `next` decides."""
+        if self._fixed or self._tied or self._count not in (None, len(sizes)):
+            return False
+        for size, (multiple, remainder, minimum) in zip(
+            sizes, self._classes(len(sizes)), strict=True
+        ):
+            if type(size) is not int or size < minimum or size % multiple != remainder:
+                return False
+        return True
+
     def _classes(self, count: int) -> list[tuple[int, int, int]]:
         fields = self.multiple, self.remainder, self.minimum
         return list(zip(*[for_each(value, count) for value in fields], strict=True))

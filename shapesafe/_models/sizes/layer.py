@@ -60,6 +60,8 @@ class AnySize:
         first = call.input()
         axes = self._axes(first)
         sizes = tuple([first.shape[axis] for axis in axes])
+        if not torch.compiler.is_compiling() and self.rule._surely_takes(sizes):
+            return inner(*args, **kwargs)
         for place in self.rule._fixed:
             if known(sizes[place] != self.rule.minimum[place]):
                 raise refusals.fixed_size(self.rule, sizes)
