@@ -1,5 +1,6 @@
 #include "runtime/python.h"
 #include "span/geometry.h"
+#include "span/holes.h"
 
 namespace shapesafe::span {
 namespace {
@@ -40,10 +41,18 @@ Plan to_plan(py::handle sizes, py::handle constants, py::handle rows, py::handle
 
 const Bindings bindings([](py::module_& module) {
   module.def("span_cpu", [](py::handle sizes, py::handle constants, py::handle rows,
-                            py::handle codes, py::handle out, int threads) {
+                            py::handle codes, py::handle out, py::handle holes, int threads) {
     const Plan plan = to_plan(sizes, constants, rows, codes, out);
+    const auto* hidden = holes.is_none() ? nullptr : static_cast<uint8_t*>(data_of(holes));
     const ReleaseGilIfLarge release(plan.bytes());
-    run_cpu(plan, threads);
+    hidden ? run_cpu_with_holes(plan, hidden, threads) : run_cpu(plan, threads);
+  });
+  module.def("span_read_keep", [](py::handle keep, int64_t element_bytes, int64_t batch,
+                                  int64_t keys, py::handle lengths, py::handle start,
+                                  py::handle holes) {
+    const Kept out{static_cast<int64_t*>(data_of(lengths)), static_cast<int64_t*>(data_of(start)),
+                   static_cast<uint8_t*>(data_of(holes))};
+    return read_keep(data_of(keep), element_bytes, batch, keys, out);
   });
 #ifdef SHAPESAFE_WITH_CUDA
   module.def("span_cuda", [](py::handle sizes, py::handle constants, py::handle rows,

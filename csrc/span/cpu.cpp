@@ -145,10 +145,14 @@ SHAPESAFE_AVX2_ENTRY void write_bytes_avx2(const Plan& plan, int64_t first, int6
 
 }  // namespace
 
-void run_cpu(const Plan& plan, int threads) {
+void check_rows(const Plan& plan) {
   for (int64_t row = 0; row < plan.batch; ++row) {
     if (!row_fits(plan, row)) throw std::runtime_error(kOutOfRange);
   }
+}
+
+void run_cpu(const Plan& plan, int threads) {
+  check_rows(plan);
   const int64_t bytes = plan.bytes();
   prepare_output(plan.out, bytes, threads);
   parallel_for(ceil_div(bytes, kLineBytes), bytes, threads, [&](int64_t first, int64_t last) {

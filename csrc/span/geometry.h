@@ -142,6 +142,7 @@ class Sequence {
   int32_t first_ = 0, end_ = 0, q_start_ = 0, prefix_ = 0, next_document_ = 0, last_position_ = 0;
 };
 
+void check_rows(const Plan& plan);  // On the host. It throws.
 void run_cpu(const Plan& plan, int threads);
 void run_cuda(const Plan& plan, uintptr_t stream);
 

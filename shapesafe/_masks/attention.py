@@ -11,7 +11,6 @@ from .._runtime.symbolic import known
 from .._runtime.torch_private.tracing import is_tracing, version_of
 from .arguments import as_int
 from .blocks import block_mask
-from .holes import hide
 from .picture import draw
 from .placement import admit, send
 from .plan import PAD_RIGHT, Spans, build_dense
@@ -200,11 +199,7 @@ class AttentionMask:
         padded: bool = False,
     ) -> Tensor:
         spans = self._spans()
-        mask = build_dense(spans, self._pattern, values, shape, heads, queries, padded)
-        if self._holes is None:
-            return mask
-        planes = mask.view(self._batch, heads, queries, self._keys)
-        return hide(planes, self._holes, values, in_place=spans.for_kernel).view(shape)
+        return build_dense(spans, self._pattern, values, shape, heads, queries, padded, self._holes)
 
     def _pads_rows(self) -> bool:
         """GPU attention copies a mask whose rows are not aligned."""

@@ -1,5 +1,6 @@
 """Checks the values that are on the host. Those on a GPU are left to a device-side assert."""
 
+import operator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from .._kernels.span.plan import UNLIMITED, Column, Rows
 from .._kernels.span.reference import assert_all
+from .._runtime import extension
 from .._runtime.errors import ShapeError
 from .._runtime.tensors import kernel_can_take
-from .arguments import as_tensor
+from .arguments import INTEGER_DTYPES, as_tensor
 
 # A list this short is sorted sooner than torch starts a reduction.
 _MOST_LISTED = 96
@@ -45,6 +47,12 @@ def check_rows(rows: Rows, width: int) -> None:
     _check_column(prefix, UNLIMITED, "prefix_length")
     is_offset = start.is_cpu if isinstance(start, Tensor) else start != 0
     if isinstance(lengths, Tensor) and lengths.is_cpu and is_offset:
+        if (
+            isinstance(start, Tensor)
+            and lengths.numel() <= _MOST_LISTED
+            and max(map(operator.add, lengths.tolist(), start.tolist()), default=0) <= width
+        ):
+            return
         lengths, start = (
             lengths.long(),
             torch.as_tensor(start, device="cpu").long().expand_as(lengths),
@@ -127,8 +135,23 @@ def real_of(keep: Tensor) -> Tensor:
     return real
 
 
+def _read_natively(keep: Tensor) -> Kept | None:
+    """In one call, since torch's dozen take longer than the mask. None leaves the errors to torch."""
+    is_whole = keep.dtype == torch.bool or keep.dtype in INTEGER_DTYPES
+    if not (is_readable(keep) and is_whole and extension.module and keep.numel()):
+        return None
+    keep, (batch, keys) = keep.resolve_neg().contiguous(), keep.shape
+    lengths = keep.new_empty(batch, dtype=torch.int64)
+    start, holes = torch.empty_like(lengths), torch.empty_like(keep, dtype=torch.bool)
+    count = extension.module.span_read_keep(keep, keep.itemsize, batch, keys, lengths, start, holes)
+    return None if count < 0 else Kept(lengths, start, holes if count else None)
+
+
 def spans_of_keep(keep: Tensor, refused_by: str | None) -> Kept:
     """`refused_by` names the option, if any, that has no one meaning with holes."""
+    kept = _read_natively(keep)
+    if kept is not None and (kept.holes is None or refused_by is None):
+        return kept
     real = real_of(keep)
     counts = real.long().cumsum(1)
     started = counts > 0

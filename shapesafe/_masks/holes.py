@@ -6,19 +6,20 @@ A span starts at a real token, so a query that sees any of its span still has a 
 import torch
 from torch import Tensor
 
-from .._kernels.span.plan import Values
+from .._kernels.span.plan import Plan
 
 
-def hide(mask: Tensor, holes: Tensor, values: Values, in_place: bool) -> Tensor:
-    """`mask` is `(batch, heads, queries, keys)`, and `holes` is `(batch, keys)`."""
-    holes = holes[:, None, None]
+def hide(mask: Tensor, holes: Tensor, plan: Plan, in_place: bool) -> Tensor:
+    """`holes` is `(batch, keys)`."""
+    planes = mask.view(plan.batch, plan.heads, plan.queries, plan.keys)
+    holes, values = holes[:, None, None], plan.values
     if not in_place:
-        return mask.masked_fill(holes, values.outside)
+        return planes.masked_fill(holes, values.outside).view(mask.shape)
     # Each of these is vectorised, as `masked_fill_` and the operators on bool are not.
     if values.dtype != torch.bool:
-        mask.clamp_max_(holes.to(values.dtype) * values.outside + 0)
+        planes.clamp_max_(holes.to(values.dtype) * values.outside + 0)
     elif values.outside:
-        mask.view(torch.uint8).bitwise_or_(holes.view(torch.uint8))
+        planes.view(torch.uint8).bitwise_or_(holes.view(torch.uint8))
     else:
-        mask.view(torch.uint8).bitwise_and_((~holes).view(torch.uint8))
+        planes.view(torch.uint8).bitwise_and_((~holes).view(torch.uint8))
     return mask

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .._kernels.span import SPAN, reference
-from .._kernels.span.plan import Pattern, Plan, Rows, Values
+from .._kernels.span.plan import Pattern, Plan, Rows, Values, fits_kernels
 from .._runtime.compiling import graph_keeps_kernel
-from .._runtime.launch import launch
+from .._runtime.launch import backend_for, launch
 from .._runtime.tensors import new_output
+from .holes import hide
 
 PAD_RIGHT, PAD_LEFT = Pattern(), Pattern(pad_left=True)
 
@@ -35,20 +36,27 @@ def build_dense(
     heads: int = 1,
     queries: int = 1,
     padded: bool = False,
+    holes: Tensor | None = None,
 ) -> Tensor:
     """`shape` is `(batch, heads, queries, keys)`, regrouped. `padded` aligns each row."""
     rows, batch, keys, device, for_kernel = spans
     stride = _aligned_width(keys, values.dtype) if padded and for_kernel else keys
     plan = Plan(batch, heads, queries, keys, stride, pattern, values)
     if not for_kernel or 0 in shape:
-        return _build_traced(plan, spans).view(shape)
+        mask = _build_traced(plan, spans).view(shape)
+        return mask if holes is None else hide(mask, holes, plan, in_place=False)
     plane = queries * stride
     strides = (plane, plane, stride, 1)[-len(shape) :]
     out = new_output(
         shape if stride == keys else (*shape[:-1], stride), strides, values.dtype, device
     )
-    launch(SPAN, device, plan, rows, out)
-    return out if stride == keys else out[..., :keys]
+    if holes is not None and backend_for(SPAN, device) == "cpu" and fits_kernels(plan):
+        launch(SPAN, device, plan, rows, out, holes.contiguous())
+        holes = None
+    else:
+        launch(SPAN, device, plan, rows, out)
+    mask = out if stride == keys else out[..., :keys]
+    return mask if holes is None else hide(mask, holes, plan, in_place=True)
 
 
 def _build_traced(plan: Plan, spans: Spans) -> Tensor:

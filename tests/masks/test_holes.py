@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shapesafe import Packing, ShapeError, attention_mask, document_mask, length_mask
+from shapesafe import Packing, ShapeError, attention_mask, document_mask, length_mask, use_backend
 from tests.support.tensors import assert_identical
 
 KEEP = torch.tensor([[1, 1, 0, 0, 1, 1], [0, 1, 0, 1, 0, 0], [1, 1, 1, 0, 0, 0], [0] * 6])
@@ -159,3 +159,27 @@ def test_packed_documents_give_gpt2_the_padded_batchs_loss():
     torch.testing.assert_close(
         model(packing.pack(ids), labels=packing.pack_labels(ids), **given).loss, expected
     )
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64], ids=str
+)
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.98])
+def test_the_extension_reads_and_writes_holes_as_plain_pytorch_does(dtype, share):
+    keep = (torch.rand(157, 7, generator=torch.Generator().manual_seed(0)) < share).T
+    keep[2] = False
+    options = {"causal": True, "q_size": 150, "q_start": torch.arange(7) * 26}
+    ours = attention_mask(keep=keep.to(dtype), **options)
+    plain = attention_mask(keep=keep.float(), **options)  # The extension reads no floats.
+    forms = [lambda m: m.sdpa(), lambda m: m.mha(3), lambda m: m.position_ids()]
+    forms += [lambda m, d=d: m.additive(d) for d in (torch.half, torch.float, torch.double)]
+    for form in forms:
+        with use_backend("torch"):
+            expected = form(plain)
+        assert_identical(form(ours), expected)
+
+
+@pytest.mark.parametrize("stray", [2, -1, 256])
+def test_a_value_other_than_0_or_1_is_named(stray):
+    with pytest.raises(ValueError, match=f"but it holds {stray}"):
+        attention_mask(keep=torch.tensor([[1, 0, 1], [0, 0, stray]]))

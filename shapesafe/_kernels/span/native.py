@@ -22,9 +22,10 @@ INTEGER_CODES = {
 takes = fits_kernels
 
 
-def run_cpu(plan: Plan, rows: Rows, out: Tensor) -> None:
-    constants = constants_of(plan.pattern, plan.values)
-    extension.module.span_cpu(plan, constants, rows, INTEGER_CODES, out, extension.cpu_threads())
+def run_cpu(plan: Plan, rows: Rows, out: Tensor, holes: Tensor | None = None) -> None:
+    """This backend alone can hide `holes`, a contiguous bool `(batch, keys)`, as it writes."""
+    constants, threads = constants_of(plan.pattern, plan.values), extension.cpu_threads()
+    extension.module.span_cpu(plan, constants, rows, INTEGER_CODES, out, holes, threads)
 
 
 def run_cuda(plan: Plan, rows: Rows, out: Tensor) -> None:

@@ -45,7 +45,8 @@ def test_the_triton_kernel_is_lean_keeps_its_assert_and_ignores_sizes_and_types(
 
 
 def test_the_native_kernels_pass_under_the_sanitizers():
-    assert " passed" in host_build.run_sanitized("tests/kernels/span/test_kernel.py")
+    holes = "tests/masks/test_holes.py::test_each_consumer_sees_just_the_real_keys"
+    assert " passed" in host_build.run_sanitized("tests/kernels/span/test_kernel.py", holes)
 
 
 # Two sequences of 32,773 tokens: the last rows lie past 2**31.
