@@ -136,7 +136,7 @@ def real_of(keep: Tensor) -> Tensor:
 
 
 def _read_natively(keep: Tensor) -> Kept | None:
-    """In one call, since torch's dozen take longer than the mask. None leaves the errors to torch."""
+    """One call, since torch's dozen take longer than the mask. None leaves the rest to torch."""
     is_whole = keep.dtype == torch.bool or keep.dtype in INTEGER_DTYPES
     if not (is_readable(keep) and is_whole and extension.module and keep.numel()):
         return None
