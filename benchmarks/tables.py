@@ -1,4 +1,4 @@
-"""Writes the manual's tables from the result files.
+"""Writes the manual's tables, and the README's picture, from the result files.
 
     python benchmarks/tables.py [--check]
 
@@ -7,10 +7,10 @@ A page marks a table's place with `<!-- KIND FILE: SUBJECT -->` and `<!-- end --
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shapesafe._cli.bench import stored, table
+from shapesafe._cli.bench import plot, stored, table
 from shapesafe._cli.bench.case import Result
 
 ROOT = Path(__file__).parents[1]
@@ -73,17 +73,21 @@ def against(run: stored.Run, subject: str) -> str:
     return markdown(list(rows[0]), [list(row.values()) for row in rows])
 
 
+def headline_groups(run: stored.Run) -> Iterator[tuple[str, list[Result]]]:
+    for title, (name, groups) in HEADLINES.items():
+        found = chosen(load(name) if name else run, groups)
+        yield title, [result for _, results in found for result in results]
+
+
 def headlines(run: stored.Run, subject: str) -> str:
     """As `summary`, for the groups of `HEADLINES`, under titles that need no explanation."""
-    rows = []
-    for title, (name, groups) in HEADLINES.items():
-        results = [
-            result
-            for _, results in chosen(load(name) if name else run, groups)
-            for result in results
-        ]
-        rows.append(table.summary(title, results))
+    rows = [table.summary(*group) for group in headline_groups(run)]
     return markdown([subject, *table.SUMMARY_COLUMNS[1:]], rows)
+
+
+def draw_headlines(run: stored.Run) -> None:
+    rows = [(title.replace("`", ""), table.speedups(x)) for title, x in headline_groups(run)]
+    plot.draw_rows(rows, f"shapesafe on {run.heading()}", ROOT / "docs/headlines.png")
 
 
 def load(name: str) -> stored.Run:
@@ -111,6 +115,8 @@ def main() -> None:
             raise SystemExit(f"{page.name} is out of date. Run: python benchmarks/tables.py")
         if new != old:
             page.write_text(new, "utf-8")
+    if not check:
+        draw_headlines(load("amd-epyc.json"))
 
 
 if __name__ == "__main__":

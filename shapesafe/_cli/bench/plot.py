@@ -16,6 +16,10 @@ def draw(run: Run, path: Path) -> None:
     rows = [(title, ratios) for title, results in groups(run) if (ratios := speedups(results))]
     if not rows:
         raise ValueError("There is nothing to plot: no case was measured against a peer.")
+    draw_rows(rows, f"shapesafe on {run.heading()}", path)
+
+
+def draw_rows(rows: list[tuple[str, list[float]]], heading: str, path: Path) -> None:
     figure = Figure(figsize=(9, 1.3 + 0.4 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, (_, ratios) in enumerate(rows):
@@ -34,6 +38,8 @@ def draw(run: Run, path: Path) -> None:
     axes.tick_params(length=0)
     axes.grid(color="#e6e6e6")
     axes.spines[:].set_visible(False)
-    axes.set_xlabel("Speed-up over the fastest peer. A dot is a case; a bar, the geometric mean.")
-    figure.suptitle(f"shapesafe on {run.heading()}")
+    figure.supxlabel(
+        "Speed-up over the fastest peer. A dot is a case; a bar, the geometric mean.", size="medium"
+    )
+    figure.suptitle(heading)
     figure.savefig(path, dpi=120)
