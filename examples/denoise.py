@@ -109,8 +109,9 @@ def run(seconds: float, picture: Path) -> list[float]:
 
     backend = shapesafe.available_backends(device)[0]
     print(f"\nWith shapesafe.cat, on its {backend} backend:")
-    train(model, list(photos.values()), seconds)
-    return draw(model, photos, picture)
+    with shapesafe.use_backend(backend):  # So that no other runs in its place.
+        train(model, list(photos.values()), seconds)
+        return draw(model, photos, picture)
 
 
 def main() -> int:
