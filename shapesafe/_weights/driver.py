@@ -121,11 +121,14 @@ def _convert_for_user(seeds: torch.Generator, plan: Plan) -> Plan:
 
 
 def _convert_for_libraries(seeds: torch.Generator, plan: Plan) -> Plan:
-    if not plan.libraries or count_filled(plan) == sum(x.is_saved for x in plan.inventory.slots):
+    if not plan.libraries:
+        return plan
+    filled = count_filled(plan)
+    if filled == sum(slot.is_saved for slot in plan.inventory.slots):
         return plan
     from .hooks.converting import trace_library_conversions
 
-    return trace_library_conversions(seeds, plan)
+    return trace_library_conversions(seeds, plan, filled)
 
 
 def _check_format(plan: Plan) -> Plan:

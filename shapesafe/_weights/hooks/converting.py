@@ -27,9 +27,9 @@ def trace_users_conversion(seeds: torch.Generator, plan: Plan, convert: Convert)
     return plan._replace(renamed=MappingProxyType(_traced("convert", convert, sources, seeds)))
 
 
-def trace_library_conversions(seeds: torch.Generator, plan: Plan) -> Plan:
-    """Only where that gives more of the model's tensors a value than the keys as they are do."""
-    routes = find_routes(plan)
+def trace_library_conversions(seeds: torch.Generator, plan: Plan, filled: int) -> Plan:
+    """Only where that gives more tensors a value than the `filled` that the plain keys do."""
+    routes = find_routes(plan, filled)
     if routes is None:
         return plan
     sources = dict(routes.others)

@@ -29,8 +29,8 @@ class Routes(NamedTuple):
     filled: int  # How many slots get a value.
 
 
-def find_routes(plan: Plan) -> Routes | None:
-    """None if the keys do as well as they are."""
+def find_routes(plan: Plan, filled: int) -> Routes | None:
+    """None unless they fill more slots than the keys do as they are, which is `filled`."""
     saved = [slot for slot in plan.inventory.slots if slot.is_saved]
     names = {unwrapped(name): slot for name, slot in plan.inventory.saved_names().items()}
     found = []
@@ -39,7 +39,7 @@ def find_routes(plan: Plan) -> Routes | None:
         if not prefix.text and found[-1].filled >= len(saved):
             break
     best = max(found, key=lambda routes: routes.filled)
-    if best.filled <= count_filled(plan):
+    if best.filled <= filled:
         return None
     rivals = [x for x in found if x.filled >= RIVAL_SHARE * best.filled and _are_apart(x, best)]
     if best.prefix.text and rivals:
