@@ -24,7 +24,7 @@ from .arguments import (
     window_reach,
 )
 from .attention import AttentionMask
-from .bounds import as_keep, check_lengths, spans_of_keep
+from .bounds import as_keep, check_lengths, is_readable, spans_of_keep
 from .placement import admit, send
 from .plan import PAD_RIGHT, Spans, build_dense
 
@@ -133,18 +133,18 @@ def attention_mask(
             _check_prefix_is_possible(causal, pattern)
     if q_size is not None:
         q_size = as_int(q_size, "q_size")
-    holes = None
     if keep is not None:
         if lengths is not None or start is not None or side != "right":
             raise ValueError("keep says which tokens are real: drop lengths, start and side.")
-        keep = as_keep(keep)
-        size = keep.shape[1] if size is None else resolve_width(size, keep, 1, None)
-        lengths, start, holes = spans_of_keep(keep, _counting_option(pattern, prefix_length))
-    if lengths is None and start is not None:
+        spans, holes = _resolve_keep(
+            as_keep(keep), pattern, size, like, dim, q_size, q_start, prefix_length
+        )
+    elif lengths is None and start is not None:
         raise ValueError("start says where the real tokens begin, so it needs their lengths.")
-    spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+    else:
+        spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+        holes = None
     placed = q_size is None or q_start is not None or known(q_size == spans.keys)
-    holes = None if holes is None else send(holes, spans.device)
     mask = AttentionMask(
         spans, pattern, None if like is None else like.dtype, q_size, placed, holes
     )
@@ -237,6 +237,28 @@ def _resolve_spans(
         batch = _batch_of_columns(given)
     columns = [0 if value is None else as_column(value, name, batch) for value, name in given]
     return admit(Rows(width if lengths is None else lengths, *columns), batch, width, like)
+
+
+def _resolve_keep(
+    keep: Tensor,
+    pattern: Pattern,
+    size: int | None,
+    like: Tensor | None,
+    dim: int,
+    q_size: int | None,
+    q_start: int | Integers | None,
+    prefix_length: int | Integers | None,
+) -> tuple[Spans, Tensor | None]:
+    """The spans, and the holes in them."""
+    size = keep.shape[1] if size is None else resolve_width(size, keep, 1, None)
+    lengths, start, holes = spans_of_keep(keep, _counting_option(pattern, prefix_length))
+    if q_start is prefix_length is None and is_readable(keep):
+        batch = keep.shape[0]
+        size = resolve_width(size, like, dim, batch, q_size)
+        if like is None or like.is_cpu:  # What was read from `keep` fits, and needs no check.
+            return Spans(Rows(lengths, start), batch, size, keep.device, for_kernel=True), holes
+    spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+    return spans, None if holes is None else send(holes, spans.device)
 
 
 def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
