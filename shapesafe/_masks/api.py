@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.span.plan import Pattern, Rows, Values
+from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
 from .._runtime.tensors import describe
 from .._runtime.torch_private.tracing import is_tracing
@@ -250,14 +251,18 @@ def _resolve_keep(
     prefix_length: int | Integers | None,
 ) -> tuple[Spans, Tensor | None]:
     """The spans, and the holes in them."""
-    size = keep.shape[1] if size is None else resolve_width(size, keep, 1, None)
+    batch, width = keep.shape
+    if size is not None and known(resolve_width(size, None, dim, None) != width):
+        raise ShapeError(
+            f"The width is {size}, but keep has {width} columns. It needs one for each key, those "
+            "of a cache too: pad it with zeros, or drop size."
+        )
     lengths, start, holes = spans_of_keep(keep, _counting_option(pattern, prefix_length))
     if q_start is prefix_length is None and is_readable(keep):
-        batch = keep.shape[0]
-        size = resolve_width(size, like, dim, batch, q_size)
+        width = resolve_width(width, like, dim, batch, q_size)
         if like is None or like.is_cpu:  # What was read from `keep` fits, and needs no check.
-            return Spans(Rows(lengths, start), batch, size, keep.device, for_kernel=True), holes
-    spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+            return Spans(Rows(lengths, start), batch, width, keep.device, for_kernel=True), holes
+    spans = _resolve_spans(lengths, width, like, dim, start, q_size, q_start, prefix_length)
     return spans, None if holes is None else send(holes, spans.device)
 
 

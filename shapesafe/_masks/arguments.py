@@ -172,9 +172,9 @@ def resolve_width(
         rows = shape[batch_axis]
         if known(rows != batch) and known(rows != 1):
             raise ShapeError(
-                f"There are {batch} lengths, but like has shape {tuple(shape)}: a batch of {rows} "
-                f"on axis {batch_axis}, and time on axis {dim}. If time is elsewhere, pass it as "
-                "dim. Under DataParallel pass the lengths as a tensor, since a list is not split."
+                f"There are {batch} sequences, but like has shape {tuple(shape)}: a batch of "
+                f"{rows} on axis {batch_axis}, and time on axis {dim}. If time is elsewhere, pass "
+                "it as dim. DataParallel splits no list, so there pass lengths or keep as a tensor."
             )
     if size is None:
         return shape[dim]

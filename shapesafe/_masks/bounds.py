@@ -92,7 +92,10 @@ def refuse_value(name: str, place: str, value: int, width: int) -> NoReturn:
     if value < 0:
         raise ShapeError(f"{place} is {value}, but lengths and positions are never negative.")
     if name == "q_start":
-        cure = "It is the first query's position among the keys: pass the keys' width as size."
+        cure = (
+            "It is the first query's position among the keys. Pass a size, or a keep, that covers "
+            "all the keys, those of a cache too."
+        )
     else:
         cure = (
             "Pass the padded tensor's width as size, or like= with its time axis as dim. "
@@ -106,7 +109,8 @@ def as_keep(keep: Any) -> Tensor:
     if keep.ndim != 2:
         raise ShapeError(
             f"keep has shape {tuple(keep.shape)}, but must be a tokenizer's 0/1 mask, "
-            "(batch, tokens). Pass lengths as the first argument."
+            "(batch, tokens). For one sequence's mask, pass keep[None]. If these are lengths, "
+            "pass them as the first argument."
         )
     return keep
 

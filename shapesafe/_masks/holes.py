@@ -13,6 +13,8 @@ def hide(mask: Tensor, holes: Tensor, plan: Plan, in_place: bool) -> Tensor:
     """`holes` is `(batch, keys)`."""
     planes = mask.view(plan.batch, plan.heads, plan.queries, plan.keys)
     holes, values = holes[:, None, None], plan.values
+    if not in_place and values.dtype == torch.bool:  # `jit.trace` cannot fill with a bool.
+        return (planes | holes if values.outside else planes & ~holes).view(mask.shape)
     if not in_place:
         return planes.masked_fill(holes, values.outside).view(mask.shape)
     # Each of these is vectorised, as `masked_fill_` and the operators on bool are not.

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._kernels.span.plan import Pattern, Rows
 from .._kernels.span.reference import intervals
@@ -20,18 +21,14 @@ def draw(
     lo, hi = (x.expand(shown, queries) for x in intervals(rows, pattern, queries, keys, cpu))
     first = torch.arange(0, keys, wide, device=cpu)
     end = (first + wide).clamp(max=keys)
-    hidden = (
-        torch.zeros(shown, keys, dtype=torch.bool, device=cpu)
-        if holes is None
-        else holes[:shown].cpu()
-    )
-    hidden_counts = torch.stack([part.sum(1) for part in hidden.split(wide, 1)], 1)
+    hidden = torch.zeros(shown, keys, device=cpu) if holes is None else holes[:shown].cpu()
+    real_before = pad((hidden == 0).cumsum(1), (1, 0))
     lines = []
     for top in range(0, queries, tall):
-        band_lo, band_hi = lo[:, top : top + tall, None], hi[:, top : top + tall, None]
-        some = (torch.maximum(band_lo, first) < torch.minimum(band_hi, end)).any(1)
-        every = ((band_lo <= first) & (band_hi >= end)).all(1)
-        some, every = some & (hidden_counts < end - first), every & (hidden_counts == 0)
+        band = (x[:, top : top + tall, None].clamp(first, end).flatten(1) for x in (lo, hi))
+        before, through = (real_before.gather(1, x).view(shown, -1, len(first)) for x in band)
+        seen = through - before  # By each query, in each character's keys.
+        some, every = (seen > 0).any(1), (seen == end - first).all(1)
         shades = (some.int() + every).tolist()
         lines.append("  ".join("".join(".+#"[shade] for shade in row) for row in shades))
     notes = [f"the first {shown} of {batch} rows"] if shown < batch else []

@@ -11,14 +11,19 @@ Number = bool | int | float | complex
 
 
 def as_number(value: Any) -> Number | None:
-    """A Python or NumPy scalar as Python's own kind of number. None if it is no scalar."""
-    if isinstance(value, (bool, int, float, complex)):
+    """A Python or NumPy scalar as Python's own kind of number. None if it is no scalar.
+
+    No number from this module is a bool, since `jit.trace` cannot fill with one.
+    """
+    if isinstance(value, bool):
+        return int(value)
+    if isinstance(value, (int, float, complex)):
         return value
     if isinstance(value, torch.Tensor) or getattr(value, "ndim", None) != 0:
         return None
     value = value.item()  # A long double stays one.
     if isinstance(value, numbers.Integral):
-        return value  # type: ignore[return-value]
+        return int(value)
     if isinstance(value, numbers.Real):
         near = float(value)  # It may lose a long double's last units, or overflow.
         is_whole = near != value and value % 1 == 0
@@ -38,7 +43,7 @@ def fill_for(dtype: torch.dtype, value: Number) -> Number:
                 return float(real)
         elif dtype == torch.bool:
             if real in (0, 1):
-                return bool(real)
+                return int(real)
         elif torch.iinfo(dtype).min <= real <= torch.iinfo(dtype).max and real % 1 == 0:
             return int(real)
     raise ValueError(f"{dtype} cannot hold fill={value!r}. Pass another fill, or cast the tensor.")

@@ -94,6 +94,23 @@ def test_jit_trace(kind, traced_at):
     assert_runs_at_every_size(torch.jit.trace(model, example(traced_at), check_trace=False), model)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("fill", [False, True])
+def test_jit_trace_fills_with_a_bool(dtype, fill):
+    packing = shapesafe.Packing([2, 3], 6)
+
+    def filled(x):
+        return (
+            shapesafe.fit(x[None], size=(5,), fill=fill),
+            shapesafe.pad(x, 4, dims=-1, fill=fill)[0],
+            shapesafe.collate([x, x[:, :2]], dims=-1, fill=fill)[0],
+            packing.unpack(packing.pack(x, fill=fill), 4, fill=fill),
+        )
+
+    x = torch.full((2, 3), not fill, dtype=dtype)
+    torch.testing.assert_close(torch.jit.trace(filled, x)(x), filled(x), rtol=0, atol=0)
+
+
 class Pair(torch.nn.Module):
     def __init__(self, **options):
         super().__init__()

@@ -87,6 +87,12 @@ def test_holes_are_drawn_copied_and_not_shared_with_the_caller():
         assert other.sdpa().int().flatten().tolist() == KEEP[0].tolist()
 
 
+def test_a_small_picture_does_not_show_a_real_key_that_the_query_cannot_see():
+    keep = [[int(key in (0, 33, 63)) for key in range(64)]]
+    mask = attention_mask(keep=keep, causal=True, q_size=1, q_start=32)
+    assert repr(mask).splitlines()[1] == "+" + "." * 31
+
+
 @pytest.mark.slow
 def test_one_compiled_graph_serves_masks_with_and_without_holes():
     def forms(keep):

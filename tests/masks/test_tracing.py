@@ -56,13 +56,16 @@ class EveryForm(nn.Module):
         documents = torch.stack([lengths // 2, lengths * 0, lengths - lengths // 2], 1)
         masks = [
             attention_mask(lengths, width, side="left"),
+            attention_mask(keep=keep * (x[..., 0] > -0.5)),
             attention_mask(like=x, causal=True, prefix_length=2),
             attention_mask(keep=keep, chunk=2, left_chunks=1),
             attention_mask(lengths // 2, like=x, start=lengths // 3, window=(1, 2)),
             attention_mask(lengths, like=x, causal=True, q_size=2, q_start=width - 2),
             document_mask(documents, like=x, causal=True).to(x.device),
         ]
-        forms = [keep, masks[0].key_padding(), masks[0].varlen()[0], masks[-1].varlen()[0]]
+        forms = [keep, masks[-1].varlen()[0]]
+        for mask in masks[:2]:
+            forms += [mask.key_padding(), mask.varlen()[0]]
         for mask in masks:
             forms += [mask.sdpa(), mask.additive(), mask.mha(2), mask.position_ids(1)]
         return (*forms, conv_lengths(lengths, (3, 2, 0)))
