@@ -54,9 +54,14 @@ struct Avx2 {
 
   template <typename Out, typename A, typename B>
   SHAPESAFE_AVX2 static void add(Out* out, const A* a, const B* b, int64_t count) {
+    const auto sum = [&](int64_t at) SHAPESAFE_AVX2 {
+      return _mm256_add_ps(avx2::load8(a + at), avx2::load8(b + at));
+    };
     int64_t i = 0;
-    for (; i + 8 <= count; i += 8)
-      avx2::store8(out + i, _mm256_add_ps(avx2::load8(a + i), avx2::load8(b + i)));
+    if constexpr (std::is_same_v<Out, BFloat16>) {
+      for (; i + 16 <= count; i += 16) avx2::store16(out + i, sum(i), sum(i + 8));
+    }
+    for (; i + 8 <= count; i += 8) avx2::store8(out + i, sum(i));
     for (; i < count; ++i) out[i] = round<Out>(load(a[i]) + load(b[i]));
   }
 

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -28,29 +29,33 @@ char* page_of(void* address) {
 }
 
 // Huge pages are several times quicker than small ones when they reuse memory that was freed just
-// now. But a virtual machine's host takes back large free blocks after two seconds, and fetching
-// one is up to four times slower than small pages. An output that lies where a recent one did is
-// in a loop, whose memory has just been freed. Threads may race here: it only decides on advice.
-bool reuses_recent_output(uintptr_t first, uintptr_t end) {
+// now. But a virtual machine's host takes back large free blocks after two seconds, and the first
+// output on huge pages then costs as much as four on small ones. So a loop must have run that long
+// before it switches, and a few calls in a row never pay. A loop shows as outputs that lie where a
+// recent one did. Threads may race here: it only decides on advice.
+bool continues_a_loop(uintptr_t first, uintptr_t end) {
   struct Output {
     std::atomic<uintptr_t> first, end;
     std::atomic<double> seconds;
+    std::atomic<int> earlier;  // How many came before it in its loop, up to kCallsBeforeSwitch.
   };
-  constexpr int kRemembered = 16;
+  constexpr int kRemembered = 16, kCallsBeforeSwitch = 4;
   constexpr double kRecentSeconds = 2;
   static Output recent[kRemembered];
   static std::atomic<unsigned> count;
   const double now =
       std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-  bool reuses = false;
+  int earlier = 0;
   for (const Output& each : recent) {
     const auto shared =
         static_cast<int64_t>(std::min(end, each.end.load()) - std::max(first, each.first.load()));
-    reuses |= now - each.seconds < kRecentSeconds && 2 * shared > static_cast<int64_t>(end - first);
+    if (now - each.seconds < kRecentSeconds && 2 * shared > static_cast<int64_t>(end - first)) {
+      earlier = std::clamp(each.earlier + 1, earlier, kCallsBeforeSwitch);
+    }
   }
   Output& slot = recent[count++ % kRemembered];
-  slot.first = first, slot.end = end, slot.seconds = now;
-  return reuses;
+  slot.first = first, slot.end = end, slot.seconds = now, slot.earlier = earlier;
+  return earlier == kCallsBeforeSwitch;
 }
 
 }  // namespace
@@ -61,7 +66,7 @@ bool advise_output(void* data, int64_t bytes) {
     return setting == nullptr || std::strcmp(setting, "0") != 0;
   }();
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  if (bytes < kFreshBytes || !wanted || !reuses_recent_output(address, address + bytes)) {
+  if (bytes < kFreshBytes || !wanted || !continues_a_loop(address, address + bytes)) {
     return false;
   }
   const uintptr_t first = (address + kHugePage - 1) & -kHugePage;

@@ -1,0 +1,41 @@
+"""When a large output gets huge pages."""
+
+import mmap
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from shapesafe._runtime import extension
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(extension.module is None, reason="needs the extension"),
+    pytest.mark.skipif(
+        not Path("/sys/kernel/mm/transparent_hugepage").exists()
+        or os.environ.get("SHAPESAFE_HUGE_PAGES") == "0",
+        reason="huge pages are absent or turned off",
+    ),
+]
+
+
+def has_asked_for_huge_pages(x):
+    """By the flags of the mapping at its middle."""
+    middle, inside = x.data_ptr() + x.nbytes // 2, False
+    for name, *values in map(str.split, Path("/proc/self/smaps").read_text().splitlines()):
+        if not name.endswith(":"):
+            first, end = (int(address, 16) for address in name.split("-"))
+            inside = first <= middle < end
+        elif inside and name == "VmFlags:":
+            return "hg" in values
+
+
+def test_only_the_fifth_output_of_a_loop_asks_and_a_pause_starts_the_count_again():
+    x = torch.frombuffer(mmap.mmap(-1, 32 << 20, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    for calls, asks in (4, False), (4, False), (5, True):
+        time.sleep(2.1)
+        for _ in range(calls):
+            extension.module.prepare_output(x.data_ptr(), x.nbytes, 1)
+        assert has_asked_for_huge_pages(x) is asks
