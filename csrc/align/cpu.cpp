@@ -35,7 +35,7 @@ void copy(const CpuPlan& plan, void* out, const void* const* inputs, int threads
   const int64_t bytes = plan.total * plan.width, sources = plan.sources.size();
   const int64_t rounds = ceil_div(bytes, kTaskBytes * sources * threads);
   const int64_t tasks = bytes < kParallelBytes ? 1 : rounds * threads;
-  const bool is_fresh = plan.mode != Mode::kLinear && needs_mapping(out, bytes);
+  const bool is_fresh = plan.mode != Mode::kLinear && needs_mapping(out, bytes, threads);
   parallel_for(tasks, bytes, threads, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
       for (int64_t s = 0; s < sources; ++s) {

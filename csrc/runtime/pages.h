@@ -8,8 +8,9 @@ namespace shapesafe {
 // Asks for huge pages under [data, data + bytes) if that is safe to gain from, and says if it did.
 bool advise_output(void* data, int64_t bytes);
 
-// Call once, before writing all of [data, data + bytes). Says whether `map_pages` would help.
-bool needs_mapping(void* data, int64_t bytes);
+// Call once, before writing all of [data, data + bytes) on `threads` threads. Takes huge pages
+// where they gain, and says whether `map_pages` would help.
+bool needs_mapping(void* data, int64_t bytes, int threads);
 
 // Maps small pages many at a time, which is cheaper than a fault on each. Do it for a piece that
 // fits the cache just before writing it, and the zeros that the system wrote are still there.

@@ -39,3 +39,17 @@ def test_only_the_fifth_output_of_a_loop_asks_and_a_pause_starts_the_count_again
         for _ in range(calls):
             extension.module.prepare_output(x.data_ptr(), x.nbytes, 1)
         assert has_asked_for_huge_pages(x) is asks
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_second_output_tries_a_huge_page_and_keeps_what_it_holds(threads):
+    memory = mmap.mmap(-1, 32 << 20, mmap.MAP_PRIVATE)
+    x = torch.frombuffer(memory, dtype=torch.uint8)
+    first_whole_page = x[-x.data_ptr() % (2 << 20) :][: 2 << 20]
+    time.sleep(2.1)
+    for asks in False, True:
+        memory.madvise(mmap.MADV_DONTNEED)
+        first_whole_page[5] = 7
+        extension.module.prepare_output(x.data_ptr(), x.nbytes, threads)
+        assert has_asked_for_huge_pages(first_whole_page) is asks
+        assert (first_whole_page[5], x.count_nonzero()) == (7, 1)
