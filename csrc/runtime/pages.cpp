@@ -17,7 +17,7 @@ namespace shapesafe {
 namespace {
 
 constexpr uintptr_t kHugePage = 2 << 20;
-// From this size up glibc always maps fresh memory, so every page of the output faults.
+// From this size up glibc maps fresh memory unless its heap has room, so every page faults.
 constexpr int64_t kFreshBytes = 32 << 20;
 // From this size up, asking whether the pages are there costs under a hundredth of the writing.
 constexpr int64_t kWorthAsking = 4 << 20;

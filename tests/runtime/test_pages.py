@@ -32,7 +32,7 @@ def has_asked_for_huge_pages(x):
             return "hg" in values
 
 
-def test_only_the_fifth_output_of_a_loop_asks_and_a_pause_starts_the_count_again():
+def test_mapped_memory_asks_from_the_fifth_call_and_a_pause_starts_the_count_again():
     x = torch.frombuffer(mmap.mmap(-1, 32 << 20, mmap.MAP_PRIVATE), dtype=torch.uint8)
     for calls, asks in (4, False), (4, False), (5, True):
         time.sleep(2.1)
