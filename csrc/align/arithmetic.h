@@ -58,9 +58,7 @@ struct Avx2 {
       return _mm256_add_ps(avx2::load8(a + at), avx2::load8(b + at));
     };
     int64_t i = 0;
-    if constexpr (std::is_same_v<Out, BFloat16>) {
-      for (; i + 16 <= count; i += 16) avx2::store16(out + i, sum(i), sum(i + 8));
-    }
+    for (; i + 16 <= count; i += 16) avx2::store16(out + i, sum(i), sum(i + 8));
     for (; i + 8 <= count; i += 8) avx2::store8(out + i, sum(i));
     for (; i < count; ++i) out[i] = round<Out>(load(a[i]) + load(b[i]));
   }

@@ -29,7 +29,7 @@ constexpr int kPopulateWrite = 23;  // Older headers lack it, and older kernels 
 // take those that prove quick, and a loop pays that price only once it has run for as long.
 constexpr double kRecentSeconds = 2;
 constexpr int kCallsBeforeSwitch = 4;
-constexpr double kQuickSeconds = 500e-6;  // For one huge page. Small pages take about as long.
+constexpr double kQuickSeconds = 500e-6;  // For one huge page: less than its small pages take.
 
 char* page_of(void* address) {
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
@@ -102,8 +102,8 @@ void map_while_quick(const HugePages& pages, int threads) {
 
 }  // namespace
 
-bool advise_output(void* data, int64_t bytes) {
-  return count_earlier_in_loop(data, bytes) == kCallsBeforeSwitch && HugePages(data, bytes).ask();
+void advise_output(void* data, int64_t bytes) {
+  if (count_earlier_in_loop(data, bytes) == kCallsBeforeSwitch) HugePages(data, bytes).ask();
 }
 
 bool needs_mapping(void* data, int64_t bytes, int threads) {
@@ -126,7 +126,7 @@ void map_pages(void* data, int64_t bytes) {
 
 #else
 
-bool shapesafe::advise_output(void*, int64_t) { return false; }
+void shapesafe::advise_output(void*, int64_t) {}
 bool shapesafe::needs_mapping(void*, int64_t, int) { return false; }
 void shapesafe::map_pages(void*, int64_t) {}
 

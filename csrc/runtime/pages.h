@@ -5,8 +5,8 @@
 
 namespace shapesafe {
 
-// Asks for huge pages under [data, data + bytes) if that is safe to gain from, and says if it did.
-bool advise_output(void* data, int64_t bytes);
+// Asks for huge pages under [data, data + bytes) once a loop has run long enough to gain.
+void advise_output(void* data, int64_t bytes);
 
 // Call once, before writing all of [data, data + bytes) on `threads` threads. Takes huge pages
 // where they gain, and says whether `map_pages` would help.
