@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -17,6 +18,16 @@ def cpu_clock(call: Call, count: int) -> tuple[float, float]:
         call()
     each = (time.perf_counter() - start) / count
     return each, each
+
+
+def time_once(call: Call, device: torch.device) -> tuple[Any, float]:
+    """Make one call, and return its result with the seconds until the device has finished."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    wait(device)
+    start = time.perf_counter()
+    result = call()
+    wait(device)
+    return result, time.perf_counter() - start
 
 
 class GpuClock:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...._models import skip_padding
 from ..case import Call, Case, Settings, Timing, WrongResult
-from ..clocks import GpuClock, cpu_clock
+from ..clocks import GpuClock, cpu_clock, time_once
 from ..memory import peak_bytes
 from ..rounds import interleave
 
@@ -126,13 +126,14 @@ def _race(
 ) -> list[Timing]:
     """A pass takes up to half a minute, so there are few rounds. Ours and the peer come first."""
     clock = GpuClock(settings.device) if settings.device.type == "cuda" else cpu_clock
-    results: list[Any] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "skip_padding")
-        first = [max(clock(lambda: results.append(call()), 1)) for call in list(calls.values())[:2]]  # noqa: B023
+        results, first = zip(
+            *(time_once(call, settings.device) for call in list(calls.values())[:2]), strict=True
+        )
     if not agree(*results):
         raise WrongResult("skip_padding gave a wrong result")
-    results.clear()
+    del results
     rounds = min(max(int(_SECONDS / (2 * first[1])), _FEWEST_ROUNDS), _MOST_ROUNDS)
     samples = interleave([partial(clock, call, 1) for call in calls.values()], rounds)
     timings = []
