@@ -17,8 +17,8 @@ from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..._runtime.torch_private.tracing import innermost_function_mode
+from ..._runtime.trees import tensors_of
 from ..folders import users_line
-from ..trees import tensors_of
 from .resizing import fast_interpolate
 
 _CATS = (torch_cat, torch.concat, torch.concatenate)

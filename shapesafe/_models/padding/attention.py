@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.tracing import version_of
+from ..._runtime.trees import map_nested
 from .layout import Layout
 from .rules import rule
-from .tokens import Tokens, map_nested
+from .tokens import Tokens
 
 _NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 # A key whose bias is this far below the query's best has a weight of exactly 0. Masks use -1e4.

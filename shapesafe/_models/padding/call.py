@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.autograd import is_in_backward
 from ..._runtime.torch_private.tracing import is_recording
+from ..._runtime.trees import map_nested, tensors_of
 from ..folders import users_line
-from ..trees import tensors_of
 from .check import Check
 from .finding import Found, may_be_a_pattern, real_tokens
 from .guard import Guard
@@ -22,7 +22,7 @@ from .layout import Layout, RunPadded
 from .passes import run_as
 from .snapshot import Generators, Snapshot
 from .survey import Survey, kind_of_call, kind_of_padding, labels_on
-from .tokens import Batch, Tokens, map_nested
+from .tokens import Batch, Tokens
 
 _FEWEST_PADS, _LEAST_PADDING = 50, 0.1
 _MOST_KINDS = 256

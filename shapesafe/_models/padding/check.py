@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.trees import map_nested
 from .comparing import Output, first_difference, has_only_padding, has_values, outputs_of
 from .finding import Found
 from .guard import LEFT_PADDING
@@ -18,7 +19,7 @@ from .layout import Layout, RunPadded
 from .passes import run_as
 from .places import Places
 from .snapshot import Generators, Snapshot
-from .tokens import Batch, Tokens, map_nested
+from .tokens import Batch, Tokens
 from .watching import Steady, Watch, refuse_gradients
 
 

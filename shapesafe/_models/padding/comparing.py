@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..trees import tensors_of, values_of
+from ..._runtime.trees import tensors_of, values_of
 from .layout import Layout
 from .places import Place, Places, factors_of, plain_places
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.errors import ShapeError
-from ..trees import tensors_of
+from ..._runtime.trees import tensors_of
 from .packed import Packed, tokens_of
 
 _EMBEDDED = "inputs_embeds"  # It takes the place of a first argument that is None.

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.modules import call_with_only, has_hooks
 from ..._runtime.torch_private.tracing import version_of
-from ..trees import map_values
+from ..._runtime.trees import map_values, nested
 from ..wrapping import layers_of, wrap
 from . import passes
 from .layout import RunPadded
 from .packed import Packed, as_tensor, tokens_of
-from .tokens import Tokens, nested
+from .tokens import Tokens
 
 
 class _Loan:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..._runtime.torch_private.tracing import is_recording
+from ..._runtime.trees import map_values
 from ..folders import users_line
-from ..trees import map_values
 from . import passes
 from .call import Call, Skipping
 from .finding import Found, by_function, by_name

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.trees import map_nested, nested
 from . import attention, products, views  # noqa: F401  They fill the table.
 from .layout import RunPadded
 from .rules import RULES, operators
-from .tokens import Tokens, map_nested, nested
+from .tokens import Tokens
 from .tokenwise import DROPOUTS
 
 _WRITING = frozenset(

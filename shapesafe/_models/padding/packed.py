@@ -15,11 +15,12 @@ from ..._runtime.torch_private.autograd import is_in_custom_forward
 from ..._runtime.torch_private.dispatch import no_subclass_function, schema_of
 from ..._runtime.torch_private.tensor_objects import forbid_data_pointer, make_wrapper
 from ..._runtime.torch_private.tracing import version_of
+from ..._runtime.trees import map_nested
 from .layout import RunPadded
 from .operating import operate
 from .places import packed_shape
 from .rules import RULES, operators
-from .tokens import Tokens, map_nested
+from .tokens import Tokens
 
 _ABOUT_ITSELF = frozenset(
     operators("""__hash__ __len__ dim element_size get_device is_complex is_contiguous

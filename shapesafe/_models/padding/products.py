@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.trees import map_nested
 from .places import Places, after_inserting, touches
 from .rules import argument, rule
-from .tokens import Tokens, map_nested
+from .tokens import Tokens
 from .tokenwise import alone, pointwise
 
 Product = Callable[[Tensor, Tensor], Tensor]

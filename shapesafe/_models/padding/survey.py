@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.own_hooks import OwnHooks
 from ..._runtime.torch_private.modules import has_hooks, is_compiled, is_sharded, tables_of
 from ..._runtime.torch_private.tracing import version_of
-from ..own_hooks import OwnHooks
 
 # A number counts only as zero or not, since it may change with every batch.
 _FLAGS = frozenset({bool, int, float, str})

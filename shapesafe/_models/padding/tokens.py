@@ -1,6 +1,5 @@
 """A tensor of tokens, as the rules see it: its values, and where its batch and time are."""
 
-import operator
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +10,6 @@ from torch import Tensor
 from ..._runtime.torch_private.tracing import version_of
 from .layout import Layout
 from .places import Places, Shape, padded_shape
-
-_LEAVES = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(eq=False)
@@ -109,28 +106,3 @@ class Tokens:
         data = self.data
         writes = self.batch.layout.writes if data.is_inference() else version_of(data)
         return writes, data.requires_grad and torch.is_grad_enabled()
-
-
-def map_nested(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
-    """Changes each `kind` in lists, tuples and dicts, such as an operator's arguments."""
-    if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, (list, tuple)):
-        items = [x if type(x) in _LEAVES else map_nested(change, kind, x) for x in tree]
-        if all(map(operator.is_, items, tree)):
-            return tree
-        return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
-    if type(tree) is dict and tree:
-        return {key: map_nested(change, kind, value) for key, value in tree.items()}
-    return tree
-
-
-def nested(kind: type, tree: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def note(item: Any) -> Any:
-        found.append(item)
-        return item
-
-    map_nested(note, kind, tree)
-    return found

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._runtime.trees import map_nested
 from .layout import RunPadded
 from .places import Places, after_inserting, after_removing, negative, touches
 from .rules import argument, operators, rule
-from .tokens import Tokens, map_nested
+from .tokens import Tokens
 
 DROPOUTS = frozenset(operators("dropout alpha_dropout"))
 

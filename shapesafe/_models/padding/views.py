@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.trees import map_nested
 from .places import Place, after_reshape, packed_shape
 from .rules import rule
-from .tokens import Tokens, map_nested
+from .tokens import Tokens
 from .tokenwise import alone
 
 

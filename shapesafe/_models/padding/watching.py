@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.tensor_objects import storage_identity
+from ..._runtime.trees import map_nested, nested
 from .layout import RunPadded
 from .rules import operators
 from .snapshot import Snapshot, has_storage
-from .tokens import map_nested, nested
 
 _DROPOUTS = frozenset(
     operators("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")

@@ -11,7 +11,7 @@ from ..._align import fit
 from ..._align.rule import Scale, matching_axes
 from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
-from ..trees import is_within, map_values, tensors_of
+from ..._runtime.trees import is_within, map_values, tensors_of
 
 Follow = str | Sequence[str] | Mapping[str, Any]
 

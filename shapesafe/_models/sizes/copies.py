@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._runtime.own_hooks import OwnHooks
 from ..._runtime.torch_private.modules import forward_hooks_of, global_forward_hooks, other_hooks_of
 from ..joins.mender import Settings
-from ..own_hooks import OwnHooks
 from ..wrapping import drop_layers
 
 OWN_ORDER = 1  # Of the layer that `any_size` adds.

@@ -13,7 +13,7 @@ from ..._align.padding import crop_end
 from ..._align.rule import SizeRule, axes_of, matching_axes
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.tracing import is_tracing
-from ..trees import is_within, map_values, tensors_of, values_of
+from ..._runtime.trees import is_within, map_values, tensors_of, values_of
 from . import refusals
 from .calls import Call, Follower, has_sizes_of
 from .copies import OWN_ORDER, leaving_no_trace

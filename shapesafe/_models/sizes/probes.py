@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._align import fit
-from ..trees import values_of
+from ..._runtime.trees import values_of
 from .calls import Call, Follower
 from .copies import NotCopied, copy_of, copy_of_model
 from .quick_meta import QuickMeta

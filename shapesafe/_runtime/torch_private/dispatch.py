@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import torch
+
 from .lookup import private
 from .tracing import dispatch_mode_count
 
 with suppress(ImportError):  # Torch itself may wait until a default device is set.
-    import torch.utils._device  # noqa: F401
+    import torch.utils._device
 
 
 def _as_class(found: Any) -> Any:
@@ -53,6 +55,25 @@ class QuietMode(DispatchMode):  # type: ignore[misc, valid-type]
         return False
 
 
+def dispatch_modes() -> list[Any]:
+    return [_dispatch_mode_at(place) for place in range(dispatch_mode_count())]
+
+
+def thread_state_restorer() -> Callable[[], None]:
+    """Return a function that ends the modes entered from now on, and resets the gradient mode."""
+    functions, operators = _function_mode_count(), dispatch_mode_count()
+    needs_grad = torch.is_grad_enabled()
+
+    def restore() -> None:
+        while _function_mode_count() > functions:
+            _pop_function_mode()
+        while dispatch_mode_count() > operators:
+            pop_dispatch_mode()
+        torch.set_grad_enabled(needs_grad)
+
+    return restore
+
+
 def is_only_dispatch_mode(mode: Any) -> bool:
     return dispatch_mode_count() == 1 and _dispatch_mode_at(0) is mode
 
@@ -91,3 +112,21 @@ def schema_of(operator: Any) -> Any:
 def is_composite(operator: Any) -> bool:
     """Whether `operator` is only a way of calling others."""
     return _has_kernel(operator.name(), "CompositeImplicitAutograd")
+
+
+@functools.lru_cache(maxsize=256)
+def overload_with_generator(operator: Any) -> Any:
+    """The overload that is `operator` with a `generator` keyword, if torch has one."""
+
+    def arguments(overload: Any) -> list[tuple[str, str, bool]]:
+        schema = schema_of(overload)
+        return [(item.name, str(item.type), item.kwarg_only) for item in schema.arguments]
+
+    wanted = [item for item in arguments(operator) if item[0] != "generator"]
+    for name in operator.overloadpacket.overloads():
+        overload = getattr(operator.overloadpacket, name)
+        offered = arguments(overload)
+        rest = [item for item in offered if item[0] != "generator"]
+        if rest == wanted and len(offered) > len(rest):
+            return overload
+    return None

@@ -1,5 +1,8 @@
 """A module's tables and hooks, and its own step of `load_state_dict`."""
 
+import inspect
+import weakref
+from collections import OrderedDict
 from collections.abc import Container
 from operator import attrgetter
 from typing import Any
@@ -21,9 +24,13 @@ pre_load_hooks = attrgetter("_load_state_dict_pre_hooks")
 post_load_hooks = attrgetter("_load_state_dict_post_hooks")
 pre_forward_hooks = attrgetter("_forward_pre_hooks")
 forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
-other_hooks_of = attrgetter(
-    "_backward_hooks", "_backward_pre_hooks", "_state_dict_hooks", "_state_dict_pre_hooks"
+_OTHER_HOOKS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
 )
+other_hooks_of = attrgetter(*_OTHER_HOOKS)
 # Of a pruning hook.
 pruned_name = attrgetter("_tensor_name")
 
@@ -73,6 +80,62 @@ def call_with_only(hooks: Container[Any], module: nn.Module, args: Any, kwargs: 
     return result
 
 
+def fields_for_copy(module: nn.Module, own_hooks: Container[Any]) -> dict[str, Any]:
+    """Return a module's attributes without the user's hooks, and with nothing compiled."""
+    fields = vars(module).copy()
+    for name in "_forward_pre_hooks", "_forward_hooks":
+        # One that does nothing stays in each place, since torch's fast paths look for hooks.
+        hooks = list(fields[name].items())
+        fields[name] = OrderedDict((k, x if x in own_hooks else _no_hook) for k, x in hooks)
+    fields |= {name: OrderedDict() for name in _OTHER_HOOKS}
+    fields.pop("_compiled_call_impl", None)
+    if (original := compiled_original(module)) is not module:
+        own = {name: value for name, value in fields.items() if name in MODULE_FIELDS}
+        return own | {"forward": original}
+    for name in _compiled_methods(type(module)):
+        fields.setdefault(name, uncompiled(getattr(type(module), name)).__get__(module))
+    return fields
+
+
+def _no_hook(*args: Any) -> None:
+    return None
+
+
+def _compiled_methods(kind: type) -> list[str]:
+    classes = [base for base in kind.__mro__ if base not in (nn.Module, object)]
+    return [
+        name
+        for base in classes
+        for name, value in list(vars(base).items())
+        if inspect.isfunction(value) and uncompiled(value) is not value
+        if getattr(kind, name) is value
+    ]
+
+
+def uncompiled(function: Any) -> Any:
+    """Return the function that `torch.compile` was given, if it made this one."""
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    # A decorator round a compiled function copies its attributes.
+    is_direct = original is not None and getattr(function, "__wrapped__", None) is original
+    return original if is_direct else function
+
+
+def call_without_global_hooks(module: nn.Module) -> None:
+    """From now on, a call of `module` runs only the forward hooks that are registered on it."""
+    vars(module)["_compiled_call_impl"] = _OwnHooksCall(module)
+
+
+class _OwnHooksCall:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # Or only the collector would free the module.
+
+    def __contains__(self, hook: Any) -> bool:
+        return True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_with_only(self, self._module(), args, kwargs)  # type: ignore[arg-type]
+
+
 def compiled_original(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` was given, if it made this one."""
     original = module._modules.get("_orig_mod")
@@ -80,7 +143,8 @@ def compiled_original(module: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    call = module._compiled_call_impl
+    return "_orig_mod" in module._modules or not (call is None or isinstance(call, _OwnHooksCall))
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """Computes recorded values, on the CPU, running only the steps that they depend on."""
 
-import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private.dispatch import schema_of
+from ..._runtime.torch_private.dispatch import overload_with_generator
 from .history import Record, Ref, Step, found_in, map_arguments
 
 # All ones is NaN in every floating format, so arithmetic cannot hide it.
@@ -143,7 +142,7 @@ def _run_seeded(func: Any, args: Any, kwargs: dict[str, Any], seed: int | Tensor
         generator.set_state(seed)
     if "generator" in kwargs:
         return func(*args, **{**kwargs, "generator": generator})
-    seeded = _with_generator(func) if hasattr(func, "overloadpacket") else None
+    seeded = overload_with_generator(func) if hasattr(func, "overloadpacket") else None
     if seeded is not None:
         return seeded(*args, **kwargs, generator=generator)
     with _default_generator_lock:
@@ -153,21 +152,3 @@ def _run_seeded(func: Any, args: Any, kwargs: dict[str, Any], seed: int | Tensor
             return func(*args, **kwargs)
         finally:
             torch.default_generator.set_state(state)
-
-
-@functools.lru_cache(maxsize=256)
-def _with_generator(operator: Any) -> Any:
-    """The overload that is `operator` with a `generator` keyword, if torch has one."""
-
-    def arguments(overload: Any) -> list[tuple[str, str, bool]]:
-        schema = schema_of(overload)
-        return [(item.name, str(item.type), item.kwarg_only) for item in schema.arguments]
-
-    wanted = [item for item in arguments(operator) if item[0] != "generator"]
-    for name in operator.overloadpacket.overloads():
-        overload = getattr(operator.overloadpacket, name)
-        offered = arguments(overload)
-        rest = [item for item in offered if item[0] != "generator"]
-        if rest == wanted and len(offered) > len(rest):
-            return overload
-    return None

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 Visit = Callable[[str, Any], Any]  # Of a dotted path and a value. It gives the replacement.
 
 _OPAQUE = (str, bool, type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
+_LEAVES = frozenset({int, float, bool, str, type(None)})
 
 
 def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] = ()) -> Any:
@@ -45,6 +47,31 @@ def values_of(tree: Any, path: str = "") -> dict[str, Any]:
 
 def tensors_of(tree: Any, path: str = "") -> dict[str, Tensor]:
     return {path: x for path, x in values_of(tree, path).items() if isinstance(x, Tensor)}
+
+
+def map_nested(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
+    """Changes each `kind` in lists, tuples and dicts, such as an operator's arguments."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, (list, tuple)):
+        items = [x if type(x) in _LEAVES else map_nested(change, kind, x) for x in tree]
+        if all(map(operator.is_, items, tree)):
+            return tree
+        return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
+    if type(tree) is dict and tree:
+        return {key: map_nested(change, kind, value) for key, value in tree.items()}
+    return tree
+
+
+def nested(kind: type, tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(item: Any) -> Any:
+        found.append(item)
+        return item
+
+    map_nested(note, kind, tree)
+    return found
 
 
 def is_within(path: str, name: str) -> bool:

@@ -1,0 +1,183 @@
+"""Copies a model and its arguments for a trial. The parameters' memory is shared, not copied."""
+
+import collections
+import copy
+import functools
+import random
+import types
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from .own_hooks import OwnHooks
+from .torch_private import modules
+from .torch_private.tensor_objects import is_wrapper, make_subclass, storage_identity
+
+# How many ordinary objects in a row are copied. Further ones are shared, since an attribute such
+# as `trainer` leads to the whole program. Modules and containers do not count.
+_MODEL_DEPTH, _ARGUMENT_DEPTH = 2, 4
+_SHARED = (str, bytes, int, float, type, types.NoneType, types.ModuleType, torch.dtype, torch.Size)
+_SELF_CONTAINED = (numpy.ndarray, numpy.random.Generator, numpy.random.RandomState, random.Random)
+
+
+def has_storage(x: Any) -> bool:
+    """True if `x` is a tensor whose values lie in its own strided memory."""
+    return (
+        isinstance(x, Tensor)
+        and not (is_wrapper(x) or nn.parameter.is_lazy(x))
+        and x.layout == torch.strided
+        and not (x.is_nested or x.is_meta or x.is_quantized)
+    )
+
+
+def view_on(storage: torch.UntypedStorage, x: Tensor) -> Tensor:
+    """Return a tensor that lies in `storage` as `x` lies in its own."""
+    view = torch.empty(0, dtype=x.dtype, device=storage.device)
+    return view.set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+class Copier:
+    """Copies one model and its arguments. Whatever they share, the copies share too.
+
+    `copy.deepcopy` would fail on a lock or a file, would leave a closure pointing at the real
+    model, and would fail if another thread added an attribute meanwhile.
+    """
+
+    def __init__(self, device: torch.device | None) -> None:
+        self._device = device
+        self._copies: dict[int, tuple[Any, Any]] = {}  # The original is held, to keep its id.
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._own_hooks = OwnHooks(())
+        # The storages of all real tensors that were met. A trial must not write to them.
+        self.real_storages: set[int] = set()
+
+    def model(self, model: nn.Module) -> nn.Module:
+        self._own_hooks = OwnHooks(list(model.modules()))
+        # First, so that an attribute that views a parameter still does.
+        for parameter in model.parameters():
+            self._copy(parameter, 0)
+        return self._copy(model, _MODEL_DEPTH)
+
+    def arguments(self, tree: Any) -> Any:
+        """Each call gives new copies, except of what the model holds."""
+        others = copy.copy(self)
+        others._copies, others._storages = dict(self._copies), dict(self._storages)
+        return others._copy(tree, _ARGUMENT_DEPTH)
+
+    def _copy(self, value: Any, depth: int) -> Any:
+        if isinstance(value, _SHARED):
+            return value
+        if id(value) not in self._copies:
+            self._note(value, self._new_copy(value, depth))
+        return self._copies[id(value)][1]
+
+    def _note(self, value: Any, copied: Any) -> Any:
+        self._copies[id(value)] = value, copied
+        return copied
+
+    def _new_copy(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, torch.jit.ScriptModule):
+            return copy.deepcopy(value).to(self._device)
+        if isinstance(value, nn.Module):
+            return self._module(value, depth)
+        if isinstance(value, torch.device):
+            return value if self._device is None or value.type == "cpu" else self._device
+        if isinstance(value, torch.Generator):
+            return torch.Generator(value.device).set_state(value.get_state())
+        if isinstance(value, _SELF_CONTAINED):
+            return copy.deepcopy(value)
+        if isinstance(value, tuple):
+            items = [self._copy(item, depth) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, (dict, list, set, collections.deque)):
+            return self._object(value, depth)
+        if isinstance(value, (types.MethodType, types.FunctionType, functools.partial)):
+            return self._function(value, depth)
+        if isinstance(value, weakref.ref) and id(value()) in self._copies:
+            return weakref.ref(self._copy(value(), depth))
+        return self._object(value, depth - 1) if depth and hasattr(value, "__dict__") else value
+
+    def _tensor(self, x: Tensor) -> Tensor:
+        is_parameter = isinstance(x, nn.Parameter)
+        if nn.parameter.is_lazy(x):
+            return type(x)(x.requires_grad, self._device or x.device, x.dtype)  # type: ignore[call-arg, arg-type]
+        if not has_storage(x):
+            data = x.detach().to(self._device, copy=True)
+            return nn.Parameter(data, x.requires_grad) if is_parameter else data
+        self.real_storages.add(key := storage_identity(x))
+        if self._device not in (None, x.device) or x.is_conj() or x.is_neg():
+            data = x.detach().to(self._device, copy=True)
+        elif is_parameter or key in self._storages or x.nbytes >= x.untyped_storage().nbytes():
+            if key not in self._storages:
+                storage = x.untyped_storage()
+                self._storages[key] = storage if is_parameter else storage.clone()
+            data = view_on(self._storages[key], x)
+        else:  # It may be one batch of a whole data set.
+            data = x.detach().clone()
+        copied = self._note(x, make_subclass(type(x), data, x.requires_grad and x.is_leaf))
+        vars(copied).update(self._copy(vars(x).copy(), 0))
+        if x.requires_grad and not x.is_leaf:  # Unlike a leaf, it may be changed in place.
+            with torch.enable_grad():
+                return copied.requires_grad_().clone()
+        return copied
+
+    def _module(self, module: nn.Module, depth: int) -> nn.Module:
+        copied = self._note(module, object.__new__(type(module)))
+        fields = modules.fields_for_copy(module, self._own_hooks)
+        vars(copied).update({name: self._copy(value, depth) for name, value in fields.items()})
+        modules.call_without_global_hooks(copied)
+        return copied
+
+    def _function(self, function: Any, depth: int) -> Any:
+        """A function that is bound to the model is bound to the copy."""
+        if isinstance(function, types.MethodType):
+            return types.MethodType(function.__func__, self._copy(function.__self__, depth))
+        if isinstance(function, functools.partial):
+            inner, args, keywords = self._copy(
+                (function.func, function.args, function.keywords), depth
+            )
+            copied: Any = functools.partial(inner, *args, **keywords)
+        elif (eager := modules.uncompiled(function)) is not function:
+            return self._copy(eager, depth)
+        elif function.__closure__:
+            cells = tuple(types.CellType() for _ in function.__closure__)
+            copied = types.FunctionType(
+                function.__code__, function.__globals__, None, function.__defaults__, cells
+            )
+            copied.__kwdefaults__ = function.__kwdefaults__
+            self._note(function, functools.update_wrapper(copied, function, updated=()))
+            del copied.__wrapped__
+            for new, old in zip(cells, function.__closure__, strict=True):
+                with suppress(ValueError):  # The variable has no value yet.
+                    new.cell_contents = self._copy(old.cell_contents, min(depth, 1))
+        else:
+            return function
+        vars(copied).update(vars(function))
+        return copied
+
+    def _object(self, value: Any, depth: int) -> Any:
+        try:
+            copied = self._note(value, copy.copy(value))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # A handle to something outside Python, such as a file or a group.
+            return value
+        if copied is value:  # An enum's member, or a logger.
+            return value
+        if isinstance(copied, (dict, list, collections.deque)):
+            for key, item in list(
+                copied.items() if isinstance(copied, dict) else enumerate(copied)
+            ):
+                if (new := self._copy(item, depth)) is not item:
+                    copied[key] = new
+        for name, item in list(getattr(copied, "__dict__", {}).items()):
+            vars(copied)[name] = self._copy(item, depth)
+        return copied
