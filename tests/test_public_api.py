@@ -68,6 +68,7 @@ SIGNATURES = {
     "pad": "(x, rule, *, dims=None, fill=0)",
     "skip_padding": "(model, *, mask=None, check=True)",
     "Packing.pack_labels": "(self, labels)",
+    "Packing.inputs": "(self, model, /, **padded)",
     "size_rule": "(fn, /, *args, dims=None, follow=(), **kwargs)",
 }
 # Keywords that later versions added, with their defaults.

@@ -62,12 +62,20 @@ int64_t target_size(const Call& call, int64_t axis, int64_t place) {
              : is_text(call.size, "min") ? least
                                          : entry(call.size, place);
   }
-  if (!limited && (call.function == Call::kFit || call.resizes)) return target;
-  for (const int64_t size : {least, most}) {
-    const double limit = limited ? tolerance : std::max<int64_t>(std::max(size, target) / 3, 1);
-    if (std::abs(size - target) > limit) return -1;
+  return limited && std::max(most - target, target - least) > tolerance ? -1 : target;
+}
+
+// The default tolerance with a target, as `_check_is_border` in shapesafe/_align/target.py.
+bool is_border(const Sizes& shape, const Sizes& aligned, const Sizes& places) {
+  int64_t least = kLargestSize, most = 0;
+  for (int64_t axis = 0; axis < shape.size(); ++axis) {
+    if (places[axis] < 0) continue;
+    const int64_t crop = shape[axis] - aligned[axis];
+    if (crop < -1 || crop > std::max<int64_t>(shape[axis] / 3, 1)) return false;
+    if (shape[axis] > 1) least = std::min(least, std::max<int64_t>(crop, 0));
+    most = std::max(most, crop);
   }
-  return target;
+  return most <= 2 * least + 2;
 }
 
 bool align_shapes(Call& call) {
@@ -85,6 +93,10 @@ bool align_shapes(Call& call) {
         if (shape[axis] != call.shapes[0][axis]) return false;
       }
     }
+  }
+  if (!call.tolerance.is_none() || call.function == Call::kFit || call.resizes) return true;
+  for (size_t i = 0; i < call.shapes.size(); ++i) {
+    if (!is_border(call.shapes[i], call.aligned[i], *places)) return false;
   }
   return true;
 }

@@ -40,7 +40,8 @@ def cat(
         fill: What a pad holds: a number, "replicate" or "reflect".
         resize: "nearest" or "linear" resizes, instead of cropping or padding.
         align_corners: As in `F.interpolate`, for resize="linear".
-        tolerance: The most that an axis may change. With a target, by default a third.
+        tolerance: The most that an axis may change. By default 1, and with a target also the crop
+            that valid convolutions need.
         out: Where to write the result, as in `torch.cat`.
         axis: Another name for `dim`.
 
@@ -50,7 +51,7 @@ def cat(
 
     Examples:
         >>> up, skip = torch.ones(1, 8, 16, 20), torch.ones(1, 4, 15, 20)
-        >>> cat([up, skip], 1, like=skip).shape
+        >>> cat([up, skip], 1).shape
         torch.Size([1, 12, 15, 20])
     """
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)

@@ -14,6 +14,7 @@ class Call(NamedTuple):
     dim: int | None  # The axis of a cat, not negative.
     like: Sizes | None
     options: Options
+    margins: list[Any]  # Symbolic numbers that must not be negative when the graph runs.
     places: tuple[int, ...] = ()  # In the caller's list, where a cat has passed over some.
 
     def has_target(self) -> bool:

@@ -21,10 +21,15 @@ class Options(NamedTuple):
     rule: Rule
     size: Any = None  # None, "min", "max", a size for every axis, or a tuple of sizes
     dims: tuple[int, ...] | None = None
-    tolerance: float | None = None
+    tolerance: Any = None  # None, a number, or `A_THIRD`
     multiple: Any = None  # None, one for every axis, or a tuple
 
 
+class _AThird:
+    """The tolerance that models patched by 0.1 and 0.2 were stored with: a third, either way."""
+
+
+A_THIRD = _AThird()
 DEFAULTS = Options(Rule("center", "replicate"))
 _ZERO = 0
 # By `fill` and `resize`, where no other option is given.
@@ -68,7 +73,7 @@ def parse_options(
         and (fill, resize) in _USUAL
     ):
         return _USUAL[fill, resize]
-    if tolerance is not None:
+    if tolerance is not None and tolerance is not A_THIRD:
         tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
     return Options(_parse_rule(anchor, fill, resize, align_corners), size, dims, tolerance)
 

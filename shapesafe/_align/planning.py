@@ -109,7 +109,7 @@ def _changes(
 ) -> tuple[Change | None, ...]:
     like = None if like is None else tuple(like)
     if dim is None:
-        aligned = aligned_shapes(Call(function, tuple(shapes), None, like, options))
+        aligned, check = aligned_shapes(Call(function, tuple(shapes), None, like, options, []))
     else:
         places = [i for i, shape in enumerate(shapes) if len(shape) != 1 or not is_zero(shape[0])]
         given = tuple([shapes[i] for i in places])
@@ -117,15 +117,15 @@ def _changes(
             return (None,)  # torch.cat has its own errors for these.
         dim %= len(given[0])
         aligned = [PASSED_OVER] * len(shapes)
-        call = Call(function, given, dim, like, options, tuple(places))
-        for i, shape in zip(places, aligned_shapes(call), strict=True):
+        found, check = aligned_shapes(Call(function, given, dim, like, options, [], tuple(places)))
+        for i, shape in zip(places, found, strict=True):
             aligned[i] = shape
     if function in ("cat", "add"):
         op = "add" if function == "add" else "copy"
-        return (_change(op, dim, options.rule, shapes, aligned, dtypes),)
+        return (_change(op, dim, options.rule, shapes, aligned, dtypes, check),)
     return tuple(
         [
-            _change("copy", None, options.rule, [old], [new], [dtype])
+            _change("copy", None, options.rule, [old], [new], [dtype], check)
             for old, new, dtype in zip(shapes, aligned, dtypes, strict=True)
         ]
     )
@@ -138,6 +138,7 @@ def _change(
     shapes: list[Sizes],
     aligned: list[Sizes],
     dtypes: list[torch.dtype],
+    check: Tensor | None,
 ) -> Change | None:
     dtype = dtypes[0]
     for other in dtypes[1:]:
@@ -157,7 +158,7 @@ def _change(
             if len(axes) > MOST_AXES:
                 raise refusals.too_many_axes(old, axes)
         changes = changes or bool(axes)
-    return Change(op, dim, rule, tuple(aligned), dtype) if changes else None
+    return Change(op, dim, rule, tuple(aligned), dtype, check) if changes else None
 
 
 def _rule_for(rule: Rule, dtype: torch.dtype) -> Rule:

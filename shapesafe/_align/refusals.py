@@ -1,5 +1,6 @@
 """The words of each refusal: what was seen, the likely cause, and the cure."""
 
+import operator
 from typing import Any
 
 from .._runtime.errors import ShapeError
@@ -10,6 +11,11 @@ _OTHER_RATE = (
     "If the scale or the rate differs, as with another stride or hop length, a crop would misalign "
     'them. Resize instead: pass like=<the tensor with the right size>, resize="linear", or '
     '"nearest" for integers.'
+)
+# A graph's check cannot name the sizes, which are not known until it runs.
+IN_GRAPH = (
+    "Sizes of tensors must match: shapesafe found a gap that is past the tolerance. Run the model "
+    "eagerly to see the sizes and the cause."
 )
 
 
@@ -41,7 +47,7 @@ def fixed_axis(
     wanted = list(dims or ()) + [i for i in differing if i not in (dims or ())]
     allow = f"dims={wanted[0] if len(wanted) == 1 else tuple(wanted)}"
     if gap > 1 and not call.has_target():
-        allow += " and like=<the tensor with the right size>"
+        allow += f", like=<the tensor with the right size> and tolerance={gap}"
     on_time = {call.dim, axis} == {rank - 2, rank - 1}
     if on_time and rank <= 3 and sorted([a[axis], b[axis]]) == [1, 2]:
         cause = (
@@ -79,18 +85,14 @@ def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
         why = f"Rounding explains a gap of 1. {_wrong_level(a[axis], b[axis])}"
     else:
         gap = abs(a[axis] - b[axis])
-        far = (
-            ", tolerance=math.inf"
-            if any(
-                abs(n - m) > max(max(n, m) // 3, 1)
-                for i, (n, m) in enumerate(zip(a, b, strict=True))
-                if i != call.dim
-            )
-            else ""
-        )
+        gaps = [abs(n - m) for i, (n, m) in enumerate(zip(a, b, strict=True)) if i != call.dim]
+        pairs = zip(a, b, strict=True)
+        thirds = [max(n, m) // 3 for i, (n, m) in enumerate(pairs) if i != call.dim]
+        is_far = any(map(operator.gt, gaps, thirds))
+        far = f", tolerance={max(gaps)}" if is_far else ""
         causes = [
-            f"If a stride of more than 2 rounded the end, pass like=<the skip>, "
-            f'anchor="start"{far}.',
+            "If a stride of more than 2 rounded the end, pass like=<the skip>, "
+            f'anchor="start", tolerance={max(gaps)}.',
             "If valid convolutions, with no padding, took a border from both sides, pass "
             f"like=<the smaller tensor>{far}, which crops the centre.",
         ]
@@ -100,24 +102,50 @@ def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
     return ShapeError(f"{_seen(call, a, b, axis)}\n{_if_tokens(call)}{why}")
 
 
-def past_tolerance(call: Call, shape: Sizes, axis: int, target: Any, limit: Any) -> ShapeError:
-    size = shape[axis]
-    seen = (
-        f"{_opening(call, size, target, axis)} Got {_show(shape)}: axis {axis} is {size} "
-        f"against the target's {target}, and may change by {limit} at most."
-    )
+def past_tolerance(call: Call, shape: Sizes, new: list[Any], axis: int, limit: str) -> ShapeError:
+    size, target = shape[axis], new[axis]
+    seen = f"{_seen_against(call, shape, target, axis)}, and {limit}."
+    if call.options.rule.mode in ("nearest", "linear"):
+        return ShapeError(f"{seen}\nTo resize that far, leave tolerance= out.")
     if call.function == "add" and size == 1:
         why = (
             "With a target, add does not broadcast this axis.\nLeave the target out, or expand it."
         )
     elif call.options.tolerance is None and _is_wrong_level(size, target):
-        why = _wrong_level(size, target)
+        why = f"This is probably a bug. {_wrong_level(size, target)}"
     else:
-        why = f"So large a change is more often a bug than a border.\n{_OTHER_RATE}"
-    if call.options.rule.mode in ("nearest", "linear"):
-        return ShapeError(f"{seen}\nTo resize that far, leave tolerance= out.")
-    cure = f"To crop or pad that far, pass tolerance={abs(size - target)}, or math.inf."
-    return ShapeError(f"{seen}\n{_if_tokens(call)}{why}\n{cure}")
+        why = _probably_a_bug(call, shape, new)
+    return ShapeError(f"{seen}\n{_if_tokens(call)}{why}\n{_allowing(shape, new)}")
+
+
+def uneven_crop(call: Call, shape: Sizes, new: list[Any], axis: int, other: int) -> ShapeError:
+    seen = (
+        f"{_seen_against(call, shape, new[axis], axis)}, while axis {other} is {shape[other]} "
+        f"against {new[other]}. Valid convolutions take about as much from every axis."
+    )
+    return ShapeError(f"{seen}\n{_probably_a_bug(call, shape, new)}\n{_allowing(shape, new)}")
+
+
+def _seen_against(call: Call, shape: Sizes, target: Any, axis: int) -> str:
+    return (
+        f"{_opening(call, shape[axis], target, axis)} Got {_show(shape)}: axis {axis} is "
+        f"{shape[axis]} against the target's {target}"
+    )
+
+
+def _probably_a_bug(call: Call, shape: Sizes, new: list[Any]) -> str:
+    others = [other for other in (new, *call.shapes) if other is not shape]
+    if len(shape) > 3 and any(tuple(other[-2:]) == shape[-2:][::-1] for other in others):
+        return "This is probably a bug: the height and the width look swapped."
+    return (
+        "This is probably a bug, such as a layer that lacks its padding, or inputs of two sizes.\n"
+        f"{_OTHER_RATE}"
+    )
+
+
+def _allowing(shape: Sizes, new: list[Any]) -> str:
+    gaps = [abs(n - m) for n, m in zip(shape, new, strict=True)]
+    return f"If you mean to crop or pad that far, pass tolerance={max(gaps)}, or math.inf."
 
 
 def empty_operand(call: Call, shape: Sizes) -> ShapeError:
@@ -160,14 +188,6 @@ def too_many_axes(shape: Sizes, axes: list[int]) -> ValueError:
     return ValueError(
         f'resize="linear" changes up to three axes, but the tensor of shape {_show(shape)} would '
         f"change on axes {tuple(axes)}. Resize it in two calls, each with its own dims=."
-    )
-
-
-def in_graph(axis: int) -> str:
-    """A graph's check cannot name the sizes, which are not known until it runs."""
-    return (
-        f"Sizes of tensors must match: shapesafe found a gap on axis {axis} that is past the "
-        "tolerance. Run the model eagerly to see the sizes and the cause."
     )
 
 

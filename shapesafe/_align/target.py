@@ -15,10 +15,26 @@ from .._runtime.symbolic import known, larger, smaller
 from .._runtime.torch_private.tracing import assert_in_graph
 from . import refusals
 from .call import Call, Sizes
+from .options import A_THIRD
 
 
-def aligned_shapes(call: Call) -> list[Sizes]:
-    """Each operand's new shape. Axes that an add broadcasts keep their size of one."""
+def aligned_shapes(call: Call) -> tuple[list[Sizes], Tensor | None]:
+    """Return each operand's new shape, and a graph's check of what tracing could not decide.
+
+    Axes that an add broadcasts keep their size of one.
+    """
+    aligned = _aligned_shapes(call)
+    if not call.margins:
+        return aligned, None
+    zero = torch.zeros((), dtype=torch.int64, device="cpu")
+    check = zero + call.margins[0] >= 0
+    for margin in call.margins[1:]:
+        check = check & (zero + margin >= 0)
+    assert_in_graph(check, refusals.IN_GRAPH)
+    return aligned, check
+
+
+def _aligned_shapes(call: Call) -> list[Sizes]:
     rank = len(call.shapes[0])
     if call.function == "add" and len(call.shapes[1]) != rank:
         _check_broadcast(call)
@@ -40,6 +56,8 @@ def aligned_shapes(call: Call) -> list[Sizes]:
         for i in operands:
             aligned[i][axis] = target
     for shape, new in zip(call.shapes, aligned, strict=True):
+        if dims and call.has_target():
+            _check_tolerance(call, shape, new, dims)
         if _is_empty(shape) and not _is_empty(new):
             raise refusals.empty_operand(call, shape)
     return [tuple(shape) for shape in aligned]
@@ -49,7 +67,7 @@ def _aligned_at_end(call: Call, rank: int) -> list[Sizes]:
     """For tensors of different rank, such as logits and labels."""
     shapes = tuple([(1,) * (rank - len(shape)) + shape for shape in call.shapes])
     like = None if call.like is None else (1,) * (rank - len(call.like)) + call.like
-    aligned = aligned_shapes(Call(call.function, shapes, None, like, call.options))
+    aligned = _aligned_shapes(Call(call.function, shapes, None, like, call.options, call.margins))
     return [new[rank - len(old) :] for old, new in zip(call.shapes, aligned, strict=True)]
 
 
@@ -109,7 +127,7 @@ def _check_fixed_axes(call: Call, dims: tuple[int, ...] | None) -> None:
         if dims is None and call.like is not None:
             compared = [*(compared or shapes), call.like]
         for shape in compared[1:]:
-            if not _within(compared[0][axis], shape[axis], 0, axis):
+            if not _within(call, compared[0][axis], shape[axis], 0):
                 raise refusals.fixed_axis(call, compared[0], shape, axis, dims)
 
 
@@ -136,16 +154,45 @@ def _target_size(call: Call, operands: list[int], axis: int, place: int) -> Any:
             target = (larger if options.size == "max" else smaller)(target, shape[axis])
     else:
         target = _entry(options.size, place)
-    unlimited = call.function == "fit" or options.rule.mode in ("nearest", "linear")
-    if options.tolerance == math.inf or (unlimited and options.tolerance is None):
-        return target
-    for shape in shapes:
-        limit = options.tolerance
-        if limit is None:
-            limit = larger(larger(shape[axis], target) // 3, 1)
-        if not _within(shape[axis], target, limit, axis):
-            raise refusals.past_tolerance(call, shape, axis, target, limit)
     return target
+
+
+def _check_tolerance(call: Call, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
+    tolerance = call.options.tolerance
+    unlimited = call.function == "fit" or call.options.rule.mode in ("nearest", "linear")
+    if tolerance == math.inf or (unlimited and (tolerance is None or tolerance is A_THIRD)):
+        return
+    if all(shape[axis] is new[axis] for axis in dims):
+        return
+    if tolerance is None:
+        return _check_is_border(call, shape, new, dims)
+    for axis in dims:
+        limit = _third(larger(shape[axis], new[axis])) if tolerance is A_THIRD else tolerance
+        if not _within(call, shape[axis], new[axis], limit):
+            raise refusals.past_tolerance(call, shape, new, axis, f"may change by {limit} at most")
+
+
+def _check_is_border(call: Call, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
+    """Allow a gap of one, or the crop that valid convolutions need. It is alike on every axis."""
+    for axis in dims:
+        crop, most = shape[axis] - new[axis], _third(shape[axis])
+        if not _holds(call, crop + 1):
+            raise refusals.past_tolerance(call, shape, new, axis, "may be padded by 1 at most")
+        if not (known(crop <= 1) or _holds(call, most - crop)):
+            raise refusals.past_tolerance(
+                call, shape, new, axis, f"may be cropped by {most} at most"
+            )
+    for axis in dims:
+        crop = shape[axis] - new[axis]
+        for other in () if known(crop <= 2) else dims:
+            if other == axis or is_one(shape[other]):
+                continue
+            if not _holds(call, 2 * larger(shape[other] - new[other], 0) + 2 - crop):
+                raise refusals.uneven_crop(call, shape, new, axis, other)
+
+
+def _third(size: Any) -> Any:
+    return larger(size // 3, 1)
 
 
 def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
@@ -156,7 +203,7 @@ def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
         if any(known(shape[axis] == other[axis]) for other in distinct):
             continue
         for other in distinct:
-            if not _within(other[axis], shape[axis], limit, axis):
+            if not _within(call, other[axis], shape[axis], limit):
                 raise refusals.past_rounding(call, other, shape, axis)
         distinct.append(shape)
     target = distinct[0][axis]
@@ -177,15 +224,16 @@ def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
     return target
 
 
-def _within(a: Any, b: Any, limit: Any, axis: int) -> bool:
-    """False if the sizes are known to be further apart. If that is unknown, the graph checks."""
-    if known(a == b):
-        return True
-    if known(a - b > limit) or known(b - a > limit):
+def _within(call: Call, a: Any, b: Any, limit: Any) -> bool:
+    return known(a == b) or (_holds(call, limit - (a - b)) and _holds(call, limit - (b - a)))
+
+
+def _holds(call: Call, margin: Any) -> bool:
+    """False if `margin` is known to be negative. If that is unknown, the graph checks."""
+    if known(margin < 0):
         return False
-    if not (known(a - b <= limit) and known(b - a <= limit)):
-        gap = (torch.zeros((), dtype=torch.int64, device="cpu") + (a - b)).abs()
-        assert_in_graph(gap <= limit, refusals.in_graph(axis))
+    if not known(margin >= 0):
+        call.margins.append(margin)
     return True
 
 
@@ -221,7 +269,8 @@ def _check_broadcast(call: Call) -> None:
             raise refusals.different_rank(call, shapes[1])
     if call.has_target():
         full = broadcast_shape(first, second)
-        wanted = aligned_shapes(Call("add", (full, full), None, call.like, call.options))[0]
+        both = Call("add", (full, full), None, call.like, call.options, call.margins)
+        wanted = _aligned_shapes(both)[0]
         for axis in range(rank):
-            if not _within(full[axis], wanted[axis], 0, axis):
+            if not _within(call, full[axis], wanted[axis], 0):
                 raise refusals.different_rank(call, shapes[1])

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._kernels.align.plan import Change, is_passed_over
 from .._kernels.align.remap import concatenate, fold, remap
 from .._kernels.resize.reference import resized, transposed
-from .._runtime.symbolic import changed_axes
+from .._runtime.symbolic import changed_axes, failing_unless, graph_may_drop_assertions
 from . import refusals
 
 
@@ -18,15 +18,16 @@ def run(change: Change, tensors: Sequence[Tensor]) -> Tensor:
         if rule.mode != "linear":
             return fold(tensors[0], change.aligned[0], rule)
         return transposed(tensors[0], change.aligned[0], rule.align_corners).to(change.dtype)
-    parts = []
+    parts, check = [], change.check if graph_may_drop_assertions() else None
     for x, shape in zip(tensors, change.aligned, strict=True):
         if not is_passed_over(change.dim, shape) and changed_axes(x.shape, shape):
             if x.layout != torch.strided or x.is_quantized:
                 raise refusals.not_dense(tuple(x.shape))
             if rule.mode == "linear":
+                x = x if check is None else failing_unless(check, x)
                 x = resized(x.to(change.dtype), shape, rule.align_corners).to(change.dtype)
             else:
-                x = remap(x.to(change.dtype), shape, rule)
+                x = remap(x.to(change.dtype), shape, rule, check)
         parts.append(x)
     if change.op == "add":
         return torch.add(parts[0], parts[1])

@@ -26,7 +26,8 @@ def run() -> int:
                 print(f"  {backend:12} {verdict}")
     if not healthy:
         print("\nA backend failed. On a GPU the next one runs in its place. On the CPU, rebuild")
-        print("shapesafe, and until then set SHAPESAFE_BACKEND=torch.")
+        print("shapesafe, and until then set SHAPESAFE_BACKEND=torch. If that one failed too,")
+        print("reinstall torch.")
     if forced := forced_backend.get():
         reasons = [why_unavailable(forced, device) for device in [torch.device("cpu"), *gpus]]
         verdict = f"cannot run: {reasons[-1]}" if all(reasons) else "is forced on every call"
@@ -53,7 +54,7 @@ def _examine(backend: str, device: torch.device) -> tuple[bool, str]:
             if kernel.passes_self_check(backend, device):
                 working.append(kernel.name)
             else:
-                failures.append(f"WRONG: the {kernel.name} kernel differs from plain PyTorch.")
+                failures.append(f"WRONG: the {kernel.name} kernel gave wrong values.")
         except Exception as error:
             fix = f" {FIXES[backend]}." if backend in FIXES else ""
             failures.append(f"FAILED: the {kernel.name} kernel did not run ({error!r}).{fix}")

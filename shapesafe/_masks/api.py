@@ -150,7 +150,7 @@ def attention_mask(
         spans, pattern, None if like is None else like.dtype, q_size, placed, holes
     )
     if not placed and not mask._is_uniform():
-        mask._require_positions()
+        mask._rows = mask._with_positions(mask._rows)
     return mask
 
 

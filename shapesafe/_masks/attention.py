@@ -8,7 +8,7 @@ from torch import Tensor
 from .._kernels.span import reference
 from .._kernels.span.plan import UNLIMITED, Column, Pattern, Rows, Values
 from .._runtime.symbolic import known
-from .._runtime.torch_private.tracing import is_tracing, version_of
+from .._runtime.torch_private.tracing import is_tracing
 from .arguments import as_int
 from .blocks import block_mask
 from .picture import draw
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _ATTENDS = Values(torch.bool, inside=True, outside=False, rescue=False)
+_ATTENDS_SOMEWHERE = _ATTENDS._replace(rescue=True)
 _IGNORES = Values(torch.bool, inside=False, outside=True, rescue=True)
 _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -38,7 +39,6 @@ class AttentionMask:
         ####  ##..
     """
 
-    _versions: tuple[tuple[Tensor, int], ...] = ()  # Of the columns that are held uncopied.
     _holes: Tensor | None = None  # `(batch, keys)`: the pads inside the rows' spans.
 
     def __init__(
@@ -51,7 +51,8 @@ class AttentionMask:
         holes: Tensor | None = None,
     ) -> None:
         rows, self._batch, self._keys, self._device, self._for_kernel = spans
-        self._rows = Rows(*map(self._held, rows))
+        # The caller may go on to change the lengths in place, as a generation loop does.
+        self._rows = Rows(*[x.clone() if isinstance(x, Tensor) else x for x in rows])
         self._pattern = pattern
         self._dtype = dtype  # Of `like`.
         self._q_size = q_size
@@ -63,8 +64,10 @@ class AttentionMask:
         """For `scaled_dot_product_attention`: bool, True attends.
 
         `(batch, 1, queries, keys)`, or `(batch, 1, 1, keys)` when all queries see the same keys.
+        A padded query that has no key sees its own position. In cross-attention it has none, so an
+        empty row stays empty.
         """
-        return self._four_axes(_ATTENDS)
+        return self._four_axes(_ATTENDS_SOMEWHERE if self._queries_are_keys() else _ATTENDS)
 
     def additive(self, dtype: torch.dtype | None = None) -> Tensor:
         """To add to attention scores, and for transformers: 0 or `finfo(dtype).min`.
@@ -131,7 +134,8 @@ class AttentionMask:
             lengths = lengths - self._holes.sum(1, keepdim=True)
         offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
         if not known(self._batch * self._keys < 2**31):
-            reference.assert_all(offsets[-1] < 2**31, "too many tokens for int32 offsets")
+            fits = offsets[-1] < 2**31
+            offsets = reference.checked(offsets, fits, "too many tokens for int32 offsets")
         return offsets.int(), self._keys
 
     def position_ids(self, offset: int = 0) -> Tensor:
@@ -142,8 +146,7 @@ class AttentionMask:
         offset = as_int(offset, "offset", least=None)
         if known(offset > UNLIMITED) and known(offset + self._keys > 2**63):
             raise ValueError(f"offset is {offset}, so the positions would not fit in int64.")
-        self._require_positions()
-        rows = self._checked_rows()
+        rows = self._with_positions(self._checked_rows())
         position = reference.positions(rows, self._queries, self._device)
         first, end = reference.real_spans(rows, self._pattern, position, self._keys)
         ids, is_padding = position - first, (position < first) | (position >= end)
@@ -162,23 +165,19 @@ class AttentionMask:
         if device is None or isinstance(device, (torch.dtype, Tensor)):
             raise TypeError("to() takes a device, as x.device. Pass a dtype to .additive().")
         there = torch.empty(0, device=device)
-        spans = admit(self._rows_as_made(), self._batch, self._keys, there)
+        spans = admit(self._rows, self._batch, self._keys, there)
         holes = None if self._holes is None else send(self._holes, spans.device)
         return AttentionMask(spans, self._pattern, self._dtype, self._q_size, self._placed, holes)
 
     def __repr__(self) -> str:
-        sizes = f"batch={self._batch}, queries={self._queries}, keys={self._keys}"
-        title = f"AttentionMask({sizes}, {self._options()}, device={self._device})"
+        counts = f"batch={self._batch}, queries={self._queries}, keys={self._keys}"
+        title = f"AttentionMask({counts}, {self._options()}, device={self._device})"
         if not self._for_kernel or is_tracing() or 0 in (self._batch, self._queries, self._keys):
             return title
-        rows = self._rows_as_made()
-        picture = draw(rows, self._pattern, self._batch, self._queries, self._keys, self._holes)
+        picture = draw(
+            self._rows, self._pattern, self._batch, self._queries, self._keys, self._holes
+        )
         return f"{title}\n{picture}"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has tensors of its own, whose versions start again."""
-        rows = tuple(x.clone() if isinstance(x, Tensor) else x for x in self._rows_as_made())
-        return {**self.__dict__, "_rows": rows, "_versions": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_plain" in state:  # Version 0.1 stored this name.
@@ -207,12 +206,18 @@ class AttentionMask:
 
     def _spans(self) -> Spans:
         for_kernel = self._for_kernel and not is_tracing()
-        rows = self._rows_as_made() if for_kernel else self._checked_rows()
+        rows = self._rows if for_kernel else self._checked_rows()
         return Spans(rows, self._batch, self._keys, self._device, for_kernel)
 
     def _is_uniform(self) -> bool:
         _, left, right, chunk, _, documents = self._pattern
         return left is None and right is None and chunk is None and documents is None
+
+    def _queries_are_keys(self) -> bool:
+        """A mask of the padding alone does not show this, since cross-attention uses it too."""
+        start = self._rows.q_start
+        end = self._queries + (0 if isinstance(start, Tensor) else start)
+        return not (self._is_uniform() or known(end > self._keys))
 
     def _float_dtype(self) -> torch.dtype:
         kind = self._device.type
@@ -232,45 +237,22 @@ class AttentionMask:
         }
         return ", ".join(name for name, used in options.items() if used) or "padding only"
 
-    def _require_positions(self) -> None:
+    def _with_positions(self, rows: Rows) -> Rows:
+        """Return `rows` if the queries' positions among the keys are known."""
         if self._placed:
-            return
+            return rows
         if not is_tracing() or known(self._queries != self._keys):
             raise ValueError(
                 f"With {self._queries} queries and {self._keys} keys, the queries' positions are "
                 "unknown. Pass q_start: the number of keys before the first query, as in a cache."
             )
         same = reference.as_int64(self._queries, self._device) == self._keys
-        reference.assert_all(same, "q_size differs from the width, so pass q_start")
+        return reference.checked(rows, same, "q_size differs from the width, so pass q_start")
 
     def _checked_rows(self) -> Rows:
         """Only rows on a GPU are still unchecked, having been left to the kernel."""
-        rows = self._rows_as_made()
         if self._for_kernel and self._device.type != "cpu":
-            reference.assert_rows_fit(rows, self._keys, self._device)
-        return rows
-
-    def _held(self, column: Column) -> Column:
-        """The caller may go on to change the lengths in place, as a generation loop does.
-
-        On a GPU a copy would be a second launch, so there the change is noticed instead.
-        """
-        if type(column) is int or not isinstance(column, Tensor):
-            return column
-        if column.is_cpu or not self._for_kernel or column.is_inference():
-            return column.clone()
-        self._versions += ((column, version_of(column)),)
-        return column
-
-    def _rows_as_made(self) -> Rows:
-        """The only way to the rows' values, which the caller's tensors may no longer hold."""
-        if self._versions and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            for column, version in self._versions:
-                if version_of(column) != version:
-                    raise RuntimeError(
-                        "The lengths or starts of this mask were changed in place after it was "
-                        "made. Make a new mask, or give this one a clone."
-                    )
+            return reference.checked_rows(self._rows, self._keys, self._device)
         return self._rows
 
 

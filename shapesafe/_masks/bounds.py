@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.span.plan import UNLIMITED, Column, Rows
-from .._kernels.span.reference import assert_all
+from .._kernels.span.reference import checked
 from .._runtime import extension
 from .._runtime.errors import ShapeError
 from .._runtime.tensors import kernel_can_take
@@ -129,7 +129,7 @@ def real_of(keep: Tensor) -> Tensor:
         return keep
     real = keep != 0
     if not is_readable(keep):
-        assert_all(real.to(keep.dtype) == keep, "keep must hold only 0 and 1")
+        real = checked(real, real.to(keep.dtype) == keep, "keep must hold only 0 and 1")
     elif not torch.equal(real.to(keep.dtype), keep):
         stray = next(x for x in keep.flatten().tolist() if x not in (0, 1))
         raise ValueError(
@@ -172,5 +172,5 @@ def spans_of_keep(keep: Tensor, refused_by: str | None) -> Kept:
             f"{refused_by} could count those pads or not, so it takes no holes. Move each row's "
             "real tokens together. If 1 marks padding, pass keep == 0."
         )
-    assert_all(~holes, f"with {refused_by}, keep must have no holes")
+    lengths = checked(lengths, ~holes, f"with {refused_by}, keep must have no holes")
     return Kept(lengths, start, None)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels.span.plan import UNLIMITED
-from .._kernels.span.reference import assert_all
+from .._kernels.span.reference import checked
 from .._runtime.errors import ShapeError
 from .arguments import Integers, as_int, as_integers
 from .bounds import check_lengths, is_readable
@@ -61,7 +61,7 @@ def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> T
     if is_readable(lengths):
         check_lengths(lengths, UNLIMITED)
     else:
-        assert_all(lengths.long() >= 0, "a length is negative")
+        lengths = checked(lengths.long(), lengths.long() >= 0, "a length is negative")
     lengths = lengths.to(torch.int64, copy=True)
     for layer in _flatten(layers):
         lengths = _length_after(layer, lengths, dim).clamp(min=0).masked_fill(lengths <= 0, 0)

@@ -1,17 +1,19 @@
 """Packs many short sequences into few full rows, and takes them out again."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._runtime.errors import ShapeError
 from .._runtime.fills import as_number, fill_for
 from .._runtime.symbolic import known
 from .._runtime.tensors import require_storage
 from .._runtime.torch_private.tracing import is_tracing
+from .._runtime.trees import tensors_of
 from .api import document_mask, length_mask
 from .arguments import (
     Integers,
@@ -25,8 +27,10 @@ from .arguments import (
 from .attention import AttentionMask
 from .binning import bin_sequences
 from .bounds import as_keep, real_of, refuse_value
+from .model_inputs import Arguments, Setting, library_model, setting_for
 from .placement import send
 
+_CPU = torch.device("cpu")
 _IGNORED = -100  # By torch's losses.
 
 
@@ -99,7 +103,7 @@ class Packing:
     @property
     def doc_lengths(self) -> Tensor:
         """`(rows, documents)`, padded with zeros, as `document_mask` takes them."""
-        return cast(Tensor, self.mask._rows_as_made().lengths).clone()
+        return cast(Tensor, self.mask._rows.lengths).clone()
 
     def _bin(self, lengths: Integers, size: int, side: str) -> None:
         size = as_int(size, "size")
@@ -172,8 +176,80 @@ class Packing:
             >>> Packing([2, 3], 6, causal=True).pack_labels([[1, 2], [3, 4, 5]])
             tensor([[-100,    4,    5, -100,    2, -100]])
         """
+        return self._labels(labels, self._causal)
+
+    def inputs(self, model: nn.Module, /, **padded: Any) -> dict[str, Any]:
+        """Return the arguments that run a model of transformers on the packed rows.
+
+        Each `(batch, width, ...)` argument is packed, and the mask and the positions are added.
+        The first call for a model finds its offset of positions, `causal` and its window, by
+        comparing packed sequences with sequences run alone. `unpack` takes the outputs that have
+        a value for each token.
+
+        Args:
+            model: It does not change.
+            **padded: The padded batch, as the model would take it.
+
+        Raises:
+            ValueError: No mask gives each sequence its own result, or the first output is pooled.
+            ShapeError: An argument does not fit this packing.
+        """
+        model = library_model(model)
+        tokens, others = self._split_arguments(padded)
+        padding = self._slots_of_padded(next(iter(tokens.values())).shape[1], _CPU)[1]
+        mask = padded.get("attention_mask")
+        if mask is not None and not torch.equal(real_of(as_keep(mask)).cpu(), ~padding):
+            raise ShapeError(
+                "attention_mask marks other tokens than this packing holds. Make the packing from "
+                'this batch: Packing(keep=batch["attention_mask"]).'
+            )
+        if not self._longest:
+            raise ShapeError("The batch has no real token, so there is nothing to pack.")
+        dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
+        real = {name: x[~padding] for name, x in tokens.items()}
+        pack = functools.partial(_pack_probe, dtype)
+        setting = setting_for(model, real, others, self._longest, pack)
+        return others | self._arguments(tokens, setting, dtype)
+
+    def _split_arguments(self, padded: dict[str, Any]) -> tuple[Arguments, Arguments]:
+        """Return the arguments that have a value for each token, and those that have no tensor."""
+        given = {k: x for k, x in padded.items() if k != "attention_mask" and x is not None}
+        tokens = {name: x for name, x in given.items() if tensors_of(x)}
+        first = next((x for x in tokens.values() if isinstance(x, Tensor) and x.ndim > 1), None)
+        if first is None or all("label" in name or name == "position_ids" for name in tokens):
+            raise TypeError("Pass the padded batch as tensors: packing.inputs(model, **batch).")
+        sizes = len(self._length_list), first.shape[1]
+        for name, x in tokens.items():
+            if not isinstance(x, Tensor) or x.shape[:2] != sizes:
+                has = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else "tensors inside"
+                raise ShapeError(
+                    f"{name} has {has}, but only arguments with a value for each token can be "
+                    f"packed: {sizes} and any further axes. A label for each sequence needs a "
+                    "pooled output, which packed rows do not give."
+                )
+        return tokens, {name: x for name, x in given.items() if name not in tokens}
+
+    def _arguments(self, tokens: Arguments, setting: Setting, dtype: torch.dtype) -> Arguments:
+        packed = {
+            name: self._labels(x, setting.shifts_labels and name == "labels")
+            if "label" in name
+            else self.pack(x)
+            for name, x in tokens.items()
+        }
+        like = next(iter(packed.values()))
+        mask = document_mask(
+            self.doc_lengths, like=like, causal=setting.causal, window=setting.window
+        )
+        is_autocast = torch.is_autocast_enabled(like.device.type)
+        return {
+            "attention_mask": mask.additive(None if is_autocast else dtype),
+            "position_ids": mask.position_ids(setting.offset),
+            **packed,
+        }
+
+    def _labels(self, labels: Tensor | Sequence[Any], are_shifted: bool) -> Tensor:
         packed = self.pack(labels, fill=_IGNORED)
-        if not self._causal:
+        if not are_shifted:
             return packed
         is_first = send(self.mask.position_ids(), packed.device) == 0
         return packed.masked_fill(
@@ -263,6 +339,16 @@ class Packing:
                     "differ only in their first axis, which is time."
                 )
         return torch.cat(real or tensors[:1] or [torch.zeros(0)])
+
+
+def _pack_probe(
+    dtype: torch.dtype, sequences: list[Arguments], setting: Setting
+) -> tuple[Arguments, Callable[[Tensor], Tensor]]:
+    lengths = [len(next(iter(x.values()))) for x in sequences]
+    packing = Packing(lengths, sum(lengths) + 1)
+    tokens = {name: [x[name] for x in sequences] for name in sequences[0]}
+    with torch.autocast(next(iter(sequences[0].values())).device.type, enabled=False):
+        return packing._arguments(tokens, setting, dtype), packing.unpack
 
 
 def _are_constant(lengths: Any, size: Any) -> bool:

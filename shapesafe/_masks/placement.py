@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.span.plan import Rows
-from .._kernels.span.reference import assert_rows_fit
+from .._kernels.span.reference import checked_rows
 from .._runtime.tensors import is_capturing, kernel_can_take
 from .._runtime.torch_private.tracing import is_tracing
 from .bounds import check_rows
@@ -23,7 +23,7 @@ def admit(rows: Rows, batch: int, width: int, like: Tensor | None) -> Spans:
         check_rows(rows, width)
     rows = _move(rows, tensors, device)
     if not for_kernel:
-        assert_rows_fit(rows, width, device)
+        rows = checked_rows(rows, width, device)
     return Spans(rows, batch, width, device, for_kernel and device.type != "meta")
 
 

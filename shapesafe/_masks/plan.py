@@ -62,7 +62,7 @@ def build_dense(
 def _build_traced(plan: Plan, spans: Spans) -> Tensor:
     batch, heads, queries, keys, _, _, values = plan
     if spans.for_kernel:  # The mask is empty, so no kernel will check the rows.
-        reference.assert_rows_fit(spans.rows, keys, spans.device)
+        reference.checked_rows(spans.rows, keys, spans.device)
     tensors = [x for x in spans.rows if isinstance(x, Tensor)]
     if tensors and graph_keeps_kernel(
         tensors, batch * heads * queries * keys * values.dtype.itemsize

@@ -41,12 +41,15 @@ class Kernel:
     `sample(run, device)` gives what `run` makes of a few small plans that every backend takes. It
     must not use the global random generator. A backend's sample may differ from the reference's
     by `tolerance`, relative and absolute, which is zero for a kernel that only moves data.
+
+    `known(run, device)` gives what `run` makes of one tiny plan, and the right values, written out.
     """
 
     name: str
     package: str
     backends: Sequence[str]
     sample: Callable[[Run, torch.device], Sequence[Tensor]]
+    known: Callable[[Run, torch.device], tuple[Tensor, list[Any]]]
     tolerance: float
     loaded: dict[str, Backend] = field(default_factory=dict)
 
@@ -74,7 +77,12 @@ class Kernel:
         )
 
     def passes_self_check(self, backend: str, device: torch.device) -> bool:
-        return self.agree(self.sample_on(backend, device), self.sample_on("torch", device))
+        """True if it gives the known values, and the reference's result on the sample."""
+        with torch.no_grad(), torch.cuda.device(device.index if device.type == "cuda" else -1):
+            found, right = self.known(self.load(backend).run, device)
+        return found.tolist() == right and self.agree(
+            self.sample_on(backend, device), self.sample_on("torch", device)
+        )
 
 
 def launches(kernel: str | None = None) -> dict[str, int]:

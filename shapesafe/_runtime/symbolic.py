@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from .torch_private.tracing import may_be_exporting
+
 _OLD_TRACER = torch.__version__ < "2.8"
 
 
@@ -23,6 +25,17 @@ def known(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def graph_may_drop_assertions() -> bool:
+    """True where a graph may be for TorchScript, ONNX or an old Inductor, which keep none."""
+    return may_be_exporting() if is_compiling() else torch.jit.is_tracing()
+
+
+def failing_unless(condition: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Return `x`, read through an index that is out of range unless `condition` holds."""
+    index = (~condition).long().reshape(1).to(x.device)
+    return x.unsqueeze(0).index_select(0, index).squeeze(0)
 
 
 def changed_axes(old: Sequence[Any], new: Sequence[Any]) -> list[int]:

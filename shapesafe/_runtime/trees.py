@@ -49,7 +49,7 @@ def tensors_of(tree: Any, path: str = "") -> dict[str, Tensor]:
     return {path: x for path, x in values_of(tree, path).items() if isinstance(x, Tensor)}
 
 
-def map_nested(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
+def map_nested(change: Callable[[Any], Any], kind: type | tuple[type, ...], tree: Any) -> Any:
     """Changes each `kind` in lists, tuples and dicts, such as an operator's arguments."""
     if isinstance(tree, kind):
         return change(tree)

@@ -1,6 +1,5 @@
 """What an error advises gives the right values when it is followed."""
 
-import math
 import re
 
 import pytest
@@ -17,7 +16,7 @@ def advice(call, cause, **tensors):
         call()
     lines = str(caught.value).splitlines()
     place, line = next((i, line) for i, line in enumerate(lines) if cause in line)
-    options = {k: eval(v, {"math": math}) for k, v in re.findall(r'(\w+)=("\w+"|math\.inf)', line)}
+    options = {k: eval(v) for k, v in re.findall(r'(\w+)=("\w+"|\d+)', line)}
     return {**options, "like": tensors[re.search(r"like=<the (\w+)", line)[1]]}, place
 
 

@@ -80,7 +80,7 @@ def test_add_broadcasts_while_it_mends(make):
 
 @pytest.mark.parametrize(("size", "shape"), [("min", (8, 9)), ("max", (10, 12)), (9, (9, 9))])
 def test_size_names_the_target(size, shape):
-    results = align(rand(1, 2, 8, 12), rand(1, 5, 10, 9), size=size)
+    results = align(rand(1, 2, 8, 12), rand(1, 5, 10, 9), size=size, tolerance=3)
     assert [x.shape for x in results] == [(1, 2, *shape), (1, 5, *shape)]
 
 

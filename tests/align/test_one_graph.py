@@ -133,6 +133,33 @@ def test_the_odd_size_wins_in_a_graph_and_the_tolerance_holds():
         graph(rand(1, 2, 8), rand(1, 2, 16))
 
 
+def traced_pair(how, model, inputs):
+    if how == "jit":
+        return torch.jit.trace(model, inputs)
+    exported = torch.export.export(model, inputs, dynamic_shapes=[FREE[0]] * 2)
+    if how == "export":
+        return exported.module()
+    onnxruntime = pytest.importorskip("onnxruntime")
+    program = torch.onnx.export(exported, dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    return lambda a, b: torch.from_numpy(session.run(None, {"a": a.numpy(), "b": b.numpy()})[0])
+
+
+@pytest.mark.parametrize("how", ["jit", "export", "onnx"])
+@pytest.mark.parametrize("size", [None, "min"])
+def test_every_kind_of_graph_fails_past_the_tolerance(how, size):
+    def pair(a, b):
+        return rand(1, 2, *a), rand(1, 2, *b)
+
+    model = Pair(size=size).eval()
+    graph = traced_pair(how, model, pair((16, 20), (15, 19)))
+    for sizes in [((31, 8), (32, 7)), *([((40, 50), (32, 44))] if size else [])]:
+        assert_identical(graph(*pair(*sizes)), model(*pair(*sizes)))
+    for sizes in ((32, 32), (64, 64)), ((48, 64), (64, 48)), ((30, 30), (30, 24)):
+        with pytest.raises(Exception, match=r"past the tolerance|out of range|out of data bounds"):
+            graph(*pair(*sizes))
+
+
 @pytest.mark.parametrize("size", ["min", "max"])
 @pytest.mark.parametrize(
     "rule",
@@ -140,7 +167,7 @@ def test_the_odd_size_wins_in_a_graph_and_the_tolerance_holds():
     ids=str,
 )
 def test_every_rule_is_right_at_sizes_that_the_graph_never_saw(size, rule):
-    graph = export_pair(size=size, **rule)
+    graph = export_pair(size=size, tolerance=4, **rule)
     for n, m in [(26, 22), (9, 12), (5, 5)]:
         a, b = rand(1, 2, n), rand(1, 2, m)
         shape = (1, 2, {"min": min, "max": max}[size](n, m))
@@ -150,7 +177,7 @@ def test_every_rule_is_right_at_sizes_that_the_graph_never_saw(size, rule):
 def test_inductor_takes_a_constant_in_front_with_dynamic_sizes():
     rule = {"fill": 7, "anchor": "end"}
     torch.compiler.reset()
-    graph = torch.compile(Pair(size="max", **rule), dynamic=True, fullgraph=True)
+    graph = torch.compile(Pair(size="max", tolerance=3, **rule), dynamic=True, fullgraph=True)
     for n, m in [(20, 17), (9, 12)]:
         a, b = rand(1, 2, n), rand(1, 2, m)
         expected = torch.cat([fitted(x, (1, 2, max(n, m)), **rule) for x in (a, b)], 1)

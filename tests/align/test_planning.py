@@ -156,7 +156,7 @@ def test_cpp_plans_as_python_does_or_leaves_the_call_to_it(monkeypatch):
 @pytest.mark.parametrize("rule", [{}, {"fill": 0}, {"fill": "reflect", "anchor": "end"}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.complex128])
 def test_the_usual_cat_needs_no_plan_in_python(monkeypatch, rule, dtype):
-    up, skip = rand(2, 3, 40, 44).to(dtype), rand(2, 3, 42, 41).to(dtype)
+    up, skip = rand(2, 3, 41, 43).to(dtype), rand(2, 3, 42, 41).to(dtype)
     with use_backend("torch"):
         expected = cat([up, skip], 1, like=skip, **rule)
     monkeypatch.setattr(planning, "cached", None)
@@ -169,4 +169,4 @@ def test_the_usual_calls_never_reach_the_python_planner(monkeypatch):
     monkeypatch.setattr(planning, "_changes", None)
     up, skip = rand(2, 3, 14, 14), rand(2, 3, 13, 15)
     assert_identical(ours(up, skip), oracle(up, skip))
-    assert fit(up, multiple=8).shape == cat([up], 1, size=16).shape == (2, 3, 16, 16)
+    assert fit(up, multiple=8).shape == cat([up], 1, size=16, tolerance=2).shape == (2, 3, 16, 16)

@@ -1,11 +1,13 @@
 """A real bug gets an error that names its cause and its cure."""
 
 import math
+import re
 
 import pytest
 import torch
 
 from shapesafe import ShapeError, add, align, cat, fit
+from tests.align.oracle import fitted
 
 OPENING = "^Sizes of tensors must match except in dimension"
 
@@ -57,10 +59,44 @@ def test_a_target_does_not_excuse_a_skip_from_the_wrong_level():
     assert cat([low, skip], 1, like=low, tolerance=math.inf).shape == (1, 2, 32, 32)
 
 
-def test_the_default_tolerance_is_a_third_of_the_larger_size():
-    assert cat(ones((1, 1, 30)), 1, size=20).shape == (1, 1, 20)
-    with pytest.raises(ShapeError, match="by 10 at most"):
-        cat(ones((1, 1, 30)), 1, size=19)
+@pytest.mark.parametrize(
+    ("sizes", "target"),
+    [
+        ((30,), (20,)),
+        ((24, 24), (25, 23)),
+        ((24, 24), (24, 22)),
+        ((1, 30), (1, 24)),
+        # The first and the last skip of the original U-Net, at 1080x1920.
+        ((131, 236), (96, 203)),
+        ((1076, 1916), (888, 1736)),
+    ],
+)
+def test_by_default_a_target_allows_rounding_and_the_crop_of_valid_convolutions(sizes, target):
+    x, like = torch.rand(1, 1, *sizes), torch.rand(1, 1, *target)
+    assert torch.equal(cat([x, like], 1, like=like)[:, :1], fitted(x, like.shape))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "target", "words"),
+    [
+        ((480, 640), (640, 480), "look swapped"),
+        ((24, 24), (26, 26), "padded by 1 at most"),
+        ((30, 30), (19, 19), "cropped by 10 at most"),
+        ((30, 30), (30, 27), "about as much from every axis"),
+        ((64, 64), (62, 57), "about as much from every axis"),
+    ],
+)
+@pytest.mark.parametrize("function", [lambda *x, **k: cat(x, 1, **k)[:, :1], add, align])
+def test_any_other_crop_or_pad_needs_the_tolerance_that_the_error_names(
+    function, sizes, target, words
+):
+    x, like = torch.rand(1, 1, *sizes), torch.zeros(1, 1, *target)
+    with pytest.raises(ShapeError, match="probably a bug") as caught:
+        function(x, like, like=like)
+    assert words in str(caught.value)
+    tolerance = int(re.search(r"tolerance=(\d+)", str(caught.value))[1])
+    found = function(x, like, like=like, tolerance=tolerance)[0]
+    assert torch.equal(found.view(like.shape), fitted(x, like.shape))
 
 
 def test_gaps_of_one_do_not_add_up():

@@ -2,6 +2,7 @@ import pytest
 
 import shapesafe
 from shapesafe._cli.main import main
+from shapesafe._kernels import all_kernels
 from shapesafe._kernels.align import ALIGN
 from shapesafe._runtime import extension
 
@@ -18,6 +19,14 @@ def test_a_wrong_result_is_a_failure(monkeypatch, capsys):
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
     assert "WRONG: the align kernel" in printed and "working: convert" in printed
+
+
+@pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: kernel.name)
+def test_a_wrong_reference_is_a_failure_though_it_agrees_with_itself(kernel, monkeypatch, capsys):
+    monkeypatch.setattr(kernel.load("torch"), "run", lambda *arguments: None)
+    assert main(["doctor"]) == 1
+    of_torch = capsys.readouterr().out.partition("\ncpu: ")[2].partition("  torch  ")[2]
+    assert f"WRONG: the {kernel.name} kernel" in of_torch.partition("\ncuda")[0]
 
 
 def test_a_missing_backend_comes_with_its_cure(monkeypatch, capsys):

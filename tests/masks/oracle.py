@@ -68,6 +68,12 @@ class Spec:
             dense[b, q, p if own_position and p < self.size else 0] = True
         return dense
 
+    def for_sdpa(self, dense):
+        """Only a query that is one of the keys can see its own position."""
+        start = self.arguments.get("q_start", 0)
+        is_past = self.q_size + (start if isinstance(start, int) else 0) > self.size
+        return dense if self.uniform or is_past else self.rescued(dense)
+
     def position_ids(self, offset):
         ids = torch.full((self.batch, self.q_size), offset)
         for b, spans in enumerate(self.spans):

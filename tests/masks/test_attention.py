@@ -8,10 +8,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
-from shapesafe import AttentionMask, attention_mask, document_mask, length_mask
-from shapesafe._kernels.span.plan import Rows, constants_of
-from shapesafe._masks.plan import PAD_RIGHT, Spans
-from shapesafe._runtime.torch_private.tracing import version_of
+from shapesafe import attention_mask, document_mask, length_mask
+from shapesafe._kernels.span.plan import constants_of
 from tests.masks.oracle import random_spec
 from tests.support.tensors import assert_identical
 
@@ -39,7 +37,9 @@ def test_flex_has_the_tables_that_torch_derives_from_the_dense_mask():
     for seed in range(40):
         spec = random_spec(seed, sizes=(100, 128, 129, 384, 700))
         mask = spec.build()
-        dense = mask.sdpa().expand(-1, -1, spec.q_size, -1)[:, 0]
+        dense = create_mask(mask.flex().mask_mod, spec.batch, 1, spec.q_size, spec.size, "cpu")[
+            :, 0
+        ]
         expected = create_block_mask(
             lambda b, h, q, k, dense=dense: dense[b, q, k],
             *(spec.batch, 1, spec.q_size, spec.size, "cpu"),
@@ -124,21 +124,6 @@ def test_a_mask_outlives_changes_to_its_lengths_and_to_its_results(batch):
         assert_identical(same(mask).position_ids(), ids)
         assert_identical(same(mask).sdpa(), seen)
     assert_identical(pickle.loads(pickle.dumps(mask)).sdpa(), seen)
-
-
-def test_a_change_to_lengths_that_are_held_uncopied_is_noticed():
-    # Only off the host are they held so, and meta is the one such device that is always there.
-    lengths = torch.zeros(2, dtype=torch.int64, device="meta")
-    mask = AttentionMask(
-        Spans(Rows(lengths), 2, 3, lengths.device, for_kernel=True), PAD_RIGHT, None
-    )
-    assert mask.position_ids().shape == (2, 3)
-    version = version_of(lengths)
-    lengths += 1
-    assert version_of(lengths) > version
-    for method in mask.sdpa, mask.key_padding, mask.flex, mask.varlen, mask.position_ids:
-        with pytest.raises(RuntimeError, match="changed in place"):
-            method()
 
 
 def test_printing_shows_the_pattern():

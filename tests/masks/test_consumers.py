@@ -57,6 +57,21 @@ def test_scaled_dot_product_attention(side, causal, dtype, method):
         assert_close(out[:, 0][part], sdpa(x[part], x[part], x[part], is_causal=causal))
 
 
+@sides
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1, 1)}], ids=str)
+def test_a_hand_written_softmax_gives_no_nan(side, options):
+    x = torch.randn(4, WIDTH, 8, requires_grad=True)
+    seen = attention_mask(LENGTHS, like=x, side=side, **options).sdpa()[:, 0]
+    assert_finite((x @ x.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ x, x)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"q_size": 3}, {"q_size": 9, "q_start": 0, "causal": True}]
+)
+def test_in_cross_attention_an_empty_row_stays_empty(options):
+    assert not attention_mask([0, 2], 5, **options).sdpa()[0].any()
+
+
 def test_an_empty_row_stays_finite_when_half_precision_scores_overflow_the_bias():
     scores = torch.full((4, 1, WIDTH, WIDTH), -100.0, dtype=torch.half)
     bias = attention_mask(LENGTHS, WIDTH, side="left", causal=True).additive(torch.half)

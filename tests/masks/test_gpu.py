@@ -172,23 +172,19 @@ def test_efficient_attention_takes_a_bias_of_700_keys_as_it_is(gpu_backend):
 
 
 @pytest.mark.parametrize("method", ["additive", "sdpa"])
-def test_cudnns_backward_with_a_query_that_has_no_key(method):
+def test_cudnns_backward_with_a_query_that_has_no_real_key(method):
     # At a width of 128k + 64, cuDNN's last tile of keys is half empty.
     generator = torch.Generator().manual_seed(0)
     q, k, v, weights = torch.randn(4, 2, 2, 192, 64, generator=generator).bfloat16().cuda()
     inputs = [x.clone().requires_grad_() for x in (q, k, v)]
     mask = attention_mask([192, 100], like=q, dim=2, side="left", causal=True)
     given = getattr(mask, method)()
-    assert not mask.sdpa()[1, 0, :92].any()
     if not can_use_cudnn_attention(SDPAParams(*inputs, given, 0.0, False, False)):
         pytest.skip("cuDNN's attention does not run on this card")
     weights[1, :, :92] = 0  # No loss reads the padding.
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         gradients = torch.autograd.grad(sdpa(*inputs, given), inputs, weights)
-    is_finite = all(x.isfinite().all() for x in gradients)
-    if method == "sdpa" and not is_finite:
-        pytest.xfail("cuDNN gives NaN for an empty row, as docs/masks.md warns")
-    assert is_finite
+    assert all(x.isfinite().all() for x in gradients)
     alone = [x[1:, :, 92:].float().requires_grad_() for x in (q, k, v)]
     wanted = torch.autograd.grad(sdpa(*alone, is_causal=True), alone, weights[1:, :, 92:].float())
     for gradient, each in zip(gradients, wanted, strict=True):
@@ -204,14 +200,8 @@ def test_compiled_flex_attention_has_sdpas_gradients():
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-2)
 
 
-def test_lengths_changed_in_place_never_give_another_mask():
+def test_a_mask_keeps_the_lengths_that_it_was_made_with():
     lengths = torch.tensor([70, 9], device="cuda")
     mask = attention_mask(lengths, 70, causal=True)
     lengths -= 1
-    with pytest.raises(RuntimeError, match="changed in place"):
-        mask.sdpa()
-    with torch.inference_mode():
-        lengths = torch.tensor([70, 9], device="cuda")
-        mask = attention_mask(lengths, 70, causal=True)
-        lengths -= 1
-        assert_identical(mask.sdpa(), expected([70, 9]))
+    assert_identical(mask.sdpa(), expected([70, 9]))

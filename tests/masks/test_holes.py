@@ -24,8 +24,9 @@ def test_each_consumer_sees_just_the_real_keys(backend, causal, width):
     keep = torch.rand(5, width, generator=torch.Generator().manual_seed(width)) < 0.6
     keep = (KEEP if width == 6 else keep).to(backend.device)
     mask, seen = attention_mask(keep=keep, causal=causal), seen_by(keep, causal)
-    assert_identical(mask.sdpa().expand_as(seen).contiguous(), seen)
     has_key = seen.any(-1)
+    own = torch.eye(width, dtype=torch.bool, device=keep.device) & ~has_key[..., None] & causal
+    assert_identical(mask.sdpa().expand_as(seen).contiguous(), seen | own)
     forms = [
         ~mask.mha(2).unflatten(0, (-1, 2))[:, 1:],
         *(mask.additive(d) == 0 for d in (torch.half, torch.float)),

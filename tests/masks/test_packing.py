@@ -40,7 +40,9 @@ def test_packs_each_sequence_whole_and_unpacks_it_again(seed):
     real, owner = tokens >= 0, tokens // 1000
     assert real.sum() == sum(lengths)
     together = (owner[:, :, None] == owner[:, None]) & real[:, None]
-    assert_identical(packing.mask.sdpa()[:, 0], together)
+    assert_identical(
+        packing.mask.sdpa()[:, 0], together | torch.eye(real.shape[1], dtype=torch.bool)
+    )
     assert_identical(packing.mask.position_ids(), tokens % 1000 * real)
 
 

@@ -117,7 +117,10 @@ def test_compiles_once_for_every_width(model, compiler, traced_width):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jit_trace(model, traced_width):
     model = model()
-    assert_serves_every_width(torch.jit.trace(model, inputs(traced_width)), model)
+    graph = torch.jit.trace(model, inputs(traced_width))
+    assert_serves_every_width(graph, model)
+    with pytest.raises(RuntimeError, match=r"out of range|does not fit"):
+        graph(torch.ones(3, 5, 8), torch.tensor([6, 1, 1]))
 
 
 @pytest.mark.parametrize(("model", "traced_width"), [(Encoder, 5), (Encoder, 6), (EveryForm, 5)])
@@ -137,6 +140,8 @@ def test_onnx_in_onnxruntime(model, traced_width):
         return outputs if len(outputs) > 1 else outputs[0]
 
     assert_serves_every_width(graph, model)
+    with pytest.raises(Exception, match="out of data bounds"):
+        graph(torch.ones(3, 5, 8), torch.tensor([6, 1, 1]))
 
 
 def test_make_fx_records_the_mask_and_not_its_first_value():

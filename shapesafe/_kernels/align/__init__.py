@@ -1,5 +1,7 @@
 """The align kernel. Each backend is `run(plan, out, tensors)`, and fills `out`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,4 +26,14 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-ALIGN = Kernel("align", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=0)
+def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+    """One tensor is cropped and the other is padded, side by side."""
+    tensors = [torch.tensor([x], device=device).half() for x in ([1, 2, 3, 4], [5, 6])]
+    operands = tuple((x.shape, x.stride(), x.dtype, x.device, False) for x in tensors)
+    change = Change("copy", 0, Rule("start", "replicate"), ((1, 3), (1, 3)), torch.half)
+    out = tensors[0].new_zeros(2, 3)
+    run(lay_out(change, operands), out, tensors)
+    return out, [[1, 2, 3], [5, 6, 6]]
+
+
+ALIGN = Kernel("align", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=0)

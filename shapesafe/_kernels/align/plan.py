@@ -1,4 +1,4 @@
-"""What the align kernel is to do, and the memory of its output. It holds no tensor or pointer."""
+"""What the align kernel is to do, and the memory of its output. A plan holds no tensor."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ class Change(NamedTuple):
     rule: Rule
     aligned: tuple[Shape, ...]  # The shape that each operand is brought to.
     dtype: torch.dtype
+    check: torch.Tensor | None = None  # In a graph: whether the sizes are within the tolerance.
 
 
 class Plan(NamedTuple):
@@ -73,7 +74,7 @@ def lay_out(change: Change, operands: tuple[Description, ...]) -> Plan:
     deciding = operands[:1] if change.op == "add" else operands
     channels_last = all(is_channels_last(*operand[:2]) for operand in deciding)
     strides = _dense_strides(shape, memory_order(len(shape), channels_last))
-    return Plan(*change, operands[0][3], operands, tuple(shape), strides, {})
+    return Plan(*change[:5], operands[0][3], operands, tuple(shape), strides, {})
 
 
 def is_passed_over(dim: int | None, aligned: Shape) -> bool:

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.symbolic import changed_axes, known
+from ..._runtime.symbolic import changed_axes, failing_unless, known
 from ..._runtime.tensors import FLOATS
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..interpolation import gather_transposed
 from .plan import Rule, front_of
 
 
-def remap(x: Tensor, shape: Sequence[Any], rule: Rule) -> Tensor:
-    """`x` at another shape. The result may be a view."""
+def remap(x: Tensor, shape: Sequence[Any], rule: Rule, check: Tensor | None = None) -> Tensor:
+    """`x` at another shape. The result may be a view. Computing it fails unless `check` holds."""
     axes = changed_axes(x.shape, shape)
-    crops = [a for a in axes if rule.mode != "nearest" and known(x.shape[a] > shape[a])]
+    sliced = axes if check is None else axes[1:]  # The first axis's indices carry the check.
+    crops = [a for a in sliced if rule.mode != "nearest" and known(x.shape[a] > shape[a])]
     for axis in crops:
         x = x.narrow(axis, front_of(rule.anchor, x.shape[axis] - shape[axis]), shape[axis])
     if len(crops) == len(axes):
@@ -31,7 +32,9 @@ def remap(x: Tensor, shape: Sequence[Any], rule: Rule) -> Tensor:
     x = x.permute(order) if last else x
     for axis in reversed(axes):
         if axis not in crops:
-            x = _remap_axis(x, order.index(axis), shape[axis], rule)
+            x = _remap_axis(
+                x, order.index(axis), shape[axis], rule, None if axis in sliced else check
+            )
     return (x.movedim(-1, 1) if last else x).to(dtype)
 
 
@@ -60,11 +63,13 @@ def nearest_scale(old: Any, new: Any) -> Any:
     return old / new
 
 
-def _remap_axis(x: Tensor, axis: int, new: Any, rule: Rule) -> Tensor:
+def _remap_axis(x: Tensor, axis: int, new: Any, rule: Rule, check: Tensor | None) -> Tensor:
     old = x.shape[axis]
-    if rule.mode in ("constant", "replicate") and known(new > old):
+    if rule.mode in ("constant", "replicate") and check is None and known(new > old):
         return _pad(x, axis, new - old, rule)
     index = source_indices(old, new, rule, x.device)
+    if check is not None:
+        index = failing_unless(check, index)
     if rule.mode != "constant":
         return _select(x, axis, index)
     nearest = _clamp(index, old)

@@ -4,6 +4,8 @@ Each backend is `run(plan, flags)`. It does every job, and sets `flags[job.tag]`
 a job met a finite value that its output cannot hold.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -32,4 +34,15 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return [x.view(torch.uint8) for x in (flags, *(job.out for job in jobs))]
 
 
-CONVERT = Kernel("convert", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=0)
+def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+    """Float16 holds only even numbers past 2048, and a tie goes to the multiple of four."""
+    source = torch.tensor([-1.5, 2049, 2051], dtype=torch.float32, device=device)
+    out = torch.zeros(3, dtype=torch.float16, device=device)
+    for plan in plans_for([Job(source, 0, source.dtype, out, 0, 3, 0)]):
+        run(plan, torch.zeros(1, dtype=torch.int32, device=device))
+    return out, [-1.5, 2048, 2052]
+
+
+CONVERT = Kernel(
+    "convert", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=0
+)

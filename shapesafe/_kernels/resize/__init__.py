@@ -3,6 +3,8 @@
 Each backend is `run(plan, out, source)`, and fills the plan's place in `out`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,4 +26,13 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-RESIZE = Kernel("resize", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=2e-3)
+def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+    x = torch.tensor([[[0, 4]]], device=device).half()
+    out = x.new_zeros(1, 1, 4)
+    run(plan_resize(x.shape, x.stride(), x.dtype, out.shape, out.stride(), 0, False, False), out, x)
+    return out, [[[0, 1, 3, 4]]]
+
+
+RESIZE = Kernel(
+    "resize", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=2e-3
+)

@@ -1,5 +1,7 @@
 """The span kernel. Each backend is `run(plan, rows, out)`, and fills `out`, padding included."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,4 +24,12 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-SPAN = Kernel("span", __name__, ("cpu", "cuda", "triton", "torch"), _sample, tolerance=0)
+def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+    """A causal mask of two tokens and a pad."""
+    out = torch.zeros(3, 3, dtype=torch.uint8, device=device)
+    plan = Plan(1, 1, 3, 3, 3, Pattern(right=0), Values(out.dtype, 1, 0, rescue=False))
+    run(plan, Rows(torch.tensor([2], device=device)), out)
+    return out, [[1, 0, 0], [1, 1, 0], [1, 1, 0]]
+
+
+SPAN = Kernel("span", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=0)

@@ -4,15 +4,20 @@ No branch here reads a size, so one graph serves every width. No operation mixes
 ONNX exporter of torch 2.6 gives the cast that it adds the example's sizes.
 """
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
+from ..._runtime.symbolic import failing_unless, graph_may_drop_assertions
 from ..._runtime.torch_private.tracing import assert_in_graph, without_transforms
 from .plan import UNLIMITED, Column, Pattern, Plan, Rows
 
+Checked = TypeVar("Checked", Tensor, Rows)
+
 
 def run(plan: Plan, rows: Rows, out: Tensor) -> None:
-    assert_rows_fit(rows, plan.keys, out.device)
+    checked_rows(rows, plan.keys, out.device)
     out = out.view(plan.batch, plan.heads, plan.queries, plan.stride)
     out[..., : plan.keys] = dense(plan, rows, out.device)
     if plan.stride != plan.keys:
@@ -92,17 +97,27 @@ def as_int64(column: Column, device: torch.device) -> Tensor:
     return column if column.dim() == 2 else column.reshape(-1, 1)
 
 
-def assert_rows_fit(rows: Rows, keys: int, device: torch.device) -> None:
+def checked_rows(rows: Rows, keys: int, device: torch.device) -> Rows:
     """The kernels' own check, for where none runs. It does not wait for a GPU."""
     lengths, start, q_start, prefix = (as_int64(column, device) for column in rows)
     ends = lengths.cumsum(1)  # One that has wrapped round is negative.
     fits = ((lengths >= 0) & (ends >= 0) & (ends <= keys)).all(1, keepdim=True)
     fits = fits & (start >= 0) & (start <= keys - lengths.sum(1, keepdim=True))
     fits = fits & (q_start >= 0) & (q_start <= keys) & (prefix >= 0)
-    assert_all(fits, "a length or a start does not fit the mask's width")
+    return checked(rows, fits, "a length or a start does not fit the mask's width")
 
 
-def assert_all(condition: Tensor, message: str) -> None:
+def checked(value: Checked, condition: Tensor, message: str) -> Checked:
+    """Assert all of `condition`. Use the result in place of `value`, or a graph may skip that."""
     if not torch.compiler.is_compiling():
         condition = without_transforms(condition)  # vmap has no rule for an assert.
-    assert_in_graph(condition.all(), f"shapesafe: {message}")
+    condition = condition.all()
+    assert_in_graph(condition, f"shapesafe: {message}")
+    if not graph_may_drop_assertions():
+        return value
+    if isinstance(value, Tensor):
+        return failing_unless(condition, value)
+    lengths = value.lengths
+    if not isinstance(lengths, Tensor):
+        lengths = as_int64(lengths, condition.device)[0]
+    return Rows(failing_unless(condition, lengths.long()), *value[1:])

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,14 +12,17 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..._align import api
+from ..._align.options import A_THIRD
 from ..._align.target import is_one
 from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..._runtime.torch_private.tracing import innermost_function_mode
 from ..._runtime.trees import tensors_of
+from ..._runtime.trial import is_in_trial
 from ..folders import users_line
 from .resizing import fast_interpolate
+from .tables import FOLLOWED, Tables, is_dense, may_be_masks
 
 _CATS = (torch_cat, torch.concat, torch.concatenate)
 # A strict export gives the mode the operator, and not the method.
@@ -40,15 +43,31 @@ class Settings:
     dims: tuple[int, ...] | None
     warned: set[tuple[str, int]]  # By file and line.
     fast_resize: bool = False
+    # The places that join feature maps, by their values. Pickles of 0.1 and 0.2 have none.
+    joins_features: set[tuple[str, int]] = field(default_factory=set)
     order = 2
     mended = 0  # How many joins have been changed.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`A_THIRD` is stored as 0.2 stored it: by the lack of the field that followed it."""
+        state = {**vars(self), "joins_features": set()}
+        if self.options.get("tolerance") is A_THIRD:
+            state["options"] = {**self.options, "tolerance": None}
+            del state["joins_features"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, joins_features=set())
+        is_old, options = "joins_features" not in state, self.options
+        if is_old and options.get("size") is not None and options.get("tolerance") is None:
+            self.options = {**options, "tolerance": A_THIRD}
 
     def run(self, module: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         mode = innermost_function_mode()
         if isinstance(mode, Mender) and mode.settings is self:
             return inner(*args, **kwargs)
         before = 0 if is_compiling() else self.mended
-        with Mender(self):
+        with Mender(self, Tables(module)):
             result = inner(*args, **kwargs)
         if not is_compiling() and self.mended > before and self.options.get("size") is None:
             _warn_if_rounded(self, (args, kwargs), result)
@@ -72,9 +91,9 @@ class Suspension:
 
 
 class Mender(TorchFunctionMode):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tables: Tables) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.tables = settings, tables
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -82,7 +101,7 @@ class Mender(TorchFunctionMode):
         if func in _JOINS:
             mend = _mend_list if func in _CATS or func is torch.stack else _mend_sum
             try:
-                result = mend(self.settings, func, args, kwargs or {})
+                result = mend(self, func, args, kwargs or {})
             except ShapeError as error:
                 raise ShapeError(f"{error}\n{_PATCHED_CURE}") from None
             if result is not None:
@@ -91,21 +110,38 @@ class Mender(TorchFunctionMode):
             result = fast_interpolate(*args, **(kwargs or {}))
             if result is not None:
                 return result
-        return func(*args, **kwargs) if kwargs else func(*args)
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func in FOLLOWED:
+            self.tables.follow(func, args, result)
+        return result
+
+    def are_features(self, tensors: Sequence[Tensor]) -> bool:
+        """False if one is a table or a mask. Values are read until they have cleared this place."""
+        if any(self.tables.kind_of(x) is not None for x in tensors):
+            return False
+        if is_compiling() or (site := users_line()[0]) in self.settings.joins_features:
+            return True
+        verdict = may_be_masks(tensors)
+        if verdict is False:
+            self.settings.joins_features.add(site)
+        return not verdict
 
 
-def _mend_list(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _mend_list(mode: Mender, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """A cat or a stack. None leaves the call to torch."""
+    settings = mode.settings
     tensors = args[0] if args else kwargs["tensors"]
     dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
     stacks = func is torch.stack
-    if not isinstance(dim, int) or not all(map(_is_dense, tensors)):
+    if not isinstance(dim, int) or not all(map(is_dense, tensors)):
         return None
     shapes = [x.shape for x in tensors if stacks or x.dim() != 1]
     rank = len(shapes[0]) if shapes else 0
     if not -rank <= dim < rank + stacks or any(len(shape) != rank for shape in shapes):
         return None
     if not _should_mend(settings, shapes, None if stacks else dim % rank):
+        return None
+    if not mode.are_features(tensors):
         return None
     if stacks:
         result = func(api.align(*tensors, **settings.options), dim, out=kwargs.get("out"))
@@ -115,12 +151,12 @@ def _mend_list(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any])
     return result
 
 
-def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _mend_sum(mode: Mender, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """A sum of two feature maps. Anything else that torch refuses is a bug, and stays one."""
     operands = [*args, *[kwargs[name] for name in ("input", "other") if name in kwargs]]
-    if len(operands) != 2 or not all(map(_is_dense, operands)):
+    if len(operands) != 2 or not all(map(is_dense, operands)):
         return None
-    a, b = operands
+    settings, (a, b) = mode.settings, operands
     shapes = [a.shape, b.shape]
     if a.dim() != b.dim() or not _should_mend(settings, shapes, None):
         return None
@@ -130,6 +166,8 @@ def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) 
             return None
         if not is_one(n) and any(known(x.stride(axis) == 0) for x in operands):
             return None  # An expanded mask is a broadcast one too.
+    if torch.bool in (a.dtype, b.dtype) or not mode.are_features(operands):
+        return None
     rest = {name: value for name, value in kwargs.items() if name not in ("input", "other")}
     options = settings.options
     if func in _IN_PLACE_ADDS:  # The destination is the target, whichever size is odd.
@@ -142,10 +180,6 @@ def _mend_sum(settings: Settings, func: Any, args: Any, kwargs: dict[str, Any]) 
         result = api.add(a, b, **options)
     _warn(settings, "+", shapes, result)
     return result
-
-
-def _is_dense(x: Any) -> bool:
-    return isinstance(x, Tensor) and not x.is_nested and x.layout == torch.strided
 
 
 def _should_mend(settings: Settings, shapes: Sequence[Sequence[Any]], joined: int | None) -> bool:
@@ -192,6 +226,8 @@ def _warn_if_rounded(settings: Settings, arguments: Any, result: Any) -> None:
 def _warn(settings: Settings, what: str, shapes: Sequence[Any], result: Tensor) -> None:
     # A tracer may not know whether this input needs mending, and a graph cannot warn.
     if is_compiling() or not all(type(size) is int for shape in shapes for size in shape):
+        return
+    if is_in_trial():
         return
     settings.mended += 1
     site, level = users_line()

@@ -32,7 +32,7 @@ def assert_matches(spec, backend, seed):
     rescued = spec.rescued(shown)
     dtype, heads = FLOATS[seed % 4], seed % 3 + 1
     with backend.must_run():
-        assert_identical(mask.sdpa(), shown[:, None])
+        assert_identical(mask.sdpa(), spec.for_sdpa(shown)[:, None])
     assert_identical(mask.additive(dtype), bias(rescued, dtype)[:, None])
     assert_identical(mask.mha(heads), ~spec.rescued(dense).repeat_interleave(heads, 0))
     if spec.uniform:
@@ -127,7 +127,7 @@ def test_a_zero_batch_or_width_gives_an_empty_mask(backend):
             assert mask.varlen()[0].tolist() == [0] * (batch + 1)
             assert "\n" not in repr(mask)
     no_documents = shapesafe.document_mask(zeros[:, None][:, :0], 3)
-    assert not no_documents.sdpa().any()
+    assert no_documents.sdpa().sum(-1).eq(1).all()  # Each pad sees itself.
 
 
 def test_the_self_check_passes_this_backend_and_fails_a_wrong_one(backend):

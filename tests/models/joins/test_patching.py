@@ -72,7 +72,9 @@ def test_mends_each_way_to_join(call):
 
 
 def test_takes_cats_options():
-    model = patch(Calls(lambda a, b: torch.cat([a, b], -1)), dims=1, size="max", fill=7)
+    model = patch(
+        Calls(lambda a, b: torch.cat([a, b], -1)), dims=1, size="max", fill=7, tolerance=2
+    )
     a, b = rand(2, 9, 3), rand(2, 7, 1)
     assert_identical(model(a, b), torch.cat([a, fitted(b, (2, 9, 1), fill=7)], -1))
     assert model(rand(4), rand(5)).shape == (9,)
@@ -119,6 +121,81 @@ def test_real_bugs_still_fail(call, a, b):
 def test_an_expanded_mask_of_the_wrong_width_still_fails():
     with pytest.raises(RuntimeError, match="must match"):
         patch(Calls(torch.add))(rand(2, 8, 9, 9), rand(2, 1, 1, 8).expand(2, 8, 9, 8))
+
+
+class WithTable(nn.Module):
+    def __init__(self, kind, read, join):
+        super().__init__()
+        self.inner, self.read, self.join = nn.Module(), read, join
+        self.inner.table = kind(torch.rand(1, 4, 8, 8))
+
+    def forward(self, x):
+        return self.join(x, self.read(self.inner.table))
+
+
+READS = {
+    "itself": lambda table: table,
+    "a view": lambda table: table[:, :, :20].permute(0, 1, 3, 2),
+    "a copy": lambda table: 0.5 * table.double().to(torch.float32).repeat(1, 1, 1, 1),
+}
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("join", [torch.add, lambda *x: torch.cat(x, 1)], ids=["add", "cat"])
+@pytest.mark.parametrize("size", [7, 9])
+def test_a_position_table_of_another_size_gets_torchs_error(kind, read, join, size):
+    with pytest.raises(RuntimeError, match="must match") as caught:
+        patch(WithTable(kind, READS[read], join))(torch.rand(1, 4, size, size))
+    assert type(caught.value) is RuntimeError
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize("read", READS)
+def test_a_compiled_model_leaves_its_table_alone_too(kind, read):
+    torch.compiler.reset()
+    model = patch(WithTable(kind, READS[read], torch.add))
+    compiled, x = torch.compile(model, backend="eager", fullgraph=True), torch.rand(1, 4, 8, 8)
+    assert torch.equal(compiled(x), model(x))
+    with pytest.raises(RuntimeError, match=r"must match|broadcast"):
+        compiled(torch.rand(1, 4, 9, 9))
+
+
+def test_an_input_that_is_a_parameter_is_still_mended():
+    class Sum(nn.Module):
+        def forward(self, a, b):
+            return a + b
+
+    image = nn.Parameter(torch.rand(1, 4, 9, 9))
+    assert patch(Sum())(torch.rand(1, 4, 8, 8), image).shape == image.shape
+
+
+def test_features_that_a_parameter_scales_are_still_mended():
+    model = patch(WithTable(nn.Parameter, lambda t: t * torch.ones(1, 4, 8, 8), torch.add))
+    assert model(torch.rand(1, 4, 9, 9)).shape == (1, 4, 9, 9)
+
+
+@pytest.mark.parametrize("masked", [-torch.inf, -1e4, torch.finfo(torch.float32).min, True])
+def test_a_mask_for_each_head_gets_torchs_error(masked):
+    class Masking(nn.Module):
+        def forward(self, scores, mask):
+            return scores + mask
+
+    model, mask = patch(Masking()), torch.full((2, 4, 8, 8), masked).triu(1)
+    model(torch.rand(2, 4, 9, 9), torch.zeros(2, 4, 8, 8))  # Zeros do not show what they are.
+    with pytest.raises(RuntimeError, match="must match") as caught:
+        model(torch.rand(2, 4, 9, 9), mask)
+    assert type(caught.value) is RuntimeError
+
+
+def test_nothing_that_is_added_to_attention_scores_is_padded():
+    class Attention(nn.Module):
+        def forward(self, x, bias):
+            return x @ x.transpose(-1, -2) / 4 + bias
+
+    with pytest.raises(RuntimeError, match="must match"):
+        patch(Attention())(torch.rand(2, 4, 9, 16), torch.rand(2, 4, 8, 8))
 
 
 def test_a_refusal_names_a_cure_that_a_patched_model_can_take():

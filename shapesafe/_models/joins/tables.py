@@ -1,0 +1,107 @@
+"""Tells feature maps, which `patch` may crop or pad, from tensors that it must leave alone.
+
+Those are the model's parameters and buffers, such as a position table, and attention's masks and
+scores. A wrong size there is no matter of rounding.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ..._runtime.symbolic import known
+from ..._runtime.tensors import is_capturing, kernel_can_take
+from ..._runtime.torch_private.modules import tables_of
+
+
+def _functions(names: str) -> frozenset[Any]:
+    spaces = Tensor, torch
+    return frozenset(getattr(x, n) for n in names.split() for x in spaces if hasattr(x, n))
+
+
+# What these make of a table is still a table, unless a feature map goes in too.
+_RESHAPING = _functions(
+    "__getitem__ narrow view reshape unflatten unsqueeze permute transpose movedim expand "
+    "expand_as repeat tile repeat_interleave contiguous clone detach to type type_as float half "
+    "bfloat16 double cpu cuda"
+)
+_SCALING = _functions("mul __mul__ __rmul__ div __truediv__")
+_PRODUCTS = _functions("matmul __matmul__ bmm baddbmm")
+FOLLOWED = _RESHAPING | _SCALING | _PRODUCTS
+
+_MARK = "_shapesafe_table"
+# Models mask with -1e4, -1e9, the least float or minus infinity.
+_MASKED = -1e4
+
+
+class Tables:
+    """The tensors of one call of a patched model that are no feature maps."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        # The compiler cannot use ids, nor always keep what a later call adds.
+        self._buffers = list(model.buffers()) if is_compiling() else None
+        self._ids: set[int] | None = None
+
+    def kind_of(self, x: Any) -> str | None:
+        """Return "table", "scores", or None for a feature map."""
+        return getattr(x, _MARK, None) or ("table" if self._holds(x) else None)
+
+    def follow(self, func: Any, args: Sequence[Any], result: Any) -> None:
+        """Mark the result of one of `FOLLOWED`, if it is no feature map either."""
+        if len(args) == 0 or not isinstance(result, Tensor) or result is args[0]:
+            return
+        if func in _PRODUCTS:
+            kind = "scores" if _are_queries_and_keys(args[-2:]) else None
+        elif func in _SCALING:
+            kinds = [self.kind_of(x) for x in args if isinstance(x, Tensor) and x.dim()]
+            kind = kinds[0] if len(kinds) > 0 and None not in kinds else None
+        else:
+            kind = self.kind_of(args[0])
+            if kind == "scores" and not _ends_alike(args[0], result):
+                kind = None  # Some attention gives its values by a transposed product too.
+        if kind is not None:
+            setattr(result, _MARK, kind)
+
+    def _holds(self, x: Any) -> bool:
+        if is_compiling():
+            buffers = self._model.buffers() if self._buffers is None else self._buffers
+            held = self._model.parameters() if isinstance(x, nn.Parameter) else buffers
+            return any(x is tensor for tensor in held)
+        if self._ids is None:
+            tables = [table for module in self._model.modules() for table in tables_of(module)[:2]]
+            self._ids = {id(tensor) for table in tables for tensor in table.values()}
+        return id(x) in self._ids
+
+
+def _are_queries_and_keys(operands: Sequence[Any]) -> bool:
+    """Keys are transposed in place, which the values and weights of other products are not."""
+    if len(operands) < 2 or any(not is_dense(x) or x.dim() < 3 for x in operands):
+        return False
+    return known(operands[0].stride(-1) == 1) and known(operands[1].stride(-2) == 1)
+
+
+def _ends_alike(a: Tensor, b: Tensor) -> bool:
+    return b.dim() > 1 and known(a.shape[-1] == b.shape[-1]) and known(a.shape[-2] == b.shape[-2])
+
+
+def is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested and x.layout == torch.strided
+
+
+def may_be_masks(tensors: Sequence[Tensor]) -> bool | None:
+    """True if one of them holds a mask's values. None if their values cannot tell."""
+    if not kernel_can_take(*tensors) or is_capturing(tensors[0].device):
+        return None
+    ranges = [
+        torch.stack(x.detach().aminmax()).tolist()
+        for x in tensors
+        if x.is_floating_point() and x.itemsize > 1 and x.numel()
+    ]
+    if any(
+        least <= _MASKED and (most == 0 or least < 6 * _MASKED < most) for least, most in ranges
+    ):
+        return True
+    return None if any(least == most for least, most in ranges) else False
