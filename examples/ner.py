@@ -30,14 +30,9 @@ def load(name=MODEL, device="cpu"):
 
 
 def packed_logits(model, batch):
-    """Sentences share rows. This suits BERT, but not every model: see docs/masks.md."""
+    """Sentences share rows."""
     packing = shapesafe.Packing(keep=batch["attention_mask"])
-    logits = model(
-        packing.pack(batch["input_ids"]),
-        attention_mask=packing.mask.additive(model.dtype),
-        position_ids=packing.mask.position_ids(),
-    ).logits
-    return packing.unpack(logits)
+    return packing.unpack(model(**packing.inputs(model, **batch)).logits)
 
 
 def entities(line, encoding, labels):

@@ -205,6 +205,10 @@ def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
         for other in distinct:
             if not _within(call, other[axis], shape[axis], limit):
                 raise refusals.past_rounding(call, other, shape, axis)
+            if call.function == "add" and isinstance(shape[axis], Tensor):
+                # A later size of one would broadcast, which this trace cannot.
+                least = smaller(other[axis], shape[axis])
+                _within(call, other[axis], shape[axis], larger(least - 1, 0))
         distinct.append(shape)
     target = distinct[0][axis]
     for shape in distinct[1:]:

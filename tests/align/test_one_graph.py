@@ -160,6 +160,13 @@ def test_every_kind_of_graph_fails_past_the_tolerance(how, size):
             graph(*pair(*sizes))
 
 
+def test_a_traced_sum_fails_where_it_would_have_to_broadcast():
+    graph = torch.jit.trace(lambda a, b: shapesafe.add(a, b), (rand(1, 1, 4, 4), rand(1, 1, 4, 4)))
+    assert graph(rand(1, 1, 4, 2), rand(1, 1, 3, 3)).shape == (1, 1, 3, 3)
+    with pytest.raises(RuntimeError, match=r"past the tolerance|out of range"):
+        graph(rand(1, 1, 4, 2), rand(1, 1, 4, 1))
+
+
 @pytest.mark.parametrize("size", ["min", "max"])
 @pytest.mark.parametrize(
     "rule",
