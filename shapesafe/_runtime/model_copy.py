@@ -52,8 +52,9 @@ class Copier:
         self._copies: dict[int, tuple[Any, Any]] = {}  # The original is held, to keep its id.
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._own_hooks = OwnHooks(())
-        # The storages of all real tensors that were met. A trial must not write to them.
-        self.real_storages: set[int] = set()
+        # The storages of all real tensors that were met. A trial must not write to them. They
+        # are held, or a new storage could get the address of one.
+        self.real_storages: dict[int, torch.UntypedStorage] = {}
 
     def model(self, model: nn.Module) -> nn.Module:
         self._own_hooks = OwnHooks(list(model.modules()))
@@ -112,7 +113,7 @@ class Copier:
         if not has_storage(x):
             data = x.detach().to(self._device, copy=True)
             return nn.Parameter(data, x.requires_grad) if is_parameter else data
-        self.real_storages.add(key := storage_identity(x))
+        self.real_storages[key := storage_identity(x)] = x.untyped_storage()
         if self._device not in (None, x.device) or x.is_conj() or x.is_neg():
             data = x.detach().to(self._device, copy=True)
         elif is_parameter or key in self._storages or x.nbytes >= x.untyped_storage().nbytes():

@@ -6,7 +6,7 @@ the calling thread: torch's stacks of modes, and whether gradients are on.
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
@@ -93,7 +93,7 @@ def _contained(call: Callable[[], Result]) -> Result:
 class _Isolation(dispatch.QuietMode):
     """Sends writes to real memory to a copy of it, and random draws to its own generators."""
 
-    def __init__(self, real_storages: set[int], parameters: list[nn.Parameter]) -> None:
+    def __init__(self, real_storages: Container[int], parameters: list[nn.Parameter]) -> None:
         super().__init__()
         self._real, self._parameters = real_storages, parameters
         self._moved: dict[int, torch.UntypedStorage] = {}

@@ -68,6 +68,14 @@ def test_only_the_parameter_that_is_written_is_copied():
     assert trial.model.codebook.data_ptr() != model.codebook.data_ptr()
 
 
+def test_a_new_tensor_is_never_taken_for_an_argument_that_has_been_freed():
+    trial = Trial(nn.Identity())
+    for size in range(1, 200):
+        trial.copy([torch.rand(3) for _ in range(4)])
+        filled = trial.run(lambda size=size: [torch.empty(size).fill_(i) for i in range(4)])
+        assert [x.tolist() for x in filled] == [[i] * size for i in range(4)]
+
+
 def test_on_meta_it_takes_no_memory():
     trial = Trial(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), "meta")
     assert all(x.is_meta for x in trial.model.state_dict().values())
@@ -135,7 +143,8 @@ def test_it_compiles_nothing_and_the_model_still_compiles():
     model = nn.Sequential(compiled(nn.Linear(4, 4)), Decorated(), nn.Identity())
     model[2].forward = compiled(lambda x: x.cos())
     x = torch.rand(2, 4)
-    found = run(Trial(model), x)
+    (trial := Trial(model)).model.eval()
+    found = run(trial, x)
     assert not graphs
     torch.testing.assert_close(found, model(x))
     assert len(graphs) == 3

@@ -90,8 +90,8 @@ def fields_for_copy(module: nn.Module, own_hooks: Container[Any]) -> dict[str, A
     fields |= {name: OrderedDict() for name in _OTHER_HOOKS}
     fields.pop("_compiled_call_impl", None)
     if (original := compiled_original(module)) is not module:
-        own = {name: value for name, value in fields.items() if name in MODULE_FIELDS}
-        return own | {"forward": original}
+        fields.pop("_forward", None)
+        return fields | {"forward": original, "dynamo_ctx": None}
     for name in _compiled_methods(type(module)):
         fields.setdefault(name, uncompiled(getattr(type(module), name)).__get__(module))
     return fields
