@@ -190,7 +190,7 @@ class _Probe:
 
     def _run(self, arguments: Arguments) -> dict[str, Tensor]:
         given = self._trial.copy({**self._others, **arguments})
-        scopes = [torch.no_grad(), torch.autocast(self._device.type, enabled=False)]
+        scopes: list[Any] = [torch.no_grad(), torch.autocast(self._device.type, enabled=False)]
         if self._widens:
             scopes.append(_InFloat32())
         return tensors_of(self._trial.run(lambda: self._trial.model(**given), *scopes))

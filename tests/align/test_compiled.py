@@ -47,7 +47,7 @@ def test_one_dynamic_graph_crops_pads_and_leaves_alone(rule):
 
     compiled = torch.compile(join, dynamic=True, fullgraph=True, backend=backend)
     for up, skip in [
-        ((64, 64), (63, 65)),
+        ((64, 68), (63, 69)),
         ((40, 41), (39, 39)),
         ((20, 20), (21, 21)),
         ((9, 9), (9, 9)),
