@@ -1,5 +1,6 @@
 """Checks the options that every align function shares, before any tensor is looked at."""
 
+import enum
 import math
 import operator
 from collections.abc import Sequence
@@ -25,11 +26,11 @@ class Options(NamedTuple):
     multiple: Any = None  # None, one for every axis, or a tuple
 
 
-class _AThird:
-    """The tolerance that models patched by 0.1 and 0.2 were stored with: a third, either way."""
+class _Tolerance(enum.Enum):
+    A_THIRD = "a third of the larger size, to crop or to pad"
 
 
-A_THIRD = _AThird()
+A_THIRD = _Tolerance.A_THIRD  # What models that 0.1 and 0.2 patched were stored with.
 DEFAULTS = Options(Rule("center", "replicate"))
 _ZERO = 0
 # By `fill` and `resize`, where no other option is given.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import operator
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ import torch
 import shapesafe
 from shapesafe._cli.bench import clocks, command, first_calls, stored, timing
 from shapesafe._cli.bench.case import Case, Contest, Result, Settings, Timing, WrongResult
+from shapesafe._cli.bench.suites import padding
 from shapesafe._cli.bench.suites.joins import Join, contest
 from shapesafe._cli.main import main
 from tests.support.host_build import ROOT
@@ -322,6 +324,17 @@ def test_bad_input_is_one_line_and_a_failure(arguments, capsys):
     except SystemExit as stop:
         code = stop.code
     assert code and len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_the_padding_cases_take_a_clock_that_calls_twice_as_a_gpus_does(monkeypatch):
+    def twice(call, count):
+        call()
+        return clocks.cpu_clock(call, count)
+
+    monkeypatch.setattr(padding, "cpu_clock", twice)
+    calls = {("skip_padding", "ours"): lambda: 1, ("padded", "peer"): lambda: 1}
+    timings = padding._race(CPU, calls, operator.eq)
+    assert [timing.name for timing in timings] == ["skip_padding", "padded", "first call"]
 
 
 @pytest.mark.gpu

@@ -84,7 +84,7 @@ def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _pad(x: Tensor, axis: int, gap: Any, rule: Rule) -> Tensor:
-    def margin(edge: Any, width: Any) -> list[Tensor]:
+    def margin(edge: Any, width: Any) -> Any:  # Torch 2.6 cannot trace `list[Tensor]`.
         shape = [*x.shape[:axis], width, *x.shape[axis + 1 :]]
         if known(width == 0):
             return []

@@ -111,8 +111,8 @@ class Mender(TorchFunctionMode):
             if result is not None:
                 return result
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if func in FOLLOWED:
-            self.tables.follow(func, args, result)
+        if (name := getattr(func, "__name__", "")) in FOLLOWED:
+            self.tables.follow(name, args, result)
         return result
 
     def are_features(self, tensors: Sequence[Tensor]) -> bool:

@@ -9,29 +9,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._runtime.symbolic import known
 from ..._runtime.tensors import is_capturing, kernel_can_take
 from ..._runtime.torch_private.modules import tables_of
 
-
-def _functions(names: str) -> frozenset[Any]:
-    spaces = Tensor, torch
-    return frozenset(getattr(x, n) for n in names.split() for x in spaces if hasattr(x, n))
-
-
-# What these make of a table is still a table, unless a feature map goes in too.
-_RESHAPING = _functions(
-    "__getitem__ narrow view reshape unflatten unsqueeze permute transpose movedim expand "
-    "expand_as repeat tile repeat_interleave contiguous clone detach to type type_as float half "
-    "bfloat16 double cpu cuda"
-)
-_SCALING = _functions("mul __mul__ __rmul__ div __truediv__")
-_PRODUCTS = _functions("matmul __matmul__ bmm baddbmm")
+# Torch's functions and methods, by name. What these make of a table is still a table, unless a
+# feature map goes in too.
+_RESHAPING = {
+    *("__getitem__", "getitem", "narrow", "view", "reshape", "unflatten", "unsqueeze", "permute"),
+    *("transpose", "movedim", "expand", "expand_as", "repeat", "tile", "repeat_interleave"),
+    *("contiguous", "clone", "detach", "to", "type", "type_as", "cpu", "cuda"),
+    *("float", "double", "half", "bfloat16"),
+}
+_SCALING = {"mul", "__mul__", "__rmul__", "div", "truediv", "__truediv__"}
+_PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm"}
 FOLLOWED = _RESHAPING | _SCALING | _PRODUCTS
 
 _MARK = "_shapesafe_table"
+_COMPILER_CAN_MARK = torch.__version__ >= "2.11"
 # Models mask with -1e4, -1e9, the least float or minus infinity.
 _MASKED = -1e4
 
@@ -49,20 +46,20 @@ class Tables:
         """Return "table", "scores", or None for a feature map."""
         return getattr(x, _MARK, None) or ("table" if self._holds(x) else None)
 
-    def follow(self, func: Any, args: Sequence[Any], result: Any) -> None:
+    def follow(self, name: str, args: Sequence[Any], result: Any) -> None:
         """Mark the result of one of `FOLLOWED`, if it is no feature map either."""
         if len(args) == 0 or not isinstance(result, Tensor) or result is args[0]:
             return
-        if func in _PRODUCTS:
+        if name in _PRODUCTS:
             kind = "scores" if _are_queries_and_keys(args[-2:]) else None
-        elif func in _SCALING:
+        elif name in _SCALING:
             kinds = [self.kind_of(x) for x in args if isinstance(x, Tensor) and x.dim()]
             kind = kinds[0] if len(kinds) > 0 and None not in kinds else None
         else:
             kind = self.kind_of(args[0])
             if kind == "scores" and not _ends_alike(args[0], result):
                 kind = None  # Some attention gives its values by a transposed product too.
-        if kind is not None:
+        if kind is not None and (_COMPILER_CAN_MARK or not is_dynamo_compiling()):
             setattr(result, _MARK, kind)
 
     def _holds(self, x: Any) -> bool:

@@ -154,12 +154,39 @@ def test_a_position_table_of_another_size_gets_torchs_error(kind, read, join, si
 @pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
 @pytest.mark.parametrize("read", READS)
 def test_a_compiled_model_leaves_its_table_alone_too(kind, read):
+    if read != "itself" and torch.__version__ < "2.11":
+        pytest.skip("this compiler cannot follow a table into its views")
     torch.compiler.reset()
     model = patch(WithTable(kind, READS[read], torch.add))
     compiled, x = torch.compile(model, backend="eager", fullgraph=True), torch.rand(1, 4, 8, 8)
     assert torch.equal(compiled(x), model(x))
     with pytest.raises(RuntimeError, match=r"must match|broadcast"):
         compiled(torch.rand(1, 4, 9, 9))
+
+
+@pytest.mark.slow
+def test_attention_in_a_checkpoint_compiles_and_exports():
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.rand(4, 8, 8))
+
+        def attend(self, x):
+            return (x @ x.transpose(-1, -2) / 2 + self.bias[None]).softmax(-1) @ x
+
+        def forward(self, x):
+            return (
+                checkpoint(self.attend, x, use_reentrant=False) if self.training else self.attend(x)
+            )
+
+    torch.compiler.reset()
+    model, x = patch(Attending()), torch.rand(1, 4, 8, 16)
+    torch.testing.assert_close(
+        torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)
+    )
+    for strict in False, True:
+        graph = torch.export.export(model.eval(), (x,), strict=strict).module()
+        torch.testing.assert_close(graph(x), model(x))
 
 
 def test_an_input_that_is_a_parameter_is_still_mended():
