@@ -199,7 +199,9 @@ def _collated_axes(
 
 
 def _filled(x: Tensor, axes: tuple[int, ...], fill: Number) -> Tensor:
-    return x.new_full([1 if axis in axes else n for axis, n in enumerate(x.shape)], fill)
+    """Return one position of fill that still leads back to the empty `x`, for its gradient."""
+    filled = x.new_full([1 if axis in axes else n for axis, n in enumerate(x.shape)], fill)
+    return torch.cat([x.flatten(), filled.flatten()]).view(filled.shape)
 
 
 def crop_end(

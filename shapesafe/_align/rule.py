@@ -154,6 +154,11 @@ class SizeRule:
         fields = self.multiple, self.remainder, self.minimum
         return list(zip(*[for_each(value, count) for value in fields], strict=True))
 
+    def _groups(self, count: int) -> list[tuple[int, ...]]:
+        """Return the places that may change, with those that must be equal in one group."""
+        free = [(place,) for place in range(count) if place not in (*self._fixed, *self._tied)]
+        return [*free, self._tied] if self._tied else [*free]
+
     def _fields(self) -> dict[str, Any]:
         names = "multiple", "remainder", "minimum", "scale", "offset", "dims"
         return {name: getattr(self, name) for name in names}

@@ -73,6 +73,16 @@ def test_collate_is_pad_and_stack(backend, count):
     torch.testing.assert_close(torch.autograd.grad(batch, images, batch), tuple(images))
 
 
+@pytest.mark.parametrize("shapes", [[(0,), (0,)], [(3, 0, 5), (3, 2, 0)], [(3, 0, 5), (3, 2, 2)]])
+@pytest.mark.parametrize("rule", [1, 4])
+def test_collate_of_empty_tensors_has_a_backward(shapes, rule):
+    tensors = [torch.ones(shape, requires_grad=True) for shape in shapes]
+    batch = collate(tensors, rule, fill=7)[0]
+    assert (batch == 7).sum() == batch.numel() - sum(x.numel() for x in tensors)
+    batch.sum().backward()
+    assert all(torch.equal(x.grad, torch.ones_like(x)) for x in tensors)
+
+
 def test_collate_of_sequences():
     batch, padding = collate([torch.tensor([1, 2]), torch.tensor([], dtype=torch.int64)], fill=7)
     assert batch.tolist() == [[1, 2], [7, 7]] and padding.sizes == [(2,), (0,)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._align.options import Axes, parse_options
 from ..._align.rule import SizeRule, axes_of, parse_dims
@@ -13,10 +13,11 @@ from ..._runtime.fills import Number
 from ..wrapping import wrap
 from . import refusals
 from .calls import Call, Follow, find_followers, method_of, parameter_names
-from .copies import leaving_no_trace
 from .layer import AnySize
+from .other_methods import guards_for
 from .probed import ProbedRule
 from .probes import Prober
+from .unpadded import Unpadded
 
 
 def size_rule(
@@ -41,44 +42,47 @@ def size_rule(
 
     Raises:
         ShapeError: The call fails, or `dims` is needed.
-        TypeError: The model cannot be copied.
+        TypeError: `fn` is no module or method.
 
     Examples:
         >>> print(size_rule(torch.nn.PixelUnshuffle(8), torch.ones(1, 3, 16, 16)))
         Valid sizes on axes 2, 3: 8k.
         The output has size n/8 on axes 2, 3.
     """
-    prober = prober_for("size_rule", fn, args, kwargs, dims, follow)
-    with leaving_no_trace():
-        _, error, trace = prober.trace_at(prober.sizes)
-        if error is not None:
-            raise refusals.example_failed(prober.sizes, error) from error
-        assert trace is not None
-        return ProbedRule(prober, prober.sizes, trace)
+    return _rule_of(prober_for("size_rule", fn, args, kwargs, dims, follow))
 
 
 def any_size(
     fn: Callable[..., Any],
-    rule: SizeRule | Tensor,
-    *,
-    fill: Number | str = 0,
+    rule: Any = None,
+    *args: Any,
+    dims: Axes | None = None,
+    follow: Follow = (),
+    fill: Number | str | None = None,
     uncropped: bool | str | int | Sequence[str | int] = (),
+    **kwargs: Any,
 ) -> nn.Module:
     """Make a model take any size: pad its input at the end, and crop each output at its own scale.
 
     It changes the module in place, and returns it. `unpatch` undoes that. At a valid size a call is
-    untouched. After padding, an output that cannot be cropped raises a `ShapeError`.
+    untouched. Given an example, so is any call that is already right. A call that padding would
+    make wrong raises a `ShapeError`.
 
     Args:
         fn: A module, or one of its methods.
-        rule: A `SizeRule`, or an input that works, from which `size_rule` finds one.
-        fill: What the padding holds: a number, "replicate" or "reflect".
+        rule: A `SizeRule`, or the first argument of a call that works.
+        *args: That call's further arguments.
+        dims: As in `size_rule`.
+        follow: As in `size_rule`.
+        fill: What the padding holds: a number, "replicate" or "reflect". The default reflects a
+            floating input that has two or more axes in `dims`, and is 0 otherwise.
         uncropped: The outputs to return as they are: keys, attributes or indices, dotted when
-            nested. True stands for all that cannot be cropped.
+            nested. True stands for all whose shape cannot be cropped.
+        **kwargs: That call's keyword arguments.
 
     Raises:
-        ShapeError: The example fails, or has under four axes. Pass `size_rule(..., dims=...)`.
-        TypeError: `fn` is no module or method, or cannot be copied for probing.
+        ShapeError: The example fails, or `dims` is needed.
+        TypeError: `fn` is no module or method, or there is neither a rule nor an example.
 
     Examples:
         >>> model = torch.nn.Sequential(torch.nn.PixelUnshuffle(8), torch.nn.PixelShuffle(8))
@@ -88,24 +92,40 @@ def any_size(
     module, method = method_of("any_size", fn)
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError("A TorchScript model cannot be changed. Put it in an nn.Sequential first.")
-    parse_options(None, None, None, "start", fill, None, None, False)
-    paths = _parse_uncropped(uncropped)
-    if isinstance(rule, Tensor):
-        if rule.dim() < 4:
-            raise ShapeError(
-                f"The example has shape {tuple(rule.shape)}, which does not show the axes that may "
-                "change. Name them: any_size(model, size_rule(model, example, dims=-1)) for "
-                "(B, C, T), dims=1 for (B, T, C), or dims=(-2, -1) for an image with no batch axis."
+    if fill is not None:
+        parse_options(None, None, None, "start", fill, None, None, False)
+    names, paths = parameter_names(getattr(module, method)), _parse_uncropped(uncropped)
+    if isinstance(rule, SizeRule):
+        if args or kwargs or dims is not None or follow:
+            raise TypeError(
+                "any_size() takes a SizeRule or an example call, not both. With a rule, dims= and "
+                "follow= go to SizeRule() or size_rule()."
             )
-        rule = size_rule(fn, rule)
-    elif not isinstance(rule, SizeRule):
-        raise TypeError(
-            f"rule must be a SizeRule or an example tensor, not {type(rule).__name__}. For a "
-            "multiple, pass SizeRule(32). For several arguments, pass size_rule(model, *args)."
+        layer = AnySize(method, names, rule, fill, paths)
+    else:
+        args = () if rule is None and not args else (rule, *args)
+        if not Call(names, args, kwargs).tensors():
+            raise TypeError(
+                f"any_size() needs a SizeRule, or a call that works, but got no tensor and "
+                f"rule={rule!r}. For a multiple, pass SizeRule(32)."
+            )
+        prober = prober_for("any_size", fn, args, kwargs, dims, follow)
+        rule = _rule_of(prober)
+        unpadded = Unpadded.sample(prober, rule)
+        layer = AnySize(
+            method, names, rule, fill, paths, unpadded=unpadded, faults={**rule._faults}
         )
-    names = parameter_names(getattr(module, method))
-    wrap([(module, method, AnySize(method, names, rule, fill, paths))])
+    wrap([(module, method, layer), *(guards_for(module, rule) if method == "forward" else [])])
     return module
+
+
+def _rule_of(prober: Prober) -> ProbedRule:
+    _, error, trace = prober.trace_at(prober.sizes)
+    if error is not None:
+        raise refusals.example_failed(prober.sizes, error) from error
+    rule = ProbedRule(prober, prober.sizes, trace)
+    rule._check_values(prober)
+    return rule
 
 
 def prober_for(

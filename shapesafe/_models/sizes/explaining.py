@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..._align.options import Axes
 from ..._runtime.errors import ShapeError
+from ..._runtime.trial import Trial
 from ..folders import LIBRARY_FOLDERS
 from ..wrapping import wrap
 from .api import prober_for
 from .calls import Follow
-from .copies import copy_of, copy_of_model, leaving_no_trace
 from .layer import AnySize
 from .probed import ProbedRule, follow_hint
 from .probes import Outcome, Prober, Sizes, run
@@ -51,43 +51,40 @@ def explain(
 
     Raises:
         ShapeError: `dims` is needed.
-        TypeError: The model cannot be copied.
+        TypeError: `fn` is no module or method.
 
     Examples:
         >>> print(explain(torch.nn.PixelUnshuffle(8), torch.ones(1, 3, 13, 16)).splitlines()[-1])
             shapesafe.any_size(model, torch.rand(1, 3, 16, 16))
     """
     prober = prober_for("explain", fn, args, kwargs, dims, follow)
-    with leaving_no_trace():
-        given = prober.trace_at(prober.sizes)
-        given = given._replace(error=given.error or prober.real_error())
-        lines = [] if given.error is None else _failure(prober.sizes, given.error)
-        rule = _guess_rule(prober, given)
-        if rule is None:
-            others = [
-                path for path in list(prober.call.tensors())[1:] if path not in prober.followers
-            ]
-            lines.append(
-                "No size that was tried works either, so the cause may be the channels, the dtype "
-                f"or another argument, or the model may take one size only.{follow_hint(others)}"
-            )
-            return "\n".join(lines)
-        too_large = any(prober.sizes[place] > rule.minimum[place] for place in rule._fixed)
-        valid = rule.minimum if too_large else rule.next(prober.sizes)
-        if valid == prober.sizes and not lines:
-            return f"The sizes {prober.sizes} are valid, and the call works.\n{rule}"
-        if valid == prober.sizes or prober.shapes_at(valid) is None:
-            return "\n".join([*lines, str(rule), _NOT_ROUNDING])
-        if given.error is None:
-            shapes = ", ".join(str(shape) for shape in (given.shapes or {}).values() if shape)
-            lines.append(f"The call runs at sizes {prober.sizes}, but rounds its output: {shapes}.")
-        lines += _first_rounding(given, prober.trace_at(valid))
-        if given.error is not None:
-            lines.append("This rule is a guess, from other sizes that ran:")
-        below = _below(rule, prober.sizes)
-        nearest = f"{below} and {valid}" if below and below != valid else f"{valid}"
-        lines += [str(rule), f"The nearest valid sizes are {nearest}."]
-        return "\n".join(lines + _advice(prober, rule, valid, dims, follow))
+    given = prober.trace_at(prober.sizes)
+    given = given._replace(error=given.error or prober.real_error())
+    lines = [] if given.error is None else _failure(prober.sizes, given.error)
+    rule = _guess_rule(prober, given)
+    if rule is None:
+        others = [path for path in list(prober.call.tensors())[1:] if path not in prober.followers]
+        lines.append(
+            "No size that was tried works either, so the cause may be the channels, the dtype "
+            f"or another argument, or the model may take one size only.{follow_hint(others)}"
+        )
+        return "\n".join(lines)
+    too_large = any(prober.sizes[place] > rule.minimum[place] for place in rule._fixed)
+    valid = rule.minimum if too_large else rule.next(prober.sizes)
+    if valid == prober.sizes and not lines:
+        return f"The sizes {prober.sizes} are valid, and the call works.\n{rule}"
+    if valid == prober.sizes or prober.shapes_at(valid) is None:
+        return "\n".join([*lines, str(rule), _NOT_ROUNDING])
+    if given.error is None:
+        shapes = ", ".join(str(shape) for shape in (given.shapes or {}).values() if shape)
+        lines.append(f"The call runs at sizes {prober.sizes}, but rounds its output: {shapes}.")
+    lines += _first_rounding(given, prober.trace_at(valid))
+    if given.error is not None:
+        lines.append("This rule is a guess, from other sizes that ran:")
+    below = _below(rule, prober.sizes)
+    nearest = f"{below} and {valid}" if below and below != valid else f"{valid}"
+    lines += [str(rule), f"The nearest valid sizes are {nearest}."]
+    return "\n".join(lines + _advice(prober, rule, valid, dims, follow))
 
 
 def _failure(sizes: Sizes, error: Exception) -> list[str]:
@@ -157,7 +154,7 @@ def _advice(
 ) -> list[str]:
     """The line is first tried on a copy."""
     reason = None
-    for fill in 0, "replicate":
+    for fill in None, "replicate":
         if (error := _refusal(prober, rule, fill)) is None:
             return ["To take any size:", f"    {_line(prober, valid, dims, follow, fill)}"]
         reason = reason or error
@@ -168,13 +165,16 @@ def _advice(
 
 
 def _refusal(prober: Prober, rule: ProbedRule, fill: Any) -> Exception | None:
-    model = copy_of_model(prober.module, not prober.has_values)
-    wrap([(model, prober.method, AnySize(prober.method, prober.call.names, rule, fill, ()))])
-    try:
-        run(model, prober.method, copy_of(prober.call, not prober.has_values))
-    except Exception as error:
-        return error if prober.has_values or isinstance(error, ShapeError) else None
-    return None
+    """Return the error that the call raises under `any_size`, if any."""
+
+    def call_padded(trial: Trial) -> None:
+        layer = AnySize(prober.method, prober.call.names, rule, fill, ())
+        wrap([(trial.model, prober.method, layer)])
+        call = trial.copy(prober.call)
+        trial.run(lambda: run(trial.model, prober.method, call), torch.no_grad())
+
+    error = prober.attempt(call_padded)[1]
+    return error if prober.has_values or isinstance(error, ShapeError) else None
 
 
 def _line(prober: Prober, valid: Sizes, dims: Axes | None, follow: Follow, fill: Any) -> str:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..._align.rule import Scale
+from ..._align.rule import Scale, SizeRule
+from ..._runtime.symbolic import known
 from .probes import Prober, Shapes, Sizes
 
 Group = tuple[int, ...]  # Places among the input's axes, which change together.
@@ -24,6 +25,22 @@ class Output(NamedTuple):
     rank: int | None  # None if it is no tensor.
     axes: tuple[OutputAxis, ...]
     is_tangled: bool  # Whether an axis changes, but not with one axis of the input.
+
+    def fits(self, shape: Sequence[Any] | None, sizes: Sequence[Any]) -> bool:
+        """True if an input of `sizes` gives this shape. What is no tensor has the shape None."""
+        if shape is None:
+            return self.rank is None
+        return self.rank == len(shape) and not any(
+            known(shape[each.axis] != each.scale.at(sizes[each.place])) for each in self.axes
+        )
+
+
+Outputs = dict[str, Output]  # By path.
+
+
+def describes(outputs: Outputs, shapes: Mapping[str, Any], sizes: Sequence[Any]) -> bool:
+    """True if each of these shapes is the one that an input of `sizes` gives."""
+    return all(path in outputs and outputs[path].fits(x, sizes) for path, x in shapes.items())
 
 
 class Growth:
@@ -66,7 +83,7 @@ class Growth:
         shapes = self.prober.shapes_at(self.moved(steps))
         return shapes is not None and expected.items() <= _by_axis(shapes).items()
 
-    def outputs(self) -> dict[str, Output]:
+    def outputs(self) -> Outputs:
         return {
             path: Output(None, (), False) if shape is None else self._output(path, shape)
             for path, shape in self.shapes.items()
@@ -85,6 +102,22 @@ class Growth:
                     axes.append(OutputAxis(axis, place, scale))
         is_tangled |= len({each.axis for each in axes}) < len(axes)
         return Output(len(shape), () if is_tangled else tuple(axes), is_tangled)
+
+
+def probe_outputs(prober: Prober, rule: SizeRule) -> Outputs | None:
+    """Describe the outputs of a call at a valid size. None if the model fails."""
+    shapes = prober.trace_at(prober.sizes).shapes
+    if shapes is None:
+        return None
+    growth = Growth(prober, prober.sizes, shapes)
+    for group in rule._groups(len(prober.sizes)):
+        multiple = rule._classes(len(prober.sizes))[group[0]][0]
+        # A new output may be coarser than those that the rule was found from.
+        slopes = growth.measure(group, 32 * multiple if multiple < 32 else 2 * multiple)
+        if (slopes := slopes or growth.measure(group, multiple)) is None:
+            return None
+        growth.slopes[group] = slopes
+    return growth.outputs()
 
 
 def _by_axis(shapes: Shapes) -> dict[tuple[str, int], int]:

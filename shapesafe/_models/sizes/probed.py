@@ -1,18 +1,26 @@
 """The rule that probing gives. It knows each output, and the arguments that follow the input."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
 from ..._align.rule import SizeRule, in_words
-from .calls import has_sizes_of
+from .calls import Kind, has_sizes_of
 from .growth import Output
 from .probes import Prober
 from .search import search
 from .trace import Trace
+from .value_checks import Fault, find_faults
 
 
 class ProbedRule(SizeRule):
     """Pickles name it, and its fields. `scale` and `offset` are those of the first whole output."""
+
+    # Older pickles lack these.
+    _methods: tuple[str, ...] = ()  # The other methods that got the input.
+    _runs_on_meta = True
+    _is_dense = True  # Whether an output may be a map. A classifier has none.
+    _faults: Mapping[tuple[Kind, bool], tuple[Fault, ...]] = {}
 
     def __init__(self, prober: Prober, sizes: tuple[int, ...], trace: Trace) -> None:
         found = search(prober, sizes, prober.shapes_at(sizes) or {}, trace.stride)
@@ -43,6 +51,15 @@ class ProbedRule(SizeRule):
             offset=[Fraction(scales[p].plus, scales[p].over) if p in scales else 0 for p in places],
             dims=prober.axes,
         )
+        self._methods, self._runs_on_meta = tuple(sorted(trace.methods)), prober.is_cheap
+        shapes = filter(None, found.growth.shapes.values())
+        self._is_dense = any(len(x) >= self._rank or x[-len(sizes) :] == sizes for x in shapes)
+
+    def _check_values(self, prober: Prober) -> None:
+        """Note what padding would spoil in the example, so that a graph knows that too."""
+        if (faults := find_faults(prober, self, self.next(prober.sizes))) is not None:
+            kind = prober.call.kind(prober.call.tensors())
+            self._faults = {(kind, prober.module.training): faults}
 
     def _is_whole(self, output: Output) -> bool:
         """Whether it has every axis that may be padded."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .growth import Group, Growth, Slopes
 from .probes import Prober, Shapes, Sizes
+from .value_checks import unread_slices
 
 
 class Found(NamedTuple):
@@ -23,6 +24,9 @@ def search(prober: Prober, sizes: Sizes, shapes: Shapes, stride: int) -> Found:
     exact = _exact_sizes(growth, multiples)
     if exact is not None:
         growth, multiples = _steps(prober, *exact, stride)
+    whole = _sizes_that_drop_nothing(growth, multiples)
+    if whole is not None:
+        growth, multiples = _steps(prober, *whole, stride)
     coarse = {group: 1 for group, multiple in multiples.items() if multiple > 1}
     only_rounds = bool(coarse) and prober.shapes_at(growth.moved(coarse)) is not None
     return Found(growth, multiples, *_minimum(growth, multiples), only_rounds)
@@ -178,6 +182,25 @@ def _exact_sizes(growth: Growth, multiples: dict[Group, int]) -> tuple[Sizes, Sh
         trials = [(step, axes[group]) for step in nearest] + [(s, largest) for s in (0, *nearest)]
         if step := next((step for step, slopes in trials if is_exact(group, step, slopes)), 0):
             steps[group] = step
+    shapes = growth.prober.shapes_at(growth.moved(steps)) if steps else None
+    return None if shapes is None else (growth.moved(steps), shapes)
+
+
+def _sizes_that_drop_nothing(
+    growth: Growth, multiples: dict[Group, int]
+) -> tuple[Sizes, Shapes] | None:
+    """Return the true sizes of a causal encoder, which takes 8 frames by dropping the last 3."""
+    steps = {}
+    for group, multiple in multiples.items():
+        size, slopes = growth.sizes[group[0]], _axes_of(growth, group).values()
+        is_reduced = multiple > 1 and 0 < max(slopes, default=0) < 1
+        if len(group) > 1 or size % multiple == 1 or not is_reduced:
+            continue
+        unread = unread_slices(growth.prober, growth.sizes, group[0], multiple)
+        # Any window without padding leaves a rest of an image or a sound unread, and means to.
+        is_frames = len(growth.sizes) == 3 and group == (0,)
+        if unread and (is_frames or (unread > 1 and (size - unread) % multiple == 1)):
+            steps[group] = multiple - unread
     shapes = growth.prober.shapes_at(growth.moved(steps)) if steps else None
     return None if shapes is None else (growth.moved(steps), shapes)
 

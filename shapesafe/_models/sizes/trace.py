@@ -1,5 +1,6 @@
 """Watches one pass, for the strides that the input meets and for what mixes all its positions."""
 
+import inspect
 import math
 import re
 import sys
@@ -11,8 +12,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .copies import NotCopied
-
 _MIXING = {
     "fft_|i?stft": "an FFT",
     "instance_norm": "instance norm",
@@ -20,6 +19,14 @@ _MIXING = {
     "adaptive_": "global pooling",
 }
 _STATISTICS = ("mean", "var", "std", "var_mean", "std_mean", "amax", "amin")
+
+
+class NotCopied(TypeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model cannot be copied (a function in it still uses the original's tensors), and "
+            "probing runs only on a copy. Pass a SizeRule that you write yourself."
+        )
 
 
 class Shrinking(NamedTuple):
@@ -41,6 +48,14 @@ class Trace(TorchFunctionMode):
         self.stride = 1  # A first guess at the multiple.
         self.shrinkings: list[Shrinking] = []
         self.mixing: dict[str, None] = {}
+        self.methods: set[str] = set()  # The model's public methods that got the whole input.
+        self._model, self._shape = id(model), first.shape
+        self._unseen = {
+            name
+            for kind in type(model).__mro__
+            for name, value in list(vars(kind).items())
+            if inspect.isfunction(value) and name[0] != "_" and not hasattr(nn.Module, name)
+        }
         self._names = {
             id(m): f"{name or 'the model'} ({type(m).__name__})"
             for name, m in model.named_modules()
@@ -55,13 +70,15 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         operands = list(_tensors([*args, *kwargs.values()]))
         if any(id(x) in self._forbidden for x in operands):
-            raise NotCopied("a function in it still uses the original's tensors")
+            raise NotCopied
         result = func(*args, **kwargs)
         known = [self._strides[x] for x in operands if x in self._strides]
         outputs = list(_tensors([result]))
         if known and outputs:
             name, stride = getattr(func, "__name__", ""), max(known)
             if operands[0] in self._strides and operands[0].dim() >= 2:
+                if operands[0].shape == self._shape:
+                    self._note_methods()
                 self._note_mixing(name, operands[0], args, kwargs)
                 stride *= self._factor(name, operands[0], outputs[0], args, kwargs)
             self.stride = math.lcm(self.stride, stride.numerator)
@@ -103,6 +120,17 @@ class Trace(TorchFunctionMode):
             dims = _argument(args, kwargs, 1, "dim")
             if dims is None or (isinstance(dims, (list, tuple)) and len(dims) > 1):
                 self.mixing["statistics over space"] = None
+
+    def _note_methods(self) -> None:
+        frame: Any = sys._getframe()
+        while self._unseen and (frame := frame.f_back):
+            code = frame.f_code
+            if code.co_name in self._unseen and code.co_argcount > 1:
+                owner, x = map(frame.f_locals.get, code.co_varnames[:2])
+                if id(owner) == self._model:
+                    self._unseen.remove(code.co_name)
+                    if isinstance(x, Tensor) and x.shape == self._shape:
+                        self.methods.add(code.co_name)
 
     def _layer(self) -> str:
         frame: Any = sys._getframe()

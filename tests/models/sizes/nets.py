@@ -49,5 +49,12 @@ def upscale(x):
     return F.pixel_shuffle(F.pixel_unshuffle(x, 8).cumsum(1).repeat(1, 4, 1, 1), 16)
 
 
-def pad_to(x, height, width, value=0):
-    return F.pad(x, (0, width - x.shape[-1], 0, height - x.shape[-2]), value=value)
+def by_eights(x):
+    """It changes nothing, and needs a multiple of 8."""
+    return F.pixel_shuffle(F.pixel_unshuffle(x, 8), 8)
+
+
+def pad_to(x, height, width, value=None):
+    """It reflects, unless it gets a value."""
+    widths = 0, width - x.shape[-1], 0, height - x.shape[-2]
+    return F.pad(x, widths, "reflect") if value is None else F.pad(x, widths, value=value)

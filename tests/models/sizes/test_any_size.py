@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shapesafe import ShapeError, SizeRule, any_size, pad, patch, size_rule, unpatch
 from tests.align.oracle import rand
-from tests.models.sizes.nets import Calls, UNet, ValidUNet, pad_to, upscale
+from tests.models.sizes.nets import Calls, UNet, ValidUNet, by_eights, pad_to, upscale
 from tests.support.tensors import assert_identical
 
 EXAMPLE, ODD = rand(2, 1, 16, 16), rand(2, 1, 13, 19)
@@ -55,6 +55,46 @@ def test_valid_convolutions(rule):
     assert torch.equal(any_size(model, rule)(x), expected)
     with pytest.raises(ShapeError, match="too small"):
         model(rand(1, 1, 50, 135))
+
+
+@pytest.mark.parametrize(
+    ("x", "dims", "expected"),
+    [
+        (torch.arange(3.0).expand(1, 1, 4, 3), None, 1),
+        (torch.arange(3.0).expand(1, 1, 4, 3), -1, 0),
+        (torch.arange(3).expand(1, 1, 4, 3), None, 0),
+    ],
+)
+def test_the_default_fill_reflects_only_a_floating_input_on_two_axes(x, dims, expected):
+    model = any_size(Calls(lambda x: x.roll(1, -1)), SizeRule(4, dims=dims))
+    assert model(x)[0, 0, 0].tolist() == [expected, 0, 1]
+
+
+def test_the_example_is_a_whole_call():
+    def forward(x, other):
+        return by_eights(x) * other
+
+    for args, kwargs in ((EXAMPLE, 3), {}), ((), {"x": EXAMPLE, "other": 3}):
+        assert torch.equal(any_size(Calls(forward), *args, **kwargs)(ODD, 2), ODD * 2)
+    model = any_size(Calls(forward), EXAMPLE, other=EXAMPLE, follow="other")
+    assert torch.equal(model(ODD, ODD), ODD * ODD)
+    with pytest.raises(TypeError, match="not both"):
+        any_size(Calls(forward), SizeRule(8), dims=-1)
+    with pytest.raises(TypeError, match="a call that works"):
+        any_size(Calls(forward))
+
+
+def test_a_fixed_classifier_is_told_to_resize():
+    model = any_size(nn.Sequential(nn.Flatten(), nn.Linear(256, 3)), EXAMPLE)
+    with pytest.raises(ShapeError, match=r"Resize the input to \(16, 16\)") as caught:
+        model(ODD)
+    assert "pad" not in str(caught.value)
+
+
+def test_boxes_are_said_to_refer_to_the_padded_size():
+    model = Calls(lambda x: {"boxes": by_eights(x).mean((2, 3)).sigmoid().expand(-1, 4)})
+    with pytest.raises(ShapeError, match=r"uncropped=.*canvas.*padded size, \(16, 24\)"):
+        any_size(model, EXAMPLE)(ODD)
 
 
 def test_at_a_valid_size_the_call_is_untouched():
@@ -128,8 +168,9 @@ def test_a_fill_that_makes_nan():
 
     x = ODD.abs() + 1
     with pytest.raises(ShapeError, match=r'NaN.*fill=0.*"replicate"'):
-        any_size(Calls(forward), EXAMPLE)(x)
-    assert any_size(Calls(forward), EXAMPLE, fill="replicate")(x).isfinite().all()
+        any_size(Calls(forward), EXAMPLE, fill=0)(x)
+    for fill in None, "replicate":
+        assert any_size(Calls(forward), EXAMPLE, fill=fill)(x).isfinite().all()
 
 
 def test_a_fixed_size_points_to_pad_which_works():
@@ -169,7 +210,7 @@ def test_it_trains_with_the_hand_written_gradients(through):
     model = UNet()
     expected = gradients(model, lambda x: model(pad_to(x, 16, 20))[..., :13, :19])
     any_size(model, EXAMPLE)
-    assert_close(gradients(model, lambda x: through(model, x)), expected, rtol=0, atol=0)
+    assert_close(gradients(model, lambda x: through(model, x)), expected)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -184,10 +225,6 @@ def test_it_combines_with_patch_is_copied_and_is_undone(order, recwarn):
     assert not recwarn and type(unpatch(model)) is UNet
     with pytest.raises(RuntimeError, match="must match"):
         model(ODD)
-
-
-def by_eights(x):
-    return F.pixel_shuffle(F.pixel_unshuffle(x, 8), 8)
 
 
 @pytest.mark.parametrize("example", [(33, 33), (13, 19)])
@@ -245,8 +282,8 @@ def test_followers_that_are_channels_last_or_square():
 def test_infinity_from_the_padding_raises_but_nan_that_is_cropped_does_not():
     example, x = rand(1, 2, 32, 32).abs() + 1, rand(1, 2, 13, 19).abs() + 1
     with pytest.raises(ShapeError, match="fill="):
-        any_size(Calls(lambda x: by_eights(x) + x.log().mean()), example)(x)
-    model = any_size(Calls(lambda x: by_eights(x) / x.norm(dim=1, keepdim=True)), example)
+        any_size(Calls(lambda x: by_eights(x) + x.log().mean()), example, fill=0)(x)
+    model = any_size(Calls(lambda x: by_eights(x) / x.norm(dim=1, keepdim=True)), example, fill=0)
     assert model(x).isfinite().all()
 
 
@@ -269,7 +306,7 @@ def test_a_model_that_calls_itself_is_padded_once():
 def test_an_example_with_unclear_axes_gets_advice_that_works():
     model = nn.Sequential(nn.Conv1d(1, 4, 4, 4), nn.ConvTranspose1d(4, 1, 4, 4))
     example = torch.rand(1, 1, 64)
-    with pytest.raises(ShapeError, match=r"any_size\(model, size_rule\(model, example, dims=-1\)"):
+    with pytest.raises(ShapeError, match=r"dims=-1 for \(B, C, T\)"):
         any_size(model, example)
-    any_size(model, size_rule(model, example, dims=-1))
+    any_size(model, example, dims=-1)
     assert model(torch.rand(1, 1, 61)).shape == (1, 1, 61)

@@ -40,8 +40,8 @@ def test_a_call_that_rounds_and_one_that_is_right():
 
 
 def test_it_advises_a_fill_that_makes_no_nan():
-    model, x = Calls(lambda x: upscale(x.log() - x.log())), ODD.abs() + 1
-    assert follow(explain(model, x), model)(x).isfinite().all()
+    model, x = Calls(lambda x: upscale(x.log() - x.log())), rand(2, 1, 16, 19).abs() + 1
+    assert follow(explain(model, x, dims=-1), model)(x).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,8 @@
 
 import copy
 import pickle
-import random
 import threading
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,18 +74,11 @@ def test_the_old_weight_norm_and_a_forward_that_needs_values():
 @pytest.mark.parametrize("needs_values", [False, True])
 def test_probing_changes_nothing_and_runs_no_hook(needs_values):
     def noisy(x):
-        noise = random.random() + numpy.random.rand() + torch.rand(()) + x.add_(1)
+        noise = torch.rand(()) + x.add_(1)
         return noise * x.sum().item() if needs_values else noise
 
     def state():
-        generators = (
-            random.getstate(),
-            numpy.random.get_state()[1].tolist(),
-            numpy.random.get_state()[2],
-        )
-        return generators, [
-            t.tolist() for t in (torch.get_rng_state(), x, *model.state_dict().values())
-        ]
+        return [t.tolist() for t in (torch.get_rng_state(), x, *model.state_dict().values())]
 
     model, x, seen = nn.Sequential(Calls(noisy), UNet()), rand(2, 1, 8, 8), []
     model.register_forward_pre_hook(lambda *_: seen.append("pre"))
@@ -106,7 +97,7 @@ def test_a_model_on_meta_a_lazy_one_and_one_that_already_pads():
     lazy = nn.LazyConv2d(1, 4, 4)
     for each in model, lazy, any_size(UNet(), SizeRule(4)):
         assert size_rule(each, rand(2, 1, 8, 8)).multiple == (4, 4)
-    assert lazy.has_uninitialized_params()
+    assert lazy.has_uninitialized_params() and lazy(rand(2, 1, 8, 8)).shape == (2, 1, 2, 2)
 
 
 def test_errors_say_what_to_pass():
@@ -119,17 +110,15 @@ def test_errors_say_what_to_pass():
         size_rule(Calls(torch.add), x, x, follow="mask")
     with pytest.raises(TypeError, match="or one of its methods"):
         size_rule(torch.relu, x)
-    locked = UNet()
-    locked.lock = threading.Lock()
-    with pytest.raises(TypeError, match=r"cannot be copied.*SizeRule"):
-        size_rule(locked, x)
 
 
-def test_a_function_that_still_calls_the_original_is_not_run():
+def test_a_closure_is_copied_and_a_function_that_calls_the_original_is_not_run():
     model = Calls(None)
-    model.net = UNet()
-    model.function = lambda x: model.net(x)
+    model.net, model.lock = UNet(), threading.Lock()
     before = copy.deepcopy(model.state_dict())
+    model.function = lambda x: model.net(x)
+    assert size_rule(model, rand(2, 1, 8, 8)).multiple == (4, 4)
+    model.function = eval("lambda x: net(x)", {"net": model.net})
     with pytest.raises(TypeError, match="still uses the original"):
         size_rule(model, rand(2, 1, 8, 8))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

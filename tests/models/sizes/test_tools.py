@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from shapesafe import ShapeError, any_size, explain, patch, size_rule
+from shapesafe import ShapeError, any_size, explain, patch
 from shapesafe._cli.bench.zoo import ZOO
 from tests.align.oracle import rand
 from tests.models.sizes.nets import UNet, pad_to
@@ -101,7 +101,7 @@ def test_segformer_is_saved_whole_and_refuses_labels(tmp_path):
 def test_a_diffusers_pipeline():
     diffusers, unet = pytest.importorskip("diffusers"), specimen("diffusers UNet2D")
     unet.register_to_config(sample_size=(13, 19))
-    any_size(unet, size_rule(unet, rand(1, 3, 16, 16), 1))
+    any_size(unet, rand(1, 3, 16, 16), 1)
     pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
     assert pipeline(num_inference_steps=2, output_type="np").images.shape == (1, 13, 19, 3)
 

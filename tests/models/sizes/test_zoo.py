@@ -4,9 +4,9 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy
 import pytest
 import torch
-import torch.nn.functional as F
 
 from shapesafe import ShapeError, any_size, size_rule
 from shapesafe._cli.bench.zoo import ZOO
@@ -99,7 +99,10 @@ def tensors(output):
 
 def padded(x, sizes):
     gaps = [new - old for new, old in zip(sizes, x.shape[2:], strict=True)]
-    return F.pad(x, [width for gap in reversed(gaps) for width in (0, gap)])
+    widths = [(0, 0), (0, 0), *((0, gap) for gap in gaps)]
+    return torch.from_numpy(
+        numpy.pad(x.numpy(), widths, "reflect" if len(gaps) > 1 else "constant")
+    )
 
 
 def cropped(y, sizes, valid, truth):
