@@ -6,6 +6,7 @@ It needs no values, so it only raises suspicions. `value_checks.py` confirms the
 import collections
 import enum
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES
 from ..._runtime.trees import nested, tensors_of
 from ..._runtime.trial import written_by
+from ..folders import LIBRARY_FOLDERS
 from .calls import Call
 
 
@@ -32,6 +34,7 @@ class Cause(enum.Enum):
     CONCAT = "concat"
     TRANSPOSED = "transposed"
     STATE = "state"
+    DROPPED = "dropped"  # The model ignores its last frames, at a size that the rule calls valid.
 
 
 class Mark(NamedTuple):
@@ -88,7 +91,7 @@ class Flow(dispatch.QuietMode):
             elif x not in self._origins:
                 self._origins[x] = _Origin(arguments=frozenset([path]))
         self._first_axis, self._sizes = min(axes), [call.input().shape[axis] for axis in axes]
-        self._seen: dict[str, list[Any]] = collections.defaultdict(list)
+        self._seen: dict[Any, list[Any]] = collections.defaultdict(list)
         self._earlier = {} if earlier is None else earlier._seen
 
     def note_outputs(self, result: Any) -> None:
@@ -142,7 +145,8 @@ class Flow(dispatch.QuietMode):
         return self._earlier_value(name, value) != value
 
     def _earlier_value(self, name: str, value: Any) -> Any:
-        seen, earlier = self._seen[name], self._earlier.get(name, ())
+        site = name, *_lines_in_model()  # A loop over chunks has more turns at another size.
+        seen, earlier = self._seen[site], self._earlier.get(site, ())
         seen.append(value)
         return earlier[len(seen) - 1] if len(seen) <= len(earlier) else value
 
@@ -214,6 +218,14 @@ def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name in vars(module).keys() - MODULE_FIELDS - RNN_CACHES:
             for x in nested(Tensor, vars(module)[name]):
                 yield f"{prefix}.{name}".lstrip("."), x
+
+
+def _lines_in_model() -> Iterator[int]:
+    """Yield the line that each running function is at, other than torch's and ours."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+            yield frame.f_lineno
 
 
 def _at(args: Sequence[Any], place: int, default: Any = None) -> Any:

@@ -26,7 +26,8 @@ from .unpadded import Unpadded
 from .value_checks import Fault, find_faults, uses_all_input
 
 _ORDER = 1
-_CALL_FAULTS = (Cause.STATE, Cause.RESIZED, Cause.FRACTIONS)  # No `uncropped` makes these right.
+# No `uncropped` makes these right.
+_CALL_FAULTS = (Cause.STATE, Cause.DROPPED, Cause.RESIZED, Cause.FRACTIONS)
 
 
 class _Thread(threading.local):
@@ -95,7 +96,7 @@ class AnySize:
                 raise refusals.spoilt(fault, sizes, valid, self._fed_back(tensors, sizes, valid))
         try:
             result = inner(*call.args, **call.kwargs)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError, AssertionError) as error:
             if not is_out_of_memory(error) and (states := self._fed_back(tensors, sizes, valid)):
                 raise refusals.cropped_state(states) from error
             raise

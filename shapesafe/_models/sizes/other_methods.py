@@ -42,7 +42,7 @@ class OtherMethod:
         try:
             axes = axes_of(first.shape, rule.dims)
             sizes = tuple(first.shape[axis] for axis in axes)
-            valid = rule.next(sizes)
+            valid = sizes if rule._surely_takes(sizes) else rule.next(sizes)
         except ShapeError:  # This method takes something other than the model's input.
             return
         if valid == sizes or not first.numel():

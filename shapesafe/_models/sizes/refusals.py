@@ -80,6 +80,11 @@ def spoilt(
             f"{start} But the model stores {fault.path} for later, and that state would include "
             f"the padding.\nResize the input to a valid size. Or, if that is meant, {_PAD_BY_HAND}."
         )
+    if fault.cause is Cause.DROPPED:
+        return ShapeError(
+            f"{start} But there the model ignores its last frames, as a video encoder that needs "
+            "4k+1 frames does with 8.\nGive any_size() an example, so that it finds the true rule."
+        )
     if fault.cause is Cause.RESIZED:
         return ShapeError(
             f"{start} But the model resizes the argument {fault.argument} to its input, so it "

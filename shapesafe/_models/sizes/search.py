@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .growth import Group, Growth, Slopes
 from .probes import Prober, Shapes, Sizes
-from .value_checks import unread_slices
+from .value_checks import dropped_frames
 
 
 class Found(NamedTuple):
@@ -190,17 +190,13 @@ def _sizes_that_drop_nothing(
     growth: Growth, multiples: dict[Group, int]
 ) -> tuple[Sizes, Shapes] | None:
     """Return the true sizes of a causal encoder, which takes 8 frames by dropping the last 3."""
-    steps = {}
+    steps: dict[Group, int] = {}
     for group, multiple in multiples.items():
-        size, slopes = growth.sizes[group[0]], _axes_of(growth, group).values()
-        is_reduced = multiple > 1 and 0 < max(slopes, default=0) < 1
-        if len(group) > 1 or size % multiple == 1 or not is_reduced:
-            continue
-        unread = unread_slices(growth.prober, growth.sizes, group[0], multiple)
-        # Any window without padding leaves a rest of an image or a sound unread, and means to.
-        is_frames = len(growth.sizes) == 3 and group == (0,)
-        if unread and (is_frames or (unread > 1 and (size - unread) % multiple == 1)):
-            steps[group] = multiple - unread
+        is_reduced = 0 < max(_axes_of(growth, group).values(), default=0) < 1
+        if len(group) == 1 and is_reduced:
+            dropped = dropped_frames(growth.prober, growth.sizes, group[0], multiple)
+            if dropped:
+                steps[group] = multiple - dropped
     shapes = growth.prober.shapes_at(growth.moved(steps)) if steps else None
     return None if shapes is None else (growth.moved(steps), shapes)
 

@@ -32,7 +32,8 @@ class Unpadded:
     @classmethod
     def sample(cls, prober: Prober, rule: ProbedRule) -> "Unpadded":
         """Try the remainders that a model which rounds up, rounds down or halves would take."""
-        valid, never, always = rule.next(prober.sizes), [], not (rule._fixed or rule._tied)
+        valid, always = rule.next(prober.sizes), not (rule._fixed or rule._tied)
+        never: list[int] = []
         for group in rule._groups(len(valid)):
             multiple = rule._classes(len(valid))[group[0]][0]
             found = []
@@ -48,6 +49,8 @@ class Unpadded:
 
     def is_surely_needless(self, kind: Kind, rule: ProbedRule, sizes: Sequence[Any]) -> bool:
         """True if the samples show that padding is needless. A graph can run no trial."""
+        if rule._fixed and rule._others:  # Their sizes, and not the model, may fix the input's.
+            return True
         is_small = any(known(n < least) for n, least in zip(sizes, rule.minimum, strict=True))
         return self.always and kind == self.kind and not is_small
 

@@ -47,7 +47,7 @@ def find_faults(prober: Prober, rule: SizeRule, valid: Sizes) -> tuple[Fault, ..
             if earlier is None or (flow := prober.flow_at(small, earlier)) is None:
                 continue
             faults = [*_state(prober, flow, small), *_transposed(prober, rule, flow, small)]
-            faults += _permuted(prober, rule, flow, small)
+            faults += [*_permuted(prober, rule, flow, small), *_dropped(prober, rule, flow, small)]
             if any(_moved(prober, flow, small, large, ())):
                 for group in groups:  # A flip of the columns does not mind padded rows.
                     wider = tuple(large[i] if i in group else n for i, n in enumerate(small))
@@ -72,10 +72,12 @@ def uses_all_input(prober: Prober, sizes: Sizes, places: Collection[int]) -> boo
     return all(reader.reads(place, sizes[place] - 1, sizes[place]) for place in places)
 
 
-def unread_slices(prober: Prober, sizes: Sizes, place: int, multiple: int) -> int:
-    """Return how many slices the model ignores at the end of an axis, though not in its middle."""
-    flow, size = prober.flow_at(sizes), sizes[place]
-    if flow is None or not flow.may_drop_end or not prober.has_values:
+def dropped_frames(prober: Prober, sizes: Sizes, place: int, multiple: int) -> int:
+    """Return how many frames a causal encoder ignores at the end of an axis of this size."""
+    size = sizes[place]
+    if multiple == 1 or size % multiple == 1 or not prober.has_values:
+        return 0
+    if (flow := prober.flow_at(sizes)) is None or not flow.may_drop_end:
         return 0
     if size <= multiple:
         size += multiple
@@ -85,7 +87,11 @@ def unread_slices(prober: Prober, sizes: Sizes, place: int, multiple: int) -> in
     if not reader.reads(place, size - multiple - 1, size - multiple):  # It only subsamples.
         return 0
     counts = range(1, multiple + 1)
-    return bisect.bisect_left(counts, True, key=lambda n: reader.reads(place, size - n, size))
+    unread = bisect.bisect_left(counts, True, key=lambda n: reader.reads(place, size - n, size))
+    # Any window without padding leaves a rest of an image or a sound unread, and means to.
+    is_causal = unread > 1 and (size - unread) % multiple == 1
+    is_video = len(sizes) == 3 and place == 0
+    return unread if unread < multiple and (is_causal or is_video) else 0
 
 
 class _Reader:
@@ -127,7 +133,8 @@ def _size_pairs(rule: SizeRule, valid: Sizes) -> Iterator[tuple[Sizes, Sizes]]:
         return rule.next([n if step else v for n, step, v in zip(sizes, steps, valid, strict=True)])
 
     if any(steps):
-        least = next_valid([max(_LEAST_STEPS * step, _LEAST_SIZE) for step in steps])
+        side = _LEAST_SIZE if len(steps) < 3 else _LEAST_SIZE // 2
+        least = next_valid([max(_LEAST_STEPS * step, side) for step in steps])
         small = next_valid([n + i * steps[i] for i, n in enumerate(least)])  # Not a square.
         yield small, next_valid([n + n // 2 for n in small])
         yield valid, next_valid([n + 1 for n in valid])
@@ -170,9 +177,10 @@ def _moved(
 
     for path, marks in suspects.items():
         runs = [each[path] for each in (first, again, longer, control) if path in each]
-        if len(runs) == 4 and len({y.dim() for y in runs}) == 1:
-            if mark := next((x for x in marks if is_confirmed(path, x, runs)), None):
-                yield Fault(mark.cause, path, places, mark.detail if _is_argument(mark) else None)
+        if len(runs) < 4 or len({y.dim() for y in runs}) > 1:
+            continue
+        if mark := next((x for x in marks if is_confirmed(path, x, runs)), None):
+            yield Fault(mark.cause, path, places, mark.detail if _is_argument(mark) else None)
 
 
 def _has_moved(cause: Cause, *runs: Tensor) -> bool:
@@ -182,7 +190,7 @@ def _has_moved(cause: Cause, *runs: Tensor) -> bool:
     parts = 1 if cause in (Cause.CONCAT, Cause.FRACTIONS) else 2
     kept = [min(lengths) for lengths in zip(*(y.shape for y in runs), strict=True)]
     start = tuple(slice(-(-n // parts) if axis in grown else n) for axis, n in enumerate(kept))
-    first, again, longer, control = values = [_numbers(y[start]) for y in runs]
+    first, again, longer, _ = values = [_numbers(y[start]) for y in runs]
     if not grown or not first.numel():
         return False
     if cause is Cause.INDICES:
@@ -201,7 +209,9 @@ def _has_moved(cause: Cause, *runs: Tensor) -> bool:
 
     # A norm mostly shifts and scales each channel, and that can hide a faint grid.
     centred = [y - y.mean(grown, keepdim=True) for y in values]
-    scaled = [y / y.norm(dim=grown, keepdim=True).clamp(min=_ROUNDING**2) for y in centred]
+    scaled = [
+        y / y.square().sum(grown, keepdim=True).sqrt().clamp(min=_ROUNDING**2) for y in centred
+    ]
     return differs(*values) or (cause is Cause.GRID and differs(*scaled))
 
 
@@ -219,6 +229,15 @@ def _state(prober: Prober, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
     yield Fault(Cause.STATE, flow.state, tuple(range(len(sizes))))
 
 
+def _dropped(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
+    """Yield a fault for each axis on which the rule's own sizes lose their last frames."""
+    scales = rule._scales * (len(sizes) // len(rule._scales))
+    for place, (multiple, _, _) in enumerate(rule._classes(len(sizes))):
+        is_reduced = scales[place].times < scales[place].over
+        if flow.may_drop_end and is_reduced and dropped_frames(prober, sizes, place, multiple):
+            yield Fault(Cause.DROPPED, "", (place,))
+
+
 def _transposed(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
     """Yield a fault for each square output whose columns follow the input's rows."""
     if len(rule._tied) != 2 or not prober.has_values:
@@ -233,7 +252,7 @@ def _transposed(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Ite
         return
     changes = _Reader(prober, sizes).changed(rule._tied[0], size - size // 4, size)
     for path, change in changes.items():
-        if len(axes := grown.get(path, ())) == 2 and change.shape == flow.shapes[path]:
+        if len(axes := grown.get(path, [])) == 2 and change.shape == flow.shapes[path]:
             rows, columns = (
                 change.chunk(2, a)[-1].chunk(2, b)[0].mean() for a, b in (axes, axes[::-1])
             )

@@ -90,6 +90,9 @@ def test_a_graph_leaves_it_alone_too_and_knows_what_the_check_found():
     torch.compiler.reset()
     model = torch.compile(any_size(Calls(rounds_up), EXAMPLE), fullgraph=True, backend="eager")
     assert torch.equal(model(ODD), rounds_up(ODD))
+    model = any_size(Calls(lambda x, other: rounds_up(x) + other), EXAMPLE, rand(2, 1, 4, 4))
+    result = torch.compile(model, fullgraph=True, backend="eager")(ODD, torch.ones(2, 1, 4, 5))
+    assert torch.equal(result, rounds_up(ODD) + 1)
     flipping = Calls(lambda x: F.avg_pool2d(x, 4).flip(2))
     with pytest.raises(ShapeError, match="flipped"):
         torch.compile(any_size(flipping, size_rule(flipping, EXAMPLE)), backend="eager")(ODD)

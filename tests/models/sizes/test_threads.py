@@ -92,6 +92,28 @@ def test_two_probes_that_overlap_leave_warnings_hooks_and_the_compiler(monkeypat
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
+def test_a_served_bert_that_is_first_asked_for_hidden_states_during_a_probe(monkeypatch):
+    library = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
+    bert = library.BertModel(library.BertConfig(num_hidden_layers=2, **sizes)).eval()
+    ids, counts, forward = torch.ones(1, 8, dtype=torch.int64), [], type(bert.pooler).forward
+
+    def serve():
+        counts.append(len(bert(ids, output_hidden_states=True).hidden_states))
+
+    def pausing(self, hidden):
+        if is_in_trial():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(serve).result()
+        return forward(self, hidden)
+
+    monkeypatch.setattr(type(bert.pooler), "forward", pausing)
+    size_rule(bert, ids, dims=1, output_hidden_states=True)
+    serve()
+    assert len(counts) > 2 and set(counts) == {3}
+
+
 def interrupted_at(line, call):
     """True if `call` was stopped at that line of ours or of the model."""
 

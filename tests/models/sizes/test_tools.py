@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from shapesafe import ShapeError, any_size, explain, patch
+from shapesafe import ShapeError, SizeRule, any_size, explain, patch
 from shapesafe._cli.bench.zoo import ZOO
 from tests.align.oracle import rand
 from tests.models.sizes.nets import UNet, pad_to
@@ -88,7 +88,7 @@ def test_ddp(tmp_path):
 
 
 def test_segformer_is_saved_whole_and_refuses_labels(tmp_path):
-    model, x = any_size(specimen("SegFormer"), rand(1, 3, 64, 64)), rand(1, 3, 101, 135)
+    model, x = any_size(specimen("SegFormer"), SizeRule(4, scale=1 / 4)), rand(1, 3, 101, 135)
     model.save_pretrained(tmp_path)
     loaded = pytest.importorskip("transformers").AutoModelForSemanticSegmentation.from_pretrained(
         tmp_path
@@ -113,6 +113,45 @@ def test_deep_supervision_probed_in_eval_and_run_in_training():
     expected = model(pad_to(x, 24, 16))[..., :21, :13]
     any_size(model.eval(), rand(1, 1, 32, 32)).train()
     assert expected.shape == (1, 2, 5, 21, 13) and torch.equal(model(x), expected)
+
+
+@torch.no_grad()
+def test_mask2former_is_left_alone():
+    library = pytest.importorskip("transformers")
+    stages = {"depths": [1] * 4, "out_indices": [1, 2, 3, 4]}
+    config = library.Mask2FormerConfig(
+        backbone_config=library.SwinConfig(embed_dim=8, num_heads=[1] * 4, **stages),
+        **dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim"], 32),
+        **dict.fromkeys(["encoder_layers", "decoder_layers", "num_queries"], 2),
+    )
+    model, x = library.Mask2FormerForUniversalSegmentation(config).eval(), rand(1, 3, 75, 101)
+    expected = model(x)
+    assert_close({**any_size(model, rand(1, 3, 64, 64))(x)}, {**expected}, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_unet_with_controlnet_residuals_is_left_alone():
+    def call(*sizes):
+        x, text = rand(1, 4, *sizes), {"timestep": 1, "encoder_hidden_states": rand(1, 5, 8)}
+        down, mid = control(x, **text, controlnet_cond=rand(1, 3, *(8 * n for n in sizes)))[:2]
+        return {
+            "sample": x,
+            **text,
+            "down_block_additional_residuals": down,
+            "mid_block_additional_residual": mid,
+        }
+
+    unet, control = specimen("diffusers UNet2DCondition"), specimen("diffusers ControlNet")
+    odd = call(13, 19)
+    expected = unet(**odd).sample
+    assert torch.equal(any_size(unet, **call(16, 16))(**odd).sample, expected)
+
+
+def test_a_vae_that_is_padded_says_so_for_encode():
+    vae, x = any_size(specimen("diffusers VAE"), rand(1, 3, 32, 32)), rand(1, 3, 29, 35)
+    assert vae(x).sample.shape == x.shape
+    with pytest.raises(ShapeError, match=r"any_size\(vae\.encode, "):
+        vae.encode(x)
 
 
 def test_patch_warns_once_of_a_rounded_output_and_any_size_fixes_it():

@@ -239,6 +239,12 @@ def test_an_encoder_that_drops_frames_gets_its_true_rule(encode, frames):
     assert (rule.multiple[0], rule.remainder[0]) == (4, 1)
 
 
+def test_a_rule_whose_sizes_drop_frames_is_an_error():
+    model = any_size(Calls(causal_convolution), SizeRule((4, 1, 1), scale=(1 / 4, 1, 1)))
+    with pytest.raises(ShapeError, match="ignores its last frames"):
+        model(rand(1, 1, 7, 2, 2))
+
+
 def test_another_method_is_not_left_to_drop_frames():
     clip, x = rand(1, 1, 9, 2, 2), rand(1, 1, 7, 2, 2)
     for rule in clip, SizeRule((4, 1, 1), (1, 0, 0)):
