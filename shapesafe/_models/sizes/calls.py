@@ -40,10 +40,10 @@ class Call(NamedTuple):
 
     def kind(self, paths: Iterable[str]) -> Kind:
         """Return the paths of the call's tensors, and the switches that it sets."""
-        given = [*zip(self.names, self.args, strict=False), *self.kwargs.items()]
+        given = [(self._name(place), x) for place, x in enumerate(self.args)]
         switches = [
             (name, x)
-            for name, x in given
+            for name, x in (*given, *self.kwargs.items())
             if type(x) is bool or (type(x) is str and x.isidentifier())
         ]
         return *paths, *switches

@@ -166,6 +166,12 @@ class Flow(dispatch.QuietMode):
             earlier = self._earlier_value(name, lengths)
             if len(earlier) == len(lengths) and sum(map(int.__ne__, earlier, lengths)) > 1:
                 return _with(origin, Mark(Cause.CONCAT, y.shape[axis]))
+        elif name == "arange" and _at(args, 2, 1) < 0:  # Indexing with it flips.
+            if self._varies(name, y.shape):
+                return _with(origin, Mark(Cause.FLIP))
+        elif origin.turns and name == "sort":
+            if self._varies(name, y.shape[_at(args, 1, -1) :][:1]):
+                return _with(origin, Mark(Cause.INDICES))
         elif name in ("linspace", "affine_grid_generator"):
             if self._varies(name, y.shape):
                 return _with(origin, Mark(Cause.GRID, name))
@@ -252,8 +258,9 @@ def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
     def ends(mark: Mark) -> bool:
         if mark.cause is Cause.CONCAT:
             return mark.detail not in y.shape
-        if mark.cause is Cause.GRID:  # An encoding of positions is as sound as a resized table.
-            return name in ("sin", "cos", "polar")
+        if mark.cause in (Cause.GRID, Cause.FLIP):
+            # An encoding of positions is as sound as a resized table.
+            return name in ("sin", "cos", "polar", "embedding")
         if mark.cause is Cause.RESIZED:  # Only its statistics are used, as for a style.
             return not origin.turns and name in ("mean", "var", "std", "var_mean", "std_mean")
         return mark.cause is Cause.INDICES and bool(_USES_INDICES.fullmatch(name))

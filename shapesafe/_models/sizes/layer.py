@@ -217,10 +217,12 @@ class AnySize:
                         return known_faults[each]
             return ()
         if key not in self.faults:
-            faults = find_faults(self._prober(module, call, axes), self.rule, valid)
-            if faults is None:
+            prober = self._prober(module, call, axes)
+            faults = find_faults(prober, self.rule, valid)
+            is_offloaded = not (prober.has_values or call.input().is_meta)
+            if faults is None and not is_offloaded:  # A later call may have the values to tell.
                 return ()
-            self.faults[key] = faults
+            self.faults[key] = faults or ()
         return self.faults[key]
 
     def _fed_back(self, tensors: dict[str, Tensor], sizes: Any, valid: Any) -> dict[str, str]:

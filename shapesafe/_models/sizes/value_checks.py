@@ -20,7 +20,7 @@ from .probes import Prober, Sizes
 # A check runs at four multiples or more, so that most of an output lies far from its edge.
 _LEAST_STEPS, _LEAST_SIZE = 4, 32
 # Changes are shares of an output's spread. One that is moved by a slice changes by about 1.4.
-_ROUNDING, _HALF_PRECISION_ROUNDING, _SURELY_MOVED = 1e-3, 5e-2, 0.3
+_ROUNDING, _HALF_PRECISION_ROUNDING, _SURELY_MOVED = 1e-3, 0.1, 0.3
 # Norms and attention move all values with the padding, so a change must be this much larger.
 _MARGIN = 4
 

@@ -117,6 +117,7 @@ def test_deep_supervision_probed_in_eval_and_run_in_training():
 
 @torch.no_grad()
 def test_mask2former_is_left_alone():
+    pytest.importorskip("scipy")
     library = pytest.importorskip("transformers")
     stages = {"depths": [1] * 4, "out_indices": [1, 2, 3, 4]}
     config = library.Mask2FormerConfig(

@@ -47,6 +47,8 @@ SPOILT = {
     "flip of the input": (lambda x: net(x.flip(2)), "flipped"),
     "two flips": (lambda x: net(x.flip(2)).flip(3), "flipped"),
     "flip in place": (lambda x: written_into(net(x)), "flipped"),
+    "flip by index": (lambda x: net(x)[..., torch.arange(x.shape[-1] - 1, -1, -1)], "flipped"),
+    "argsort": (lambda x: net(x).argsort(-1), "indices"),
     "rot90": (lambda x: net(x).rot90(1, (2, 3)), "flipped"),
     "indices": (lambda x: F.max_pool2d(net(x), 2, return_indices=True), "output 1 holds indices"),
     "spectrum": (lambda x: torch.fft.fft2(net(x)).abs(), "spectrum"),
