@@ -62,7 +62,7 @@ SIGNATURES = {
     "SizeRule.next": "(self, sizes)",
     "Padding.crop": "(self, y, scale=1, offset=0, dims=None)",
     "Padding.mask": "(self, scale=1, offset=0)",
-    "any_size": "(fn, rule, *, fill=0, uncropped=())",
+    "any_size": "(fn, rule=None, *args, dims=None, follow=(), fill=None, uncropped=(), **kwargs)",
     "collate": "(tensors, rule=1, *, dims=None, fill=0)",
     "explain": "(fn, /, *args, dims=None, follow=(), **kwargs)",
     "pad": "(x, rule, *, dims=None, fill=0)",

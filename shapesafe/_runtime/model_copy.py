@@ -133,7 +133,11 @@ class Copier:
     def _module(self, module: nn.Module, depth: int) -> nn.Module:
         copied = self._note(module, object.__new__(type(module)))
         fields = modules.fields_for_copy(module, self._own_hooks)
-        vars(copied).update({name: self._copy(value, depth) for name, value in fields.items()})
+        for name, value in fields.items():
+            vars(copied)[name] = self._copy(value, depth)
+            # A hook's handle must lead to the copy's table, or a lazy module would lose its hook.
+            if isinstance(value, dict) and name in modules.MODULE_FIELDS:
+                self._note(vars(module)[name], vars(copied)[name])
         modules.call_without_global_hooks(copied)
         return copied
 

@@ -69,8 +69,11 @@ def is_in_trial() -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """True if `error` says nothing about the model. The CPU's allocator raises a RuntimeError."""
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(
-        words in str(error) for words in ("can't allocate memory", "bad_alloc", "out of memory")
+    return (
+        isinstance(error, (MemoryError, torch.OutOfMemoryError))
+        or any(x in str(error) for x in ("can't allocate memory", "bad_alloc", "out of memory"))
+        or str(error) in ("could not create a primitive", "could not execute a primitive")  # oneDNN
+        or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
     )
 
 
