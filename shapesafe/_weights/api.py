@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from .collector import collector_paused
 from .report import Report
 
 Part = str | os.PathLike[str] | Mapping[str, Any]
@@ -50,6 +49,7 @@ def materialize(
     dry_run: bool = False,
     progress: bool | None = None,
     convert: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
+    ignore: str | Iterable[str] = (),
     strict: bool | None = None,
 ) -> Report:
     """Give every tensor of `model` its right value, or raise and leave the model as it was.
@@ -69,11 +69,13 @@ def materialize(
         progress: Show a progress bar. None shows one for a long load on a terminal.
         convert: A function from a dict of the checkpoint's tensors to another, run after `rename`.
             The tensors are lazy: views, splits, `cat` and `stack` need no extra memory.
-        strict: None warns of a load that looks wrong, with a `LoadWarning`. True raises instead,
-            and for any unused key or kept parameter too. False is silent.
+        ignore: Names, module names or globs of keys that may go unused.
+        strict: By default a tensor with no key raises, and so does an unused key inside the
+            prefix. True raises for a key outside it too. False keeps real values and skips unused
+            keys, with a `LoadWarning` if the load looks wrong.
 
     Raises:
-        MaterializeError: A tensor has no value, or the checkpoint is bad. See its `.report`.
+        MaterializeError: The checkpoint is bad, or does not fit the model. See its `.report`.
 
     Examples:
         >>> with torch.device("meta"):
@@ -87,11 +89,8 @@ def materialize(
             f"model must be a torch.nn.Module; got {type(model).__name__}. For a pipeline, pass "
             "each of its modules in turn."
         )
-    with collector_paused():
-        from .driver import load_model
-        from .options import check_options
+    from .driver import load_model
+    from .options import check_options
 
-        check = partial(
-            check_options, device, dtype, prefix, rename, init, mmap, progress, convert, strict
-        )
-        return load_model(model, source, check, bool(dry_run))
+    options = device, dtype, prefix, rename, init, mmap, progress, convert, strict, ignore
+    return load_model(model, source, partial(check_options, *options), bool(dry_run))

@@ -27,13 +27,13 @@ from .model.ties import join_tied
 from .options import Options
 from .plan.draft import first_draft
 from .plan.dtypes import choose_dtypes
+from .plan.faults import refuse_faults
 from .plan.keys import apply_prefix, count_filled, find_extra_state, rename_keys
+from .plan.library_settings import ask_libraries
 from .plan.origins import choose_origins
 from .plan.plan import Plan
-from .plan.refusals import refuse_incomplete
 from .plan.reporting import report_of, reported
 from .plan.seeds import HookSeeds, shard_seeds
-from .plan.signs import find_signs
 from .report import Report
 from .stream.loading import load_one
 from .stream.request import Request
@@ -74,9 +74,8 @@ def _run_stages(
     with nullcontext() if source is None else open_checkpoint(source) as checkpoint:
         plan = make_plan(inventory, checkpoint, options, seeds.generator)
         report = report_of(plan)
-        if plan.signs:  # Before anything changes, since a filter may make it an error.
-            advice = "If that is meant, pass strict=False."
-            warnings.warn("\n".join([*plan.signs, advice]), LoadWarning, stacklevel=4)
+        if plan.warnings:  # Before anything changes, since a filter may make it an error.
+            warnings.warn("\n".join(plan.warnings), LoadWarning, stacklevel=4)
         if dry_run:
             return report
         with reported(plan):
@@ -101,7 +100,7 @@ def make_plan(
         steps += partial(_convert_for_libraries, seeds), partial(trace_load_hooks, seeds)
         steps += find_extra_state, _check_format
     ask_hooks = partial(trace_init_hooks, inventory.modules, seeds)
-    steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_incomplete, find_signs
+    steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_faults, ask_libraries
     plan = first_draft(inventory, checkpoint, options)
     for step in steps:
         with reported(plan):

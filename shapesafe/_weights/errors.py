@@ -4,10 +4,7 @@ from typing import Any
 
 
 class LoadWarning(UserWarning):
-    """A load succeeded, but looks wrong.
-
-    `strict=True` makes it an error, and `False` silences it.
-    """
+    """A load with `strict=False` succeeded, but looks wrong."""
 
 
 class MaterializeError(RuntimeError):

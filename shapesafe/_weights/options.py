@@ -19,6 +19,7 @@ class Options(NamedTuple):
     progress: bool | None
     convert: Convert | None = None
     strict: bool | None = None
+    ignore: tuple[str, ...] = ()
 
 
 def check_options(
@@ -31,6 +32,7 @@ def check_options(
     progress: Any,
     convert: Any = None,
     strict: Any = None,
+    ignore: Any = (),
 ) -> Options:
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
@@ -49,11 +51,12 @@ def check_options(
         _dtype(dtype),
         prefix,
         _rename(rename),
-        _patterns(init),
+        _patterns("init", init),
         mmap,
         progress,
         convert,
         strict,
+        _patterns("ignore", ignore),
     )
 
 
@@ -83,15 +86,16 @@ def _dtype(dtype: Any) -> torch.dtype | str | None:
     return dtype
 
 
-def _patterns(init: Any) -> tuple[str, ...]:
-    if init is None:
+def _patterns(option: str, given: Any) -> tuple[str, ...]:
+    if given is None:
         return ()
-    patterns = (init,) if isinstance(init, str) or not isinstance(init, Iterable) else tuple(init)
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    patterns = (given,) if is_one else tuple(given)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(
-                "init must be a tensor's name, a module's name or a glob, or several; got a "
-                f"{type(pattern).__name__}. init='*' names everything."
+                f"{option} must be a tensor's name, a module's name or a glob, or several; got a "
+                f"{type(pattern).__name__}. {option}='*' names everything."
             )
     return patterns
 

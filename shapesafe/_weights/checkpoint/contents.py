@@ -119,6 +119,14 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+class BlockSizes(NamedTuple):
+    """What is known of the block that one value of a scale covers, apart from its own shape."""
+
+    stated: frozenset[tuple[int, int]] = frozenset()  # The (rows, columns) that its configs give.
+    evident: frozenset[int] = frozenset()  # The sides that the shapes of other scales show.
+    problem: str = ""  # Why a config cannot be read.
+
+
 class Entry(NamedTuple):
     """One tensor: its contiguous bytes at `offset` in `file`, unless another field says how."""
 
@@ -127,8 +135,7 @@ class Entry(NamedTuple):
     file: DataFile | None = None
     offset: int = 0
     tensor: Tensor | None = None
-    # For a scale: the (rows, columns) that one of its values covers, if a config says so.
-    block: tuple[int, int] | None = None
+    block: "BlockSizes | None" = None  # For a scale.
     fetch: Callable[[], Tensor] | None = None  # Reads one that has strides, or is compressed.
     assembly: "Assembly | None" = None
 
@@ -225,3 +232,4 @@ class Checkpoint(NamedTuple):
     scales: Mapping[str, str] = EMPTY  # The key of each scaled fp8 weight -> its scale's key.
     files: tuple[DataFile, ...] = ()
     beside: tuple[str, ...] = ()  # The adapters and other models in its folder.
+    folders: tuple[str, ...] = ()  # Where its configs would be.

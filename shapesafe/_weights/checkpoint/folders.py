@@ -4,7 +4,6 @@ import json
 import ntpath
 import os
 import re
-from contextlib import suppress
 from typing import Any
 
 from ..errors import MaterializeError
@@ -17,6 +16,7 @@ MAX_JSON_CONTAINERS = 100_000
 MAX_JSON_ITEMS = 1_000_000
 
 CONFIG, CHUNKED = "config.json", ".metadata"
+GENERATION_CONFIG, QUANT_CONFIG = "generation_config.json", "hf_quant_config.json"
 
 _USUAL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
 _SAFE_ENDINGS = (".safetensors", ".sft")
@@ -39,8 +39,9 @@ _SAME_MODEL = (*_USUAL_STEMS, "consolidated")
 def files_in_folder(folder: str) -> tuple[list[str], list[str]]:
     """The paths of the one set of weights in `folder`, and the names of other models there."""
     names = sorted(os.listdir(folder))
-    if chosen := choose_files(folder, names, read_config(folder)):
-        return [os.path.join(folder, name) for name in chosen], others_beside(names, chosen)
+    config = config_for_choosing(folder)
+    if chosen := choose_files(folder, names, config):
+        return [os.path.join(folder, name) for name in chosen], others_beside(names, chosen, config)
     names = [name for name in names if not name.startswith(".")]
     parts = [name for name in names if _holds_weights(os.path.join(folder, name))]
     if parts:
@@ -100,32 +101,57 @@ def _choose(folder: str, names: list[str], usual_only: bool = False) -> list[str
     return []
 
 
-def others_beside(names: list[str], chosen: list[str]) -> list[str]:
-    """Adapters, and weights of the chosen format under another name."""
+def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -> list[str]:
+    """Return the adapters, and the other files that may be the weights that were meant."""
 
     def stem(name: str) -> str:
         return re.sub(r"([-_]\d+-of-\d+)?\..*", "", name)
 
     is_safe = any(ending in name for name in chosen for ending in _SAFE_ENDINGS)
-    same = {*_SAME_MODEL, *map(stem, chosen), ""}
+    # Beside a file with its library's usual name, those of another format are not rivals.
+    is_usual = all(stem(name) in _SAME_MODEL for name in chosen)
+    is_usual = is_usual or chosen in ([CHUNKED], [config.get("transformers_weights")])
+    same = {*map(stem, chosen), ""}
     return [
         name
         for name in names
         if name.endswith(_SAFE_ENDINGS + _TORCH_ENDINGS)
         and stem(name) not in same
-        and not name.startswith(_TRAINER_STATE)
-        and (name.startswith(_ADAPTERS) or (name.endswith(_SAFE_ENDINGS) == is_safe))
+        and not name.startswith((*_TRAINER_STATE, "tokenizer"))
+        and not (is_usual and stem(name) in _SAME_MODEL)
+        and (name.startswith(_ADAPTERS) or name.endswith(_SAFE_ENDINGS) == is_safe or not is_usual)
     ]
 
 
 def read_config(folder: str, name: str = CONFIG) -> dict[str, Any]:
-    """Empty if there is none that can be read."""
+    """Return a config's settings, which are none if the folder has no such file."""
     path = os.path.join(folder, name)
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path):
+    if not os.path.lexists(path):
+        return {}
+    try:
+        if not os.path.isfile(path):  # Opening a pipe would block.
+            raise ValueError("it is not a file")
+        with DataFile(path) as file:
+            if not isinstance(config := read_json(file), dict):
+                raise ValueError("it is not a JSON object")
+    except (OSError, ValueError) as error:
+        raise MaterializeError(
+            f"{printable(path)} cannot be read: {printable(error)}. Fix it, or download it again."
+        ) from None
+    return config
+
+
+def config_for_choosing(folder: str) -> dict[str, Any]:
+    """Return the config, or nothing for a broken one that does not name the weights file."""
+    try:
+        return read_config(folder)
+    except MaterializeError:
+        path = os.path.join(folder, CONFIG)
+        if os.path.isfile(path) and os.access(path, os.R_OK):
             with DataFile(path) as file:
-                return config if isinstance(config := read_json(file), dict) else {}
-    return {}
+                if b"transformers_weights" in file.read(0, MAX_JSON_BYTES).replace(b"\0", b""):
+                    raise
+        return {}
 
 
 def _holds_weights(path: str) -> bool:

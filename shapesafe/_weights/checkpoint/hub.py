@@ -3,15 +3,27 @@
 import os
 import posixpath
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 from ..errors import MaterializeError
 from .contents import DataFile
-from .folders import CONFIG, choose_files, names_in_index, others_beside, read_config
+from .folders import (
+    CONFIG,
+    GENERATION_CONFIG,
+    QUANT_CONFIG,
+    choose_files,
+    config_for_choosing,
+    names_in_index,
+    others_beside,
+    shard_paths,
+)
 from .text import printable, some
 
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
+_PATIENCE_SECONDS = 10  # As long as `hf_hub_download` waits before it uses the cache.
 
 
 def download(source: str) -> tuple[list[str], list[str]]:
@@ -40,56 +52,67 @@ class _Repository:
         self.hub, self.name, self.revision = hub, name, revision
 
     def fetch(self, source: str, inside: str) -> tuple[list[str], list[str]]:
-        paths = self._paths()
-        folder = posixpath.dirname(inside) if inside in paths else inside
-        names = sorted(posixpath.basename(p) for p in paths if posixpath.dirname(p) == folder)
-        config = read_config(os.path.dirname(self._get(folder, CONFIG))) if CONFIG in names else {}
-        if inside in paths:
-            chosen, others = [posixpath.basename(inside)], []
-        else:
-            chosen = choose_files(source, names, config)
-            others = others_beside(names, chosen)
-        if not chosen:
-            folders = sorted({posixpath.dirname(path) for path in paths} - {"", folder})
-            raise MaterializeError(
-                f"{source} has no safetensors file, torch file or index. It holds "
-                f"{some(names, 8) or 'nothing'}. The repository's subfolders are "
-                f"{some(folders, 8) or 'none'}."
-            )
-        fetched = [self._get(folder, name) for name in chosen]
-        for path in [path for path in fetched if path.endswith(".json")]:
-            with DataFile(path) as index:
-                for shard in names_in_index(index):
-                    if posixpath.join(folder, shard) in paths:
-                        self._get(folder, shard)
-        return fetched, others
+        if (root := self._snapshot()) is not None and not self._is_answering():
+            found = (os.path.join(at, name) for at, _, names in os.walk(root) for name in names)
+            paths = [os.path.relpath(path, root).replace(os.sep, "/") for path in found]
+            with suppress(MaterializeError):  # The cache has only a part, so keep asking the Hub.
+                return _fetch(source, inside, paths, lambda path: os.path.join(root, path))
+        paths = list(self.hub.list_repo_files(self.name, revision=self.revision))
+        return _fetch(source, inside, paths, self._download)
 
-    def _paths(self) -> list[str]:
-        """With no network, those that are in the cache."""
+    def _snapshot(self) -> str | None:
+        """Return the revision's folder in the cache, if it has one."""
+        config = self.hub.try_to_load_from_cache(self.name, CONFIG, revision=self.revision)
+        if isinstance(config, str):
+            return os.path.dirname(config)
+        options: Any = {"revision": self.revision, "local_files_only": True, "allow_patterns": []}
         try:
-            return list(self.hub.list_repo_files(self.name, revision=self.revision))
-        except Exception as error:
-            if not _is_unreachable(error):
-                raise
-            config = self.hub.try_to_load_from_cache(self.name, CONFIG, revision=self.revision)
-            root = os.path.dirname(config) if isinstance(config, str) else self._snapshot(error)
-        found = (os.path.join(at, name) for at, _, names in os.walk(root) for name in names)
-        return [os.path.relpath(path, root).replace(os.sep, "/") for path in found]
-
-    def _snapshot(self, unreachable: Exception) -> str:
-        try:
-            options: Any = {
-                "revision": self.revision,
-                "local_files_only": True,
-                "allow_patterns": [],
-            }
             return str(self.hub.snapshot_download(self.name, **options))
         except OSError:
-            raise unreachable from None
+            return None
 
-    def _get(self, folder: str, name: str) -> str:
-        path = posixpath.join(folder, name)
+    def _is_answering(self) -> bool:
+        """Ask once. Listing the files would try again for half a minute."""
+        try:
+            self.hub.model_info(self.name, revision=self.revision, timeout=_PATIENCE_SECONDS)
+        except Exception:
+            return False
+        return True
+
+    def _download(self, path: str) -> str:
         return str(self.hub.hf_hub_download(self.name, path, revision=self.revision))
+
+
+def _fetch(
+    source: str, inside: str, paths: list[str], get: Callable[[str], str]
+) -> tuple[list[str], list[str]]:
+    """Get the configs and the one set of weights at `inside`, of the repository's `paths`."""
+    folder = posixpath.dirname(inside) if inside in paths else inside
+    names = sorted(posixpath.basename(p) for p in paths if posixpath.dirname(p) == folder)
+    wanted = [name for name in (CONFIG, GENERATION_CONFIG, QUANT_CONFIG) if name in names]
+    configs = [get(posixpath.join(folder, name)) for name in wanted]
+    if inside in paths:
+        chosen, others = [posixpath.basename(inside)], []
+    else:
+        config = config_for_choosing(os.path.dirname(configs[0])) if configs else {}
+        chosen = choose_files(source, names, config)
+        others = others_beside(names, chosen, config)
+    if not chosen:
+        folders = sorted({posixpath.dirname(path) for path in paths} - {"", folder})
+        raise MaterializeError(
+            f"{source} has no safetensors file, torch file or index. It holds "
+            f"{some(names, 8) or 'nothing'}. The repository's subfolders are "
+            f"{some(folders, 8) or 'none'}."
+        )
+    fetched = [get(posixpath.join(folder, name)) for name in chosen]
+    for path in [path for path in fetched if path.endswith(".json")]:
+        with DataFile(path) as index:
+            shards = list(names_in_index(index))
+            for shard in shards:
+                if posixpath.join(folder, shard) in paths:
+                    get(posixpath.join(folder, shard))
+            shard_paths(index, shards)  # It raises if one is missing.
+    return fetched, others
 
 
 def _kinds(error: Exception) -> str:

@@ -1,6 +1,5 @@
 """Opens any source as one `Checkpoint`."""
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +8,11 @@ from typing import Any
 
 from ..errors import MaterializeError
 from .contents import MOST_OPEN_FILES, Checkpoint, DataFile, Entry
-from .folders import CHUNKED, files_in_folder, read_config, read_index
+from .folders import CHUNKED, files_in_folder, read_index
 from .formats import identify
 from .quantisation import refuse_quantised
 from .safetensors_header import read_safetensors
-from .scales import block_size_in, pair_scales
+from .scales import pair_scales, with_block_sizes
 from .text import printable, some
 
 
@@ -26,7 +25,7 @@ def open_checkpoint(source: Any, *, allow_quantised: bool = False) -> Iterator[C
     """
     reader = _Reader(allow_quantised)
     try:
-        checkpoint = _merged(reader.parts_of(source))
+        checkpoint = _merged(reader.parts_of(source), tuple(dict.fromkeys(reader.folders)))
         opened = {os.path.basename(file.path) for file in reader.opened}
         checkpoint = checkpoint._replace(beside=tuple(x for x in reader.beside if x not in opened))
         if not allow_quantised:
@@ -42,6 +41,7 @@ class _Reader:
         self.allow_quantised = allow_quantised
         self.opened: list[DataFile] = []
         self.beside: list[str] = []
+        self.folders: list[str] = []
 
     def parts_of(self, source: Any) -> list[Checkpoint]:
         if isinstance(source, Mapping):
@@ -81,6 +81,7 @@ class _Reader:
         else:
             paths, others = files_in_folder(path) if os.path.isdir(path) else ([path], [])
         self.beside += others
+        self.folders.append(os.path.dirname(os.path.abspath(paths[0])))
         return paths
 
     def open(self, path: str) -> DataFile:
@@ -123,7 +124,7 @@ class _Reader:
         return part._replace(files=(file,))
 
 
-def _merged(parts: list[Checkpoint]) -> Checkpoint:
+def _merged(parts: list[Checkpoint], folders: tuple[str, ...]) -> Checkpoint:
     entries: dict[str, Entry] = {}
     metadata: dict[str, Mapping[str, Any]] = {}
     for part in parts:
@@ -138,10 +139,7 @@ def _merged(parts: list[Checkpoint]) -> Checkpoint:
         for prefix, table in part.metadata.items():
             metadata[prefix] = {**metadata.get(prefix, {}), **table}
     scales = pair_scales(entries)
-    block_size_of = functools.cache(_block_size_of)
-    for key in scales.values():
-        if (file := entries[key].file) and len(entries[key].shape) >= 2:
-            entries[key] = entries[key]._replace(block=block_size_of(os.path.dirname(file.path)))
+    entries |= with_block_sizes(entries, scales, folders)
     return Checkpoint(
         name=some([part.name for part in parts], 1),
         formats=tuple(dict.fromkeys(kind for part in parts for kind in part.formats)),
@@ -152,17 +150,12 @@ def _merged(parts: list[Checkpoint]) -> Checkpoint:
         packed=_union(part.packed for part in parts),
         scales=MappingProxyType(scales),
         files=tuple(file for part in parts for file in part.files),
+        folders=folders,
     )
 
 
 def _union(mappings: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     return MappingProxyType({key: value for each in mappings for key, value in each.items()})
-
-
-def _block_size_of(folder: str) -> tuple[int, int] | None:
-    return block_size_in(
-        [read_config(folder), {"quant": read_config(folder, "hf_quant_config.json")}]
-    )
 
 
 def _open(path: str, takes_turns: bool) -> DataFile:

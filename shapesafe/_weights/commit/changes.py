@@ -13,10 +13,11 @@ from ..._runtime.torch_private.tensor_objects import (
     identity_of,
     is_wrapper,
     reattach_gradient_hooks,
+    storage_identity,
     swap_impl,
 )
 from ..deferred.tensor import original_class
-from ..model.slots import ATTRIBUTE, ITEM, Slot
+from ..model.slots import ATTRIBUTE, ITEM, Modules, Slot
 from ..plan.plan import KEPT, VIEW, Attribute, Choice, Plan
 from .staging import view_of
 
@@ -108,7 +109,38 @@ class _Rebind:
             self.table[self.key] = self.old
 
 
-Change = _Swap | _SetData | _Rebind
+class _Overwrite:
+    """Writes into shared memory, so that the other processes see the new values too."""
+
+    __slots__ = ("memory", "new", "old")
+
+    def __init__(self, tensor: Tensor, value: Tensor) -> None:
+        self.memory, self.old, self.new = tensor.data, tensor.data.clone(), value
+
+    def do(self) -> None:
+        self.memory.copy_(self.new)
+
+    def undo(self) -> None:
+        self.memory.copy_(self.old)
+
+
+class _Evaluate:
+    """Puts the model in eval mode."""
+
+    __slots__ = ("old",)
+
+    def __init__(self, modules: Modules) -> None:
+        self.old = [(module, module.training) for _, module in modules]
+
+    def do(self) -> None:
+        self.old[0][0].eval()
+
+    def undo(self) -> None:
+        for module, was_training in self.old:
+            vars(module)["training"] = was_training
+
+
+Change = _Swap | _SetData | _Rebind | _Overwrite | _Evaluate
 
 
 def changes_for(
@@ -117,11 +149,16 @@ def changes_for(
     """Uses up `values`. Rebinding comes last, so that a view is taken of the new value."""
     in_place: dict[int, Change] = {}
     rebinds: list[Change] = []
+    overwritten = _keep_shared(plan, values)
     for choice in plan.choices:
         slot = choice.slot
         for place in slot.places if slot in values else ():
             tensor, value = place.tensor, values[slot]
-            if place.kind != ITEM and tensor.grad_fn is not None:
+            if slot in overwritten and not tensor.is_meta:
+                in_place[id(tensor)] = _Overwrite(tensor, value)
+            elif slot in overwritten:  # A tied name that was still on meta.
+                in_place[id(tensor)] = _Swap(tensor, slot.tensor.detach(), slot)
+            elif place.kind != ITEM and tensor.grad_fn is not None:
                 new = _as_computed(plan, choice, value)
                 rebinds.append(_Rebind(place.table(), place.leaf, new))
             elif not tensor.is_meta and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
@@ -135,7 +172,36 @@ def changes_for(
                     in_place[id(tensor)] = _Swap(tensor, value, slot)
     rebinds += [_Rebind(p.table(), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
     rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
+    if plan.ends_in_eval_mode:
+        rebinds.append(_Evaluate(plan.inventory.modules))
     return [*in_place.values(), *rebinds, *_marks(plan)]
+
+
+def _keep_shared(plan: Plan, values: dict[Slot, Tensor]) -> set[Slot]:
+    """Return the slots whose shared memory can hold their new values; share the others' anew."""
+    fitting = set()
+    for slot in [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]:
+        value, base = values[slot], plan.inventory.bases.get(slot, slot)
+        is_parted = base in values and storage_identity(values[base]) != storage_identity(value)
+        if (
+            value.is_cpu
+            and value.dtype == slot.dtype
+            and value.shape == slot.shape
+            and not is_parted
+        ):
+            fitting.add(slot)
+        elif value.is_cpu:
+            value.share_memory_()
+    return fitting
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not is_wrapper(tensor)
+        and tensor.is_shared()
+    )
 
 
 def _marks(plan: Plan) -> Iterator[Change]:

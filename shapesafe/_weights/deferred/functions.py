@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.torch_private import dispatch
+from ..._runtime.torch_private.dtensor import when_sharded
 from ..._runtime.torch_private.tensor_objects import swap_impl
 from .history import Step, map_arguments, record_of
 from .operators import CPU
 from .recorder import CURE, Recorder, make_live, value_of
-from .shard import as_shard
+from .shard import as_shard, watch_sharded
 
 Call = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
@@ -160,6 +161,7 @@ def _new_zeros(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
     result = func(*args, **kwargs)
     if not caller().f_globals.get("__name__", "").startswith("torch.distributed."):
         return result
+    when_sharded(caller().f_locals.get("self"), watch_sharded)
     with _Unrecorded():
         return as_shard(result)
 

@@ -144,7 +144,7 @@ def map_arguments(function: Callable[[Any], Any], kind: type, value: Any) -> Any
     return value
 
 
-def found_in(kind: type, values: Any) -> list[Any]:
+def found_in(kind: type | tuple[type, ...], values: Any) -> list[Any]:
     """Each `kind` among `values`, through lists and tuples."""
     found = []
     for value in values:

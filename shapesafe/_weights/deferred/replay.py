@@ -1,6 +1,5 @@
 """Computes recorded values, on the CPU, running only the steps that they depend on."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import overload_with_generator
+from ..._runtime.trial import own_draws
 from .history import Record, Ref, Step, found_in, map_arguments
 
 # All ones is NaN in every floating format, so arithmetic cannot hide it.
 SENTINEL = 0xFF
-_default_generator_lock = threading.RLock()
 
 
 class _Trace:
@@ -145,10 +144,5 @@ def _run_seeded(func: Any, args: Any, kwargs: dict[str, Any], seed: int | Tensor
     seeded = overload_with_generator(func) if hasattr(func, "overloadpacket") else None
     if seeded is not None:
         return seeded(*args, **kwargs, generator=generator)
-    with _default_generator_lock:
-        state = torch.default_generator.get_state()
-        try:
-            torch.default_generator.set_state(generator.get_state())
-            return func(*args, **kwargs)
-        finally:
-            torch.default_generator.set_state(state)
+    with own_draws(generator):
+        return func(*args, **kwargs)

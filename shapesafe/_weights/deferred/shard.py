@@ -4,15 +4,26 @@ DTensor calls operators on its local part straight from the dispatcher, where a
 `__torch_function__` is not asked. So that part gets a class which the dispatcher does ask.
 """
 
+import functools
+import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..._runtime.torch_private.dispatch import modes_lifted, no_function_override, no_torch_function
+from ..._runtime.torch_private.dispatch import (
+    modes_lifted,
+    no_function_override,
+    no_subclass_function,
+    no_torch_function,
+)
+from ..._runtime.torch_private.dtensor import local_shard
 from ..._runtime.torch_private.tensor_objects import make_subclass
+from ..model.slots import dtensor_class
 from .history import Ref, Step, has_record, map_arguments, record_of
 from .operators import traits_of
 from .recorder import Recorder
+
+_IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
 
 def drawn_in_parts() -> None:
@@ -44,6 +55,35 @@ class DeferredShard(Tensor):
             args, kwargs = map_arguments(unwrap, cls, (args, kwargs))
             result = Recorder(building=False).__torch_dispatch__(func, (), args, kwargs)
             return map_arguments(wrap, Tensor, result)
+
+
+def watch_sharded(tensor: Tensor) -> None:
+    """Give a DTensor of deferred shards a class that notices when an initialiser skips it."""
+    is_new = isinstance(tensor, dtensor_class()) and not isinstance(tensor, WatchedShards)
+    if is_new and isinstance(local_shard(tensor), DeferredShard):
+        tensor.__class__ = _watched_class(type(tensor))
+
+
+class WatchedShards:
+    """`trunc_normal_` and its like ask `is_meta` and return, so no operator shows them."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_subclass_function():
+            if sys._getframe(1).f_globals is vars(nn.init) and func == _IS_META:
+                with no_torch_function():
+                    record_of(local_shard(args[0])).writes.append((Step(drawn_in_parts), 0))
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, Tensor):
+                watch_sharded(result)
+            return result
+
+
+@functools.cache
+def _watched_class(kind: type) -> type:
+    return type(kind)(kind.__name__, (WatchedShards, kind), {"__slots__": ()})
 
 
 def as_shard(tensor: Tensor) -> Tensor:

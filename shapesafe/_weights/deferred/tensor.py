@@ -17,6 +17,7 @@ from ..._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper,
 from .functions import IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
 from .history import found_in, has_record
 from .recorder import Recorder
+from .shard import WatchedShards
 
 # These give no tensor and change no value.
 _QUESTIONS = frozenset(
@@ -120,4 +121,4 @@ def original_class(tensor: Tensor) -> type[Tensor]:
     kind = type(tensor)
     if kind is DeferredTensor:
         return nn.Parameter if getattr(tensor, PARAMETER_FLAG, False) else Tensor
-    return kind.__bases__[1] if issubclass(kind, DeferredTensor) else kind
+    return kind.__bases__[1] if issubclass(kind, (DeferredTensor, WatchedShards)) else kind

@@ -1,12 +1,14 @@
 """What a load asks of a model's library. Every name here is relative to that library's module."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import MaterializeError
 from ..model.slots import Slot
 
 
@@ -20,13 +22,31 @@ class Rule(NamedTuple):
 
 
 class Library:
-    """Where a version of the library lacks a name that is asked for, these answers stand."""
+    """The answers of a library that has no rules of its own."""
 
+    package = ""
     # What it sets on a tensor or a module that has its values, so as not to initialise it again.
     mark: str | None = None
 
     def __init__(self, prefix: str, module: Any) -> None:
         self.prefix, self.module = prefix, module
+
+    def is_at_least(self, *version: int) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self._version)[:2])) >= version
+
+    @property
+    def _version(self) -> str:
+        return str(sys.modules[self.package].__version__)
+
+    def need(self, owner: Any, name: str) -> Any:
+        """Return `owner.name`. Loading without it would silently differ from `from_pretrained`."""
+        if not hasattr(owner, name):
+            raise MaterializeError(
+                f"shapesafe needs {name} from {self.package} to load this model as "
+                f"from_pretrained would, and version {self._version} does not have it. Upgrade "
+                f"shapesafe, or install an earlier {self.package}."
+            )
+        return getattr(owner, name)
 
     def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, Rule]:
         """By the first of the model's `names` that each gives."""
@@ -37,10 +57,21 @@ class Library:
         return {}
 
     def may_be_missing(self, names: Collection[str]) -> set[str]:
-        return matching(getattr(self.module, "_keys_to_ignore_on_load_missing", None), names)
+        return set()
 
     def may_be_unused(self, names: Collection[str]) -> set[str]:
-        return matching(getattr(self.module, "_keys_to_ignore_on_load_unexpected", None), names)
+        return matching(self.need(self.module, "_keys_to_ignore_on_load_unexpected"), names)
+
+    def other_tasks(self, scope: str, unused: Collection[str], keys: Sequence[str]) -> set[str]:
+        """Return those of the `unused` among `keys` that belong to a pooler or another task.
+
+        These names are the whole model's, in which this module is at `scope`.
+        """
+        return set()
+
+    def settings_in(self, folders: Sequence[str]) -> dict[str, Any]:
+        """Return the attributes that the module gets from the other files of its checkpoint."""
+        return {}
 
 
 def matching(patterns: Iterable[str] | None, names: Iterable[str]) -> set[str]:

@@ -2,39 +2,34 @@
 
 import copy
 import functools
+import os
+import re
 import sys
-import threading
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from ..checkpoint.folders import CONFIG, GENERATION_CONFIG, read_config
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.shadow import Shadow
 from ..model.slots import Slot, class_if_imported
-from .library import Library, Rule
+from .library import Library, Rule, matching
 
-_NEEDED = "WeightConverter", "WeightRenaming", "dot_natural_key", "rename_source_key"
-
-
-_default_dtype_lock = threading.Lock()
-
-
-class _Uninitialised(TorchFunctionMode):
-    """Skips torch's initialisers, which are slow on the meta device."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init":
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
+# What a file may hold at the top of a model, for a task that the model does not have.
+_HEADS = r"cls|(\w+_)?(heads?|classifier|pooler|predictions)|qa_outputs|score|final_logits_bias"
+_TOWERS = (
+    r"encoder|decoder|visual|(vision|text|audio|language)_(model|tower|encoder|decoder)|"
+    r"(visual|text|audio)_projection|multi_modal_projector|logit_(scale|bias)"
+)
 
 
 class Transformers(Library):
+    package = "transformers"
     mark = "_is_hf_initialized"
 
     @functools.cached_property
@@ -50,12 +45,14 @@ class Transformers(Library):
         return model
 
     def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, Rule]:
+        if not self.is_at_least(5):
+            return {}
         core: Any = sys.modules.get("transformers.core_model_loading")
         mapping = sys.modules.get("transformers.conversion_mapping")
-        find = getattr(mapping, "get_model_conversion_mapping", None)
-        if find is None or not all(hasattr(core, name) for name in _NEEDED):
-            return {}
-        transforms = find(self._unsharded)  # New ones, since some remember the keys they met.
+        for name in "WeightConverter", "WeightRenaming", "dot_natural_key", "rename_source_key":
+            self.need(core, name)
+        # New ones, since some remember the keys they met.
+        transforms = self.need(mapping, "get_model_conversion_mapping")(self._unsharded)
         renamings = [x for x in transforms if isinstance(x, core.WeightRenaming)]
         converters = [x for x in transforms if isinstance(x, core.WeightConverter)]
         base, groups = self.module.base_model_prefix, defaultdict(list)
@@ -106,34 +103,88 @@ class Transformers(Library):
         for each in config, *(getattr(config, name) for name in getattr(config, "sub_configs", ())):
             if each is not None:
                 each.dtype = dtype
-        with _default_dtype_lock, torch.random.fork_rng([]), torch.device("meta"), _Uninitialised():
-            usual = torch.get_default_dtype()
-            try:
-                torch.set_default_dtype(dtype)
-                twin = kind(config)
-            except Exception:  # It takes more than a config, or that was edited since.
-                return {}
-            finally:
-                torch.set_default_dtype(usual)
-        every = {"remove_duplicate": False}
-        tensors = (*twin.named_parameters(**every), *twin.named_buffers(**every))
-        return {name: x.dtype for name, x in tensors if x.is_floating_point()}
+        from .default_dtype import dtypes_when_built_in
+
+        try:
+            return dtypes_when_built_in(dtype, lambda: kind(config))
+        except Exception:  # It takes more than a config, or that was edited since.
+            return {}
 
     def _kept_wide(self, names: list[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        core = sys.modules.get("transformers.core_model_loading")
-        plan: Any = getattr(self.module, "_get_dtype_plan", lambda dtype: {})(dtype)
-        if not plan or not hasattr(core, "build_glob_alternation"):
+        if not self.is_at_least(5):
+            kept = set(self.need(self.module, "_keep_in_fp32_modules") or ())
+            wide = [name for name in names if not kept.isdisjoint(name.split("."))]
+            return dict.fromkeys(wide, torch.float32) if dtype == torch.float16 else {}
+        plan = vars(self.module).get("dtype_plan")  # The first releases of version 5 store it.
+        if plan is None:
+            plan = self.need(self.module, "_get_dtype_plan")(dtype)
+        if not plan:
             return {}
-        pattern, globs, _ = core.build_glob_alternation(list(plan))  # type: ignore[union-attr]
+        core = sys.modules.get("transformers.core_model_loading")
+        pattern, globs, _ = self.need(core, "build_glob_alternation")(list(plan))
         found = {name: pattern.search(name) for name in names}
         return {name: plan[globs[match.lastgroup]] for name, match in found.items() if match}
 
+    def may_be_missing(self, names: Collection[str]) -> set[str]:
+        return matching(self.need(self.module, "_keys_to_ignore_on_load_missing"), names)
+
     def may_be_unused(self, names: Collection[str]) -> set[str]:
-        adjust = getattr(self.module, "_adjust_missing_and_unexpected_keys", None)
-        if adjust is None or adjust.__code__.co_varnames[1:2] != ("loading_info",):
-            return super().may_be_unused(names)
-        adjust(info := SimpleNamespace(missing_keys=set(), unexpected_keys=set(names)))
-        return set(names) - info.unexpected_keys
+        if self.is_at_least(5):
+            adjust = self.need(self.module, "_adjust_missing_and_unexpected_keys")
+            if adjust.__code__.co_varnames[1:2] == ("loading_info",):
+                adjust(info := SimpleNamespace(missing_keys=set(), unexpected_keys=set(names)))
+                return set(names) - info.unexpected_keys
+        return super().may_be_unused(names) | matching([r"rotary_emb\.inv_freq$"], names)
+
+    def other_tasks(self, scope: str, unused: Collection[str], keys: Sequence[str]) -> set[str]:
+        base = f"{self.module.base_model_prefix}."
+        inside, body = re.escape(scope), f"({re.escape(base)})?"
+        patterns = [rf"^{inside}{body}({_HEADS}|{_TOWERS})(\.|$)", rf"^{inside}(.*\.)?pooler\."]
+        # A tower that the model has is not another task's, whatever it lacks inside.
+        children = {x for m in (self.module, self.module.base_model) for x, _ in m.named_children()}
+        own = rf"^{inside}{body}({'|'.join(x for x in children if re.fullmatch(_TOWERS, x))})\."
+        found = matching(patterns[:1], unused) - matching([own], unused)
+        found |= matching(patterns[1:], unused)
+        if any(key.startswith(scope + base) for key in keys):  # All outside it is a head.
+            beside = {x for x in keys if x.startswith(scope) and not x.startswith(scope + base)}
+            found |= beside.intersection(unused)
+        if f".{scope}".endswith(f".{base}"):  # The user's module stands where a task's model would.
+            found |= matching([rf"^{re.escape(scope.removesuffix(base))}({_HEADS})\."], unused)
+        return found
+
+    def settings_in(self, folders: Sequence[str]) -> dict[str, Any]:
+        present = getattr(self.module, "generation_config", None)
+        for folder in folders if present is not None else ():
+            if (saved := self._generation_config_in(folder, present)) is not None:
+                return {"generation_config": saved}
+        return {}
+
+    def _generation_config_in(self, folder: str, present: Any) -> Any:
+        """Return the folder's settings, under those that the user gave the model beforehand."""
+        kind = self.need(sys.modules["transformers"], "GenerationConfig")
+        chosen = {name: value for name, value in vars(present).items() if value is not None}
+        try:
+            if os.path.isfile(os.path.join(folder, GENERATION_CONFIG)):
+                read_config(folder, GENERATION_CONFIG)  # Its error gives the line.
+                saved = kind.from_pretrained(folder)
+                built = type(present).from_model_config(self.module.config)
+                is_as_built = chosen.get("_from_model_config")
+                chosen = {
+                    k: v for k, v in chosen.items() if is_as_built and v != vars(built).get(k)
+                }
+            else:
+                # Older models keep them in the model's config, which drops them from version 5.
+                config = read_config(folder) if self.is_at_least(5) else {}
+                if config.get("model_type") != self.module.config.model_type:
+                    return None
+                saved = kind.from_model_config(config)
+        except (OSError, ValueError, TypeError) as error:
+            raise MaterializeError(
+                f"transformers cannot read the generation settings in {printable(folder)}: "
+                f"{printable(error)} Fix its {GENERATION_CONFIG} or {CONFIG}."
+            ) from error
+        vars(saved).update({k: v for k, v in chosen.items() if not k.startswith("_")})
+        return saved
 
 
 def _refuse_twice(name: str, keys: list[str], tensors: list[Tensor]) -> NoReturn:

@@ -1,6 +1,7 @@
 """Looks inside a module's other attributes, for what no table of the module lists."""
 
 import functools
+import gc
 import sys
 import types
 from collections import deque
@@ -9,6 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
+
+from ..._runtime.torch_private.modules import MODULE_FIELDS, tables_of
 
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _MAX_NESTING = 6
@@ -21,6 +24,8 @@ class Holdings:
 
     def __init__(self) -> None:
         self._depths: dict[int, int] = {}
+        # The ids of the parameters that were found inside objects. They may be another model's.
+        self.borrowed: set[int] = set()
 
     def under(self, value: Any) -> list[tuple[str, Tensor | nn.Module]]:
         """The meta tensors and the modules in `value`. Real tensors stay where they were put."""
@@ -41,9 +46,10 @@ class Holdings:
             if kind in SCALARS:
                 continue
             if issubclass(kind, Tensor):
-                # A trainer's parameters may be another model's, which has its own checkpoint.
-                if item.is_meta and (is_direct or not isinstance(item, nn.Parameter)):
+                if item.is_meta:
                     found.append((f".{key}", item))
+                    if isinstance(item, nn.Parameter) and not is_direct:
+                        self.borrowed.add(id(item))
             elif issubclass(kind, nn.Module):
                 found.append((f".{key}", item))
             elif self._depths.get(id(item), 0) < depth:
@@ -51,6 +57,25 @@ class Holdings:
                 inner = self._search(item, depth - 1, is_direct)
                 found += [(f".{key}{path}", each) for path, each in inner]
         return found
+
+
+def shared_by_class(kind: type) -> Iterator[tuple[str, Tensor]]:
+    """Yield the meta tensors among a class's attributes, and the globals that its methods name."""
+    for base in kind.__mro__:
+        if not _is_searched(base.__module__):
+            continue
+        for name, value in list(vars(base).items()):
+            pairs = [(name, value)]
+            if type(value) is types.FunctionType:
+                pairs = [(x, value.__globals__.get(x)) for x in value.__code__.co_names]
+            yield from ((x, t) for x, t in pairs if issubclass(type(t), Tensor) and t.is_meta)
+
+
+def registered_anywhere() -> set[int]:
+    """Return the ids of the parameters of every module in this process. It is slow."""
+    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
+    built = [x for x in modules if MODULE_FIELDS.issubset(vars(x))]
+    return {id(parameter) for x in built for parameter in tables_of(x)[0].values()}
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:

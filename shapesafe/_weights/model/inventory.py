@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.torch_private.dispatch import no_subclass_function
-from ..._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES, tables_of, unsaved_buffers
+from ..._runtime.torch_private.modules import (
+    MODULE_FIELDS,
+    RNN_CACHES,
+    forward_hooks_of,
+    tables_of,
+    unsaved_buffers,
+)
 from ..._runtime.torch_private.tensor_objects import is_wrapper, storage_identity
 from ..deferred.history import is_dense
 from ..errors import MaterializeError
-from .holdings import SCALARS, Holdings
+from .holdings import SCALARS, Holdings, registered_anywhere, shared_by_class
 from .slots import (
     ATTRIBUTE,
     BUFFER,
@@ -104,7 +110,10 @@ def _left_on_meta(held: Modules, modules: Modules, filled: Collection[int]) -> t
     for name, module in held:
         if id(module) not in seen:
             seen.add(id(module))
-            if any(t.is_meta and id(t) not in filled for t in own_tensors(named_modules(module))):
+            inner = named_modules(module)
+            if any(each is modules[0][1] for _, each in inner):
+                continue  # It is a parent of the model, which may be filled a part at a time.
+            if any(p.tensor.is_meta and id(p.tensor) not in filled for p in _places(inner, [])):
                 names.append(name)
     return tuple(names)
 
@@ -140,6 +149,7 @@ def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Pla
     # Items come last, so that a list of a module's own parameters gives them no new names.
     items: list[Place] = []
     holdings = Holdings()
+    kinds: set[type] = set()
     for prefix, module in modules:
         parameters, buffers, _ = tables_of(module)
         for leaf, tensor in parameters.items():
@@ -162,4 +172,15 @@ def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Pla
                         items.append(Place(prefix + leaf + path, module, leaf, ITEM, item))
                     else:
                         held.append((prefix + leaf + path, item))
-    yield from items
+        for hooks in filter(None, forward_hooks_of(module)):
+            for path, item in holdings.under(hooks):
+                if isinstance(item, Tensor):
+                    items.append(Place(f"{prefix}hook{path}", module, "", ITEM, item))
+        if type(module) not in kinds:
+            kinds.add(type(module))
+            shared = shared_by_class(type(module))
+            items += [Place(prefix + name, module, name, ITEM, x) for name, x in shared]
+    # A trainer's parameters may be another model's, which has its own checkpoint.
+    borrowed = holdings.borrowed and holdings.borrowed - set(map(id, own_tensors(modules)))
+    others = borrowed and borrowed & registered_anywhere()
+    yield from (place for place in items if id(place.tensor) not in others)

@@ -63,7 +63,7 @@ class Inventory(NamedTuple):
     modules: Modules
     slots: tuple[Slot, ...]  # In the order of the state dict.
     bases: Mapping[Slot, Slot]  # For each view of another slot's memory, that slot.
-    outsiders: tuple[str, ...]  # Modules that are held but not registered, and stay on meta.
+    outsiders: tuple[str, ...]  # Modules that are held but not registered, and are on meta.
     ties: tuple[tuple[Place, Tensor], ...] = ()  # Where `tie_weights()` puts another tensor.
 
     def saved_names(self) -> dict[str, Slot]:

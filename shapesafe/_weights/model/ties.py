@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private.dispatch import no_torch_function
+from ..._runtime.torch_private.dispatch import no_torch_function, on_meta_device
 from ..._runtime.torch_private.tensor_objects import storage_identity
 from ..errors import MaterializeError
 from .shadow import Shadow, blamed_on
@@ -41,7 +41,7 @@ def join_tied(inventory: Inventory) -> Inventory:
     storages = [made.untyped_storage() for made in shadow.stand_ins.values()]
     for prefix, module, copy in reversed(owners):
         # On meta it allocates nothing, and transformers then fetches no adapter.
-        with blamed_on(prefix, module, "tie_weights()"), torch.device("meta"):
+        with blamed_on(prefix, module, "tie_weights()"), on_meta_device():
             copy.tie_weights()
 
     joined = {slot: slot for slot in slots}  # What each slot that stays has become.

@@ -16,18 +16,20 @@ from .spellings import unwrapped
 
 def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> Plan:
     plan = Plan(inventory, checkpoint, options, libraries_of(inventory.modules))
-    if inventory.outsiders:
-        plan = plan.noting(
-            f"not registered as submodules, so left on meta: {some(inventory.outsiders)}; "
-            "materialize each by itself"
-        )
     with reported(plan):
+        if inventory.outsiders:
+            raise MaterializeError(
+                "The model holds modules that are on the meta device, but are not registered as "
+                f"submodules: {some(inventory.outsiders)}. They would have no values. First call "
+                "materialize on each of them, or register them, as nn.ModuleList does."
+            )
         plan = plan._replace(fresh=_named_by(options.init, inventory.slots))
     if checkpoint is not None:
         return plan._replace(unused=tuple(checkpoint.entries))
-    if options.prefix or options.rename or options.convert or options.dtype == "checkpoint":
+    changes_keys = options.prefix or options.rename or options.convert or options.ignore
+    if changes_keys or options.dtype == "checkpoint":
         raise ValueError(
-            "convert, prefix, rename and dtype='checkpoint' need a source; none was given."
+            "ignore, convert, prefix, rename and dtype='checkpoint' need a source; none was given."
         )
     return plan
 

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from torch import nn
 
 from ..checkpoint.contents import Entry, Unreadable
-from ..checkpoint.scales import pair_scales
+from ..checkpoint.scales import pair_scales, with_block_sizes
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import BUFFER, Slot
@@ -47,6 +47,8 @@ def scales_of(plan: Plan) -> dict[str, tuple[str, Entry, Entry]]:
         pairs = pair_scales(entries).items()
         keys = {**{plan.renamed[w].keys[0]: plan.renamed[s].keys[0] for w, s in pairs}, **keys}
     saved = plan.checkpoint.entries
+    if len(keys) > len(plan.checkpoint.scales):
+        saved = {**saved, **with_block_sizes(saved, keys, plan.checkpoint.folders)}
     return {weight: (scale, saved[scale], saved[weight]) for weight, scale in keys.items()}
 
 
@@ -94,7 +96,7 @@ def find_extra_state(plan: Plan) -> Plan:
             )
     if absent := [name for name in wanted.values() if name not in saved]:
         plan = plan.noting(f"not in the checkpoint, so left as built: {some(absent)}")
-    return plan._replace(extra_state=MappingProxyType(found))
+    return plan._replace(extra_state=MappingProxyType(found), absent_extra_state=tuple(absent))
 
 
 def sources_by_slot(plan: Plan) -> dict[Slot, tuple[Source, ...]]:

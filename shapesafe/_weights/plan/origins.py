@@ -30,7 +30,8 @@ def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
     if not any(s.keys or plan.options.convert for sources in found.values() for s in sources):
         refusals.refuse_no_match(plan)
     chosen = {slot: _without_initialising(plan, slot, sources) for slot, sources in found.items()}
-    chosen |= dict.fromkeys(_optional(plan, [c for c in chosen.values() if c]))
+    for slot in _optional(plan, [choice for choice in chosen.values() if choice]):
+        chosen[slot] = None if slot.is_meta else Choice(slot, KEPT, slot.dtype)
     to_make = [slot for slot, choice in chosen.items() if choice is None]
     refs, reset = _initial_values(plan, to_make, ask_hooks)
     chosen |= {slot: _initialised(plan, slot, refs.get(slot)) for slot in to_make}
@@ -72,10 +73,11 @@ def _without_initialising(plan: Plan, slot: Slot, sources: tuple[Source, ...]) -
         return Choice(slot, VIEW, slot.dtype)
     if slot.places[0].recomputed_by() is not None:
         return Choice(slot, DERIVED, slot.dtype)
+    needs_key = slot.is_saved and plan.checkpoint is not None and not is_fresh
+    if needs_key and (slot.is_meta or plan.options.strict is not False) and not _is_counter(slot):
+        return _missing(slot, refusals.NOT_IN_CHECKPOINT)
     if not slot.is_meta and not (is_fresh and slot.is_saved):
         return Choice(slot, KEPT, slot.dtype)
-    if slot.is_saved and plan.checkpoint is not None and not (is_fresh or _is_counter(slot)):
-        return _missing(slot, refusals.NOT_IN_CHECKPOINT)
     return None
 
 

@@ -70,11 +70,13 @@ class Plan(NamedTuple):
     )
     prefix: Prefix = Prefix()
     sources: Mapping[str, Source] = EMPTY  # The same by the model's names, after its load hooks.
-    attributes: tuple[Attribute, ...] = ()  # What those hooks set.
+    attributes: tuple[Attribute, ...] = ()  # What those hooks, and the libraries, set.
     extra_state: Mapping[str, Any] = EMPTY  # By the prefix of the module that takes it.
+    absent_extra_state: tuple[str, ...] = ()
     choices: tuple[Choice, ...] = ()  # One for each slot.
     unused: tuple[str, ...] = ()  # The keys that no choice reads.
-    signs: tuple[str, ...] = ()  # That the load is wrong all the same.
+    warnings: tuple[str, ...] = ()  # The faults that `strict=False` lets pass.
+    ends_in_eval_mode: bool = False
     notes: tuple[str, ...] = ()  # For the printed report.
 
     def noting(self, note: str) -> "Plan":

@@ -1,16 +1,12 @@
-"""Says why a plan has tensors with no value, and what cures each kind."""
-
-from collections import Counter
-from collections.abc import Sequence
+"""Says why a plan has tensors with no value, and what fixes each kind."""
 
 from ..checkpoint.contents import Unreadable
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
-from ..model.slots import Slot
-from ..report import components
-from .plan import MISSING, Choice, Plan
+from ..model.slots import PARAMETER
+from .patterns import by_outermost_module, option_for
+from .plan import KEPT, MISSING, Choice, Plan
 from .reporting import report_of
-from .stray_scales import refuse_stray_scales
 
 NOT_IN_CHECKPOINT = "not in the checkpoint"
 WRONG_SHAPE = "of another shape in the checkpoint"
@@ -46,29 +42,38 @@ def refuse_no_match(plan: Plan) -> None:
     )
 
 
-def refuse_incomplete(plan: Plan) -> Plan:
-    if missing := [choice for choice in plan.choices if choice.origin == MISSING]:
-        raise MaterializeError(_explain(plan, missing))
-    refuse_stray_scales(plan)
-    return plan
+def absent_names(plan: Plan) -> list[str]:
+    """Return the saved tensors that have no key and that `init` does not name, real ones too."""
+    return [
+        c.slot.name
+        for c in plan.choices
+        if c.problem == NOT_IN_CHECKPOINT
+        or (c.origin == KEPT and c.slot.is_saved and c.slot not in plan.fresh)
+    ]
 
 
-def _explain(plan: Plan, missing: list[Choice]) -> str:
+def is_most_of_model(plan: Plan, names: list[str]) -> bool:
+    return 2 * len(names) > sum(slot.is_saved for slot in plan.inventory.slots)
+
+
+def explain_missing(plan: Plan) -> list[str]:
+    """Return the lines that name the tensors with no value, by cause, each with its fix."""
+    missing = [choice for choice in plan.choices if choice.origin == MISSING]
     lines = [f"No value for {len(missing)} of the model's {len(plan.choices)} tensors."]
     reasons = dict.fromkeys(choice.problem for choice in missing)
     for reason in sorted(reasons, key=lambda reason: reason in (NO_RECORD, NEVER_WRITTEN)):
         group = [choice for choice in missing if choice.problem == reason]
-        names = _gathered([choice.slot for choice in group], plan.inventory.slots)
         if reason in (WRONG_SHAPE, WRONG_KIND):
             shown = [_difference(choice) for choice in group]
         else:
-            shown = [_with_members(name, members) for name, members in names.items()]
+            names = [choice.slot.name for choice in group]
+            gathered = by_outermost_module(names, _other_names(plan, names))
+            shown = [_with_members(name, members) for name, members in gathered.items()]
         if len(shown) > _SHOWN:
             shown[_SHOWN:] = [f"and {len(shown) - _SHOWN} more; see the error's .report.missing"]
-        lines += [f"These are {reason}:", *(f"  {line}" for line in shown)]
-        is_most = 2 * len(group) > sum(slot.is_saved for slot in plan.inventory.slots)
-        lines.append(_cure(reason, list(names), plan.unused, is_most))
-    return "\n".join(lines)
+        lines += [f"These {len(group)} are {reason}:" if group[4:] else f"These are {reason}:"]
+        lines += [*(f"  {line}" for line in shown), _fix(plan, reason, group)]
+    return lines
 
 
 def _difference(choice: Choice) -> str:
@@ -82,56 +87,76 @@ def _with_members(name: str, members: list[str]) -> str:
     return members[0] if len(members) == 1 else f"all of {name}: {some(members)}"
 
 
-def _gathered(group: list[Slot], slots: Sequence[Slot]) -> dict[str, list[str]]:
-    """The group's names, under the outermost modules that have nothing else saved."""
-
-    def outer_names(slot: Slot) -> list[str]:
-        return [slot.name[:at] for at, letter in enumerate(slot.name) if letter == "."]
-
-    inside = set(group)
-    others = Counter(
-        name for slot in slots if slot.is_saved and slot not in inside for name in outer_names(slot)
-    )
-    gathered: dict[str, list[str]] = {}
-    for slot in group:
-        whole = (name for name in outer_names(slot) if slot.is_saved and not others[name])
-        gathered.setdefault(next(whole, slot.name), []).append(slot.name)
-    return gathered
+def _other_names(plan: Plan, names: list[str]) -> set[str]:
+    return {p.name for slot in plan.inventory.slots if slot.is_saved for p in slot.places} - {
+        *names
+    }
 
 
-def _cure(reason: str, names: list[str], unused: Sequence[str], is_most: bool) -> str:
-    init = f"init={names[0]!r}" if len(names) == 1 else f"init={names!r}"
-    if len(names) > 4:
-        init = "their names or globs as init="
-    if reason == NOT_IN_CHECKPOINT and is_most and unused:
-        return (
-            f"That is most of the model, and these keys are unused: {some(components(unused))}. "
-            "The file is for another model, or has other names. Map them with rename= or convert=."
-        )
+def _init_for(plan: Plan, group: list[Choice]) -> str:
+    names = [choice.slot.name for choice in group]
+    tied = [place.name for choice in group for place in choice.slot.places]
+    return option_for("init", plan.options.init, names, _other_names(plan, tied))
+
+
+def _fix(plan: Plan, reason: str, group: list[Choice]) -> str:
+    if reason == NOT_IN_CHECKPOINT:
+        return _fix_absent(plan, group)
+    if reason == WRONG_SHAPE:
+        if init := _init_for_new_layers(plan):
+            return f"Build the model with the checkpoint's sizes or, for a new head, pass {init}."
+        return "Build the model with the checkpoint's config."
     if reason == EMPTY:
         return (
             "DeepSpeed's ZeRO-3 leaves such weights where it has not gathered them. Make the "
             "checkpoint with its zero_to_fp32.py, and load it before DeepSpeed shards the model."
         )
-    if reason == WRONG_SHAPE and is_most and len(names) > 1:
-        return "That is most of the model. Build it with the checkpoint's config."
-    if reason == NOT_IN_CHECKPOINT:
-        cure = f"Check that the config is the checkpoint's. If they are new, pass {init}."
-        if unused:
-            cure += (
-                " If they are saved under other names, pass rename=; unused keys: "
-                f"{some(components(unused))}."
-            )
-        return cure
-    if reason == WRONG_SHAPE:
-        return f"Build the model with the checkpoint's sizes or, for a new head, pass {init}."
     if reason == WRONG_KIND:
         return "Integer weights are usually quantised; load them with the library that wrote them."
     if reason == WRAPPED:
         return "Load the original model first, then convert or quantise it."
     if reason == NEVER_WRITTEN:
         return "Initialise them in the constructor, or load them from a checkpoint."
-    return (
-        "Build the model under shapesafe.deferred_init(), which records that. On a meta model, "
-        f"{init} uses a module's reset_parameters(), where that sets the whole tensor."
-    )
+    fix = "Build the model under shapesafe.deferred_init(), which records that."
+    if group := [choice for choice in group if choice.slot not in plan.fresh]:
+        fix += (
+            f" On a meta model, {_init_for(plan, group)} uses a module's reset_parameters(), "
+            "where that sets the whole tensor."
+        )
+    return fix
+
+
+def _init_for_new_layers(plan: Plan) -> str:
+    """Return the `init=` that gives a value to all that lack one, or "" if it is poor advice."""
+    group = [c for c in plan.choices if c.problem in (NOT_IN_CHECKPOINT, WRONG_SHAPE)]
+    lacking = {*absent_names(plan), *(choice.slot.name for choice in group)}
+    if is_most_of_model(plan, list(lacking)) or (
+        any(choice.problem == NOT_IN_CHECKPOINT and not choice.slot.is_meta for choice in group)
+    ):
+        return ""
+    return _init_for(plan, group)
+
+
+def _fix_absent(plan: Plan, group: list[Choice]) -> str:
+    if not is_most_of_model(plan, absent_names(plan)):
+        fix = "Check that the config is the checkpoint's, and that you passed all of its files."
+    elif plan.unused:
+        fix = (
+            "That is most of the model. The file is for another model, or has other names. Map "
+            "them with rename= or convert=."
+        )
+    else:
+        fix = "That is most of the model. If the file is one shard, pass its folder or its index."
+    if init := _init_for_new_layers(plan):
+        return f"{fix} If they are new, pass {init}."
+    real = [choice.slot for choice in group if not choice.slot.is_meta]
+    if real:
+        which = "their present values" if len(real) == len(group) else "those that have values"
+        fix += f" To keep {which}, pass strict=False."
+    is_meta_model = any(slot.is_meta for slot in plan.inventory.slots)
+    own = [
+        x.places[0] for x in real if not type(x.places[0].module).__module__.startswith("torch.")
+    ]
+    if is_meta_model and any(place.kind == PARAMETER for place in own):
+        fix += " But torch.Tensor(n) stays real in a meta model, and holds garbage until it is set."
+    return fix

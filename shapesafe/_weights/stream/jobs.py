@@ -30,6 +30,7 @@ def make_scale(request: Request, values: Tensor) -> Scale:
     )
     if rows % block_rows and len(request.entry.shape) > 2:
         # The kernel sees one tall matrix, where a short block may only come last.
+        values = values.view(-1, -(-rows // block_rows), -(-columns // block_columns))
         values = values.repeat_interleave(block_rows, -2)[..., :rows, :].contiguous()
         block_rows = 1
     return Scale(values, columns, block_rows, block_columns)
