@@ -168,7 +168,13 @@ def casts_and_edits_after_sharding_are_recorded(folder):
 
 @scenario
 def a_random_draw_on_a_shard_is_refused(folder):
-    for draw in (nn.init.normal_, lambda parameter: parameter.data.uniform_()):
+    for draw in (
+        nn.init.normal_,
+        nn.init.trunc_normal_,
+        nn.init.orthogonal_,
+        lambda parameter: parameter.data.uniform_(),
+        lambda parameter: nn.init.trunc_normal_(parameter.data),
+    ):
         model = sharded(built(deferred_init, Net))
         draw(model.body.weight)
         assert "after it was sharded" in str(error_of(model))

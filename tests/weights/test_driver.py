@@ -103,7 +103,7 @@ def test_a_hook_that_meddles_and_raises_leaves_the_model_as_it_was(stage, tmp_pa
         layer.register_load_state_dict_post_hook(meddle)
     model, path = mixed_model().append(layer), saved(tmp_path, mixed_state())
     before = open_resources()
-    error = refusal(model, path)
+    error = refusal(model, path, strict=False)
     assert isinstance(error.__cause__, KeyError) and "'4' (Layer)" in str(error)
     assert open_resources() == before
 

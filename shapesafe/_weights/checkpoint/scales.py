@@ -158,7 +158,7 @@ def _layouts(shape: tuple[int, ...], grid: tuple[int, ...], known: BlockSizes) -
         for axis in (-2, -1)
     )
     blocks = list(itertools.product(rows, columns))
-    if not known.stated and 1 not in grid[-2:]:
+    if not known.stated and 1 not in grid[-2:] and 1 in (len(rows), len(columns)):
         blocks = [block for block in blocks if block[0] == block[1]] or blocks
     return [ScaleLayout(shape[-2], shape[-1], *block) for block in blocks]
 

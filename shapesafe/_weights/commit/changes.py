@@ -16,6 +16,7 @@ from ..._runtime.torch_private.tensor_objects import (
     storage_identity,
     swap_impl,
 )
+from ..deferred.history import is_dense
 from ..deferred.tensor import original_class
 from ..model.slots import ATTRIBUTE, ITEM, Modules, Slot
 from ..plan.plan import KEPT, VIEW, Attribute, Choice, Plan
@@ -179,16 +180,16 @@ def changes_for(
 
 def _keep_shared(plan: Plan, values: dict[Slot, Tensor]) -> set[Slot]:
     """Return the slots whose shared memory can hold their new values; share the others' anew."""
-    fitting = set()
-    for slot in [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]:
-        value, base = values[slot], plan.inventory.bases.get(slot, slot)
-        is_parted = base in values and storage_identity(values[base]) != storage_identity(value)
-        if (
-            value.is_cpu
-            and value.dtype == slot.dtype
-            and value.shape == slot.shape
-            and not is_parted
-        ):
+    fitting, bases = set(), plan.inventory.bases
+    shared = [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]
+    for slot in sorted(shared, key=bases.__contains__):
+        value, base = values[slot], bases.get(slot)
+        fits = (
+            base is None and value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
+        )
+        if base in fitting and storage_identity(value) == storage_identity(values[base]):
+            del values[slot]  # It is a view, and sees what is written to its base.
+        elif fits and is_dense(slot.shape, slot.tensor.stride()):
             fitting.add(slot)
         elif value.is_cpu:
             value.share_memory_()

@@ -18,7 +18,6 @@ from ..._runtime.torch_private.dispatch import (
 )
 from ..._runtime.torch_private.dtensor import local_shard
 from ..._runtime.torch_private.tensor_objects import make_subclass
-from ..model.slots import dtensor_class
 from .history import Ref, Step, has_record, map_arguments, record_of
 from .operators import traits_of
 from .recorder import Recorder
@@ -59,8 +58,7 @@ class DeferredShard(Tensor):
 
 def watch_sharded(tensor: Tensor) -> None:
     """Give a DTensor of deferred shards a class that notices when an initialiser skips it."""
-    is_new = isinstance(tensor, dtensor_class()) and not isinstance(tensor, WatchedShards)
-    if is_new and isinstance(local_shard(tensor), DeferredShard):
+    if not isinstance(tensor, WatchedShards) and isinstance(local_shard(tensor), DeferredShard):
         tensor.__class__ = _watched_class(type(tensor))
 
 
@@ -76,7 +74,7 @@ class WatchedShards:
                 with no_torch_function():
                     record_of(local_shard(args[0])).writes.append((Step(drawn_in_parts), 0))
             result = func(*args, **(kwargs or {}))
-            if isinstance(result, Tensor):
+            if isinstance(result, cls.__bases__[1]):
                 watch_sharded(result)
             return result
 

@@ -6,6 +6,7 @@ casts each tensor that would have taken it.
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,9 @@ class _DefaultDtype(TorchFunctionMode):
         if getattr(func, "__module__", None) == "torch.nn.init":  # Slow on the meta device.
             return args[0] if args else kwargs["tensor"]
         given = found_in((Tensor, torch.dtype, np.ndarray), (*args, *kwargs.values()))
-        if kwargs.get("device") or any(isinstance(x, Tensor) and not x.is_meta for x in given):
-            with self._draws:
-                result = func(*args, **kwargs)
-        else:
+        tensors = found_in(Tensor, given)
+        is_on_meta = tensors and all(x.is_meta for x in tensors) and not kwargs.get("device")
+        with nullcontext() if is_on_meta or func is torch.empty else self._draws:
             result = func(*args, **kwargs)
         is_usual = isinstance(result, Tensor) and result.dtype == self._usual
         return result.to(self._dtype) if is_usual and _takes_default(func, given) else result

@@ -102,7 +102,7 @@ class Transformers(Library):
         config = copy.deepcopy(self.module.config)
         for each in config, *(getattr(config, name) for name in getattr(config, "sub_configs", ())):
             if each is not None:
-                each.dtype = dtype
+                each.dtype = None  # Or the library makes it torch's default, to build a part.
         from .default_dtype import dtypes_when_built_in
 
         try:

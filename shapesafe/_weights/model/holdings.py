@@ -1,5 +1,6 @@
 """Looks inside a module's other attributes, for what no table of the module lists."""
 
+import dis
 import functools
 import gc
 import sys
@@ -27,9 +28,9 @@ class Holdings:
         # The ids of the parameters that were found inside objects. They may be another model's.
         self.borrowed: set[int] = set()
 
-    def under(self, value: Any) -> list[tuple[str, Tensor | nn.Module]]:
+    def under(self, value: Any, depth: int = _MAX_NESTING) -> list[tuple[str, Tensor | nn.Module]]:
         """The meta tensors and the modules in `value`. Real tensors stay where they were put."""
-        return self._search(value, _MAX_NESTING, is_direct=True)
+        return self._search(value, depth, is_direct=True)
 
     def _search(self, value: Any, depth: int, is_direct: bool) -> list[tuple[str, Any]]:
         kind = type(value)
@@ -60,15 +61,22 @@ class Holdings:
 
 
 def shared_by_class(kind: type) -> Iterator[tuple[str, Tensor]]:
-    """Yield the meta tensors among a class's attributes, and the globals that its methods name."""
-    for base in kind.__mro__:
-        if not _is_searched(base.__module__):
-            continue
-        for name, value in list(vars(base).items()):
-            pairs = [(name, value)]
-            if type(value) is types.FunctionType:
-                pairs = [(x, value.__globals__.get(x)) for x in value.__code__.co_names]
-            yield from ((x, t) for x, t in pairs if issubclass(type(t), Tensor) and t.is_meta)
+    """Yield the meta tensors among a class's own attributes, and among its `forward`'s globals."""
+    if not _is_searched(kind.__module__):
+        return
+    own = vars(kind).copy()
+    yield from ((name, x) for name, x in own.items() if _is_meta_tensor(x))
+    if type(forward := own.get("forward")) is types.FunctionType:
+        scope = forward.__globals__
+        if found := [
+            name for name in forward.__code__.co_names if _is_meta_tensor(scope.get(name))
+        ]:
+            read = {x.argval for x in dis.get_instructions(forward) if x.opname == "LOAD_GLOBAL"}
+            yield from ((name, scope[name]) for name in found if name in read)
+
+
+def _is_meta_tensor(value: Any) -> bool:
+    return issubclass(type(value), Tensor) and value.is_meta
 
 
 def registered_anywhere() -> set[int]:
@@ -104,6 +112,8 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
 def _is_searched(module: Any) -> bool:
     """Torch's own objects, such as FSDP's state, keep meta tensors that they renew themselves."""
     package = str(module).partition(".")[0]
+    if package == "shapesafe":  # A layer of ours may keep a meta copy of the model.
+        return not module.startswith(("shapesafe._models", "shapesafe._runtime"))
     if package == "torch":
         return module.startswith("torch.distributions.")
     return package in _HOLDERS or package not in sys.stdlib_module_names

@@ -173,13 +173,14 @@ def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Pla
                     else:
                         held.append((prefix + leaf + path, item))
         for hooks in filter(None, forward_hooks_of(module)):
-            for path, item in holdings.under(hooks):
+            for path, item in holdings.under(hooks, depth=1):  # Deeper lies what they record.
                 if isinstance(item, Tensor):
                     items.append(Place(f"{prefix}hook{path}", module, "", ITEM, item))
-        if type(module) not in kinds:
-            kinds.add(type(module))
-            shared = shared_by_class(type(module))
-            items += [Place(prefix + name, module, name, ITEM, x) for name, x in shared]
+        for kind in [kind for kind in type(module).__mro__ if kind not in kinds]:
+            kinds.add(kind)
+            items += [
+                Place(prefix + name, module, name, ITEM, x) for name, x in shared_by_class(kind)
+            ]
     # A trainer's parameters may be another model's, which has its own checkpoint.
     borrowed = holdings.borrowed and holdings.borrowed - set(map(id, own_tensors(modules)))
     others = borrowed and borrowed & registered_anywhere()

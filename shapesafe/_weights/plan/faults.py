@@ -22,9 +22,11 @@ def refuse_faults(plan: Plan) -> Plan:
     unused = find_unused(plan)
     lines = explain_missing(plan) if has_missing else []
     keys, absent = unused_faults(plan, unused), absent_names(plan) if unused.all() else []
-    if keys or (has_missing and absent and unused.inside):
+    is_most = is_most_of_model(plan, absent)
+    # Keys that are no fault may still be the absent tensors under other names.
+    if keys or (has_missing and absent and unused.inside and (is_most or strict is False)):
         lines.append(explain_unused(plan, unused, keys or unused.inside, absent))
-    if keys and not is_most_of_model(plan, absent):
+    if keys and not is_most:
         lines.append(advise_ignore(plan, keys))
     if strict is not False and (signs := [*_outside_the_keys(plan), *_absent_extra_state(plan)]):
         lines += [*signs, "To load all the same, pass strict=False."]

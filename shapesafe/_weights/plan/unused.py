@@ -76,7 +76,7 @@ def _harmless(plan: Plan, unused: dict[str, str]) -> set[str]:
     found.update(filter(_BOOKKEEPING.search, unused))
     dtypes = {key: entry.dtype for key, entry in plan.checkpoint.entries.items()}
     fp8 = [key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype.is_floating_point]
-    if scaled := {key.rpartition(".")[0] for key in fp8}:
+    if scaled := {key.rpartition(".")[0] for key in fp8 if not _BOOKKEEPING.search(key)}:
         for name, key in unused.items():
             module, _, leaf = key.rpartition(".")
             owner = module.rpartition(".")[0] if module.endswith("quantizer") else module

@@ -1,7 +1,11 @@
 """`hf://` sources, with the Hub's client replaced by a folder."""
 
+import http.server
 import json
+import shutil
 import sys
+import threading
+import time
 import types
 
 import pytest
@@ -35,6 +39,9 @@ def hub(tmp_path, monkeypatch):
             raise client.error
         return [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")]
 
+    def model_info(name, revision, timeout):
+        list_repo_files(name, revision)
+
     def hf_hub_download(name, path, revision):
         client.fetched.append((name, path, revision))
         return tmp_path / path
@@ -45,7 +52,7 @@ def hub(tmp_path, monkeypatch):
         return tmp_path
 
     vars(client).update(
-        {f.__name__: f for f in (list_repo_files, hf_hub_download, snapshot_download)}
+        {f.__name__: f for f in (list_repo_files, model_info, hf_hub_download, snapshot_download)}
     )
     client.try_to_load_from_cache = lambda *args, **kwargs: None
     monkeypatch.setitem(sys.modules, "huggingface_hub", client)
@@ -76,6 +83,48 @@ def test_a_revision_and_a_subfolder(hub, revision, inside):
 def test_with_no_network_the_cache_serves(hub):
     hub.error, hub.is_cached = ConnectionError("no route"), True
     assert values("hf://org/name") == (0, 1)
+
+
+def test_the_block_size_comes_with_the_weights(hub, tmp_path, tmp_path_factory):
+    scale = torch.tensor([[1.0, 2], [3, 4]])
+    state = {"weight": torch.ones(192, 192).to(torch.float8_e4m3fn), "weight_scale": scale}
+    saved(tmp_path / "vae", state)
+    (tmp_path / "vae/hf_quant_config.json").write_text('{"quantization": {"block_size": 96}}')
+    cache = tmp_path_factory.mktemp("cache")
+    hub.hf_hub_download = lambda name, path, revision: shutil.copy(tmp_path / path, cache)
+    materialize(model := torch.nn.Linear(192, 192, False, "meta"), "hf://org/name/vae")
+    assert torch.equal(model.weight, torch.kron(scale, torch.ones(96, 96)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [503, 401, None])
+def test_the_real_client_uses_its_cache_at_once_while_the_hub_fails(status, tmp_path, monkeypatch):
+    client, asked = pytest.importorskip("huggingface_hub"), []
+
+    class Failing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(status)
+
+        do_HEAD = do_GET
+
+    repository, commit = tmp_path / "models--org--name", "a" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    saved(snapshot, {"weight": torch.full((2,), 5.0), "bias": torch.ones(2)})
+    with http.server.HTTPServer(("127.0.0.1", 0), Failing) as server:
+        api = client.HfApi(endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
+        for name in "model_info", "list_repo_files", "hf_hub_download", "snapshot_download":
+            monkeypatch.setattr(client, name, getattr(api, name))
+        monkeypatch.setattr(client.constants, "HF_HUB_CACHE", str(tmp_path))
+        if status is None:
+            server.server_close()  # Connections are then refused.
+        else:
+            threading.Thread(target=server.handle_request, daemon=True).start()
+        began = time.monotonic()
+        assert values("hf://org/name") == (5, 1)
+    assert len(asked) == (status is not None) and time.monotonic() - began < 8
 
 
 @pytest.mark.parametrize(

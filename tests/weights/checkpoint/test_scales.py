@@ -57,7 +57,7 @@ def test_a_scale_that_fits_no_layout_is_refused(grid):
 def test_a_config_settles_the_block_size(tmp_path):
     tensors = {"weight": torch.ones(12, 12).to(E4M3), "weight_scale_inv": torch.ones(2, 2)}
     save_file(tensors, tmp_path / "model.safetensors")
-    for stated, block in [(None, 8), ([6, 6], 6), ("ab", 8)]:
+    for stated, block in [(None, 8), ([6, 6], 6), ([6.0, 6.0], 6), ("6x6", 6), ("6", 6)]:
         config = {"quantization_config": {"weight_block_size": stated}}
         (tmp_path / "config.json").write_text(json.dumps(config))
         with open_checkpoint(tmp_path) as checkpoint:

@@ -97,7 +97,7 @@ def test_a_cast_keeps_sparse_buffers_and_leaves_shared_attributes_to_their_owner
     model, shared = built(on_meta, nn.Linear, 2, 2), torch.ones(2)
     model.register_buffer("graph", torch.eye(2).to_sparse())
     model.constant = shared
-    materialize(model, random_state(nn.Linear(2, 2)), dtype=torch.float64)
+    materialize(model, random_state(nn.Linear(2, 2)), dtype=torch.float64, strict=False)
     assert (model.graph.is_sparse, model.graph.dtype) == (True, torch.float64)
     assert model.constant is shared and shared.dtype == torch.float32
 

@@ -1,10 +1,14 @@
 """Against `from_pretrained`, on every parameter, buffer, dtype and tie."""
 
+import functools
+import json
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from shapesafe import LoadWarning, MaterializeError, deferred_init, materialize
+from shapesafe import MaterializeError, deferred_init, materialize
 from tests.weights.architectures import compare, differences, loaded, save_random, small_config
 from tests.weights.models import built, on_meta
 
@@ -114,7 +118,7 @@ def test_a_pooler_that_a_tagger_lacks_is_no_sign_but_a_layer_too_many_is(saved, 
     tagger = transformers.BertForTokenClassification
     loaded(tagger, tmp_path, "meta", None, init="classifier")
     config = kind.config_class.from_pretrained(tmp_path, num_hidden_layers=1)
-    with pytest.warns(LoadWarning, match=r"bert.encoder.layer.1.\*.*too few layers"):
+    with pytest.raises(MaterializeError, match=r"bert.encoder.layer.1.\*.*too few layers"):
         materialize(built(on_meta, kind, config), tmp_path)
 
 
@@ -176,6 +180,111 @@ def test_the_advice_for_a_new_head_works(saved, tmp_path):
 
     config = saved("BertForPreTraining")[0].config_class.from_pretrained(tmp_path)
     model = transformers.BertForSequenceClassification(config)
-    with pytest.raises(LoadWarning, match=r"(?s)classifier.*new head, name it in init="):
+    with pytest.raises(MaterializeError, match=r"(?s)classifier.weight.*strict=False"):
         materialize(model, tmp_path)
     assert materialize(model, tmp_path, init="classifier").initialized[-1] == "classifier.bias"
+
+
+@pytest.mark.parametrize(
+    ("file", "model"),
+    [
+        ("BertForPreTraining", "BertModel"),
+        ("BertForPreTraining", "BertForMaskedLM"),
+        ("T5ForConditionalGeneration", "T5EncoderModel"),
+        ("GPT2DoubleHeadsModel", "GPT2LMHeadModel"),
+    ],
+)
+def test_another_tasks_head_is_no_fault_but_a_final_norm_is(saved, tmp_path, file, model):
+    import transformers
+
+    _, state = saved(file)
+    kind = getattr(transformers, model)
+    assert differences(loaded(kind, tmp_path, "meta", None), kind.from_pretrained(tmp_path)) == []
+    base = f"{kind.base_model_prefix}." if model != "T5EncoderModel" else "encoder."
+    with pytest.raises(MaterializeError, match=r"unused: .*last_norm.weight"):
+        loaded(kind, tmp_path, "meta", None, state | {f"{base}last_norm.weight": torch.ones(1)})
+
+
+@pytest.mark.parametrize("name", ["bert", "backbone"])
+def test_a_tagger_of_ones_own_takes_a_pretraining_file(saved, tmp_path, name):
+    import transformers
+
+    kind, state = saved("BertForPreTraining")
+    with deferred_init():
+        body = transformers.BertModel(kind.config_class.from_pretrained(tmp_path), False)
+        model = torch.nn.ModuleDict({name: body, "classifier": torch.nn.Linear(32, 3)})
+    materialize(model, tmp_path, init="classifier")
+    key = "bert.embeddings.word_embeddings.weight"
+    assert torch.equal(body.get_input_embeddings().weight, state[key])
+
+
+def test_only_a_meta_model_that_is_loaded_for_inference_ends_in_eval_mode(saved, tmp_path):
+    kind, _ = saved("GPT2LMHeadModel")
+    config = kind.config_class.from_pretrained(tmp_path)
+
+    def modes(model, *source, **options):
+        materialize(model, *source, **options)
+        return {module.training for module in model.modules()}
+
+    def empty():
+        return built(deferred_init, kind, config)
+
+    assert modes(empty(), tmp_path) == {False}
+    (checkpointed := empty()).gradient_checkpointing_enable()
+    for model in kind(config), checkpointed, torch.nn.ModuleDict({"net": empty()}):
+        assert modes(model, tmp_path) == {True}
+    assert modes(empty()) == modes(empty(), tmp_path, dry_run=True) == {True}
+    assert modes(empty(), tmp_path, init="transformer.ln_f") == {True}
+
+
+def test_the_folders_generation_config_lies_under_the_users_own_settings(saved, tmp_path):
+    kind, _ = saved("GPT2LMHeadModel")
+    config, path = kind.config_class.from_pretrained(tmp_path), tmp_path / "generation_config.json"
+    path.write_text('{"num_beams": 3, "max_length": 7, "eos_token_id": [1, 2]}')
+    model = built(on_meta, kind, config)
+    model.generation_config.max_length = 9
+    materialize(model, tmp_path)
+    found = model.generation_config
+    assert (found.num_beams, found.max_length, found.eos_token_id) == (3, 9, [1, 2])
+    path.write_text('{"num_beams": 3,}')
+    with pytest.raises(MaterializeError, match=r"generation_config.json cannot be read"):
+        materialize(model, tmp_path)
+    path.unlink()
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"num_beams": 4}))
+    assert loaded(kind, tmp_path, "meta", None).generation_config.num_beams == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("T5ForConditionalGeneration", "modeling_utils.PreTrainedModel._get_dtype_plan"),
+        ("T5ForConditionalGeneration", "core_model_loading.build_glob_alternation"),
+        ("MixtralForCausalLM", "conversion_mapping.get_model_conversion_mapping"),
+    ],
+)
+def test_a_name_that_the_library_has_lost_is_an_error(saved, tmp_path, monkeypatch, name, path):
+    kind, _ = saved(name)
+    module, *classes, lost = path.split(".")
+    owner = functools.reduce(getattr, classes, sys.modules[f"transformers.{module}"])
+    monkeypatch.delattr(owner, lost)
+    with pytest.raises(MaterializeError, match=f"needs {lost} from"):
+        loaded(kind, tmp_path, "meta", torch.float16)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("google-t5/t5-small", "T5ForConditionalGeneration"),
+        ("openai/whisper-tiny", "WhisperForConditionalGeneration"),
+    ],
+)
+def test_a_pretrained_model_generates_as_from_pretrained(name, architecture):
+    kind = getattr(pytest.importorskip("transformers"), architecture)
+    model, reference = loaded(kind, name, "meta", None, f"hf://{name}"), kind.from_pretrained(name)
+    tokens = torch.tensor([[13959, 1566, 12, 2968, 10, 8774, 1]])
+    x = tokens if "t5" in name else torch.randn(1, 80, 3000)
+    assert model.generation_config == reference.generation_config
+    with torch.no_grad():
+        assert torch.equal(*(m(x, decoder_input_ids=tokens).logits for m in (model, reference)))
+    assert torch.equal(*(m.generate(x, max_new_tokens=4) for m in (model, reference)))

@@ -76,13 +76,50 @@ def test_what_belongs_to_others_is_left_alone():
     assert other.weight.is_meta
 
 
-def test_an_unregistered_module_is_named_and_can_be_filled_by_itself():
-    model = built(deferred_init, holding, lambda: [nn.Linear(2, 2)])
+@pytest.mark.parametrize("build", [deferred_init, on_meta])
+@pytest.mark.parametrize("strict", [None, False])
+def test_an_unregistered_module_raises_until_it_is_filled_by_itself(build, strict):
+    model = built(build, holding, lambda: [nn.Linear(2, 2)])
     model.held.append(model)
-    assert "left on meta: held.0;" in str(materialize(model, STATE))
+    assert "submodules: held.0." in str(refusal(model, STATE, strict=strict))
     materialize(model.held[0], STATE)
-    assert_identical(model.held[0].weight, STATE["weight"])
-    assert "left on meta" not in str(materialize(model, STATE))
+    materialize(model, STATE)
+    assert model.held[0](model(torch.ones(2))).tolist() == [4, 4]
+
+
+def test_a_part_that_points_at_its_parent_can_be_filled_first():
+    parent = built(on_meta, lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+    parent[0].owner = [parent]
+    materialize(parent[0], STATE)
+    assert parent[0](torch.ones(2)).tolist() == [2, 2]
+
+
+def in_a_class(table):
+    return type("Shifted", (nn.Linear,), {"table": table})(2, 2), lambda model: model.table
+
+
+def in_a_global(table):
+    scope = {"TABLE": table}
+    kind = type("Shifted", (nn.Linear,), {"forward": eval("lambda self: TABLE", scope)})
+    return kind(2, 2), lambda model: model()
+
+
+def in_a_hook(table):
+    (model := nn.Linear(2, 2)).register_forward_hook(lambda *args: table)
+    return model, lambda model: model(torch.ones(2))
+
+
+def in_a_helpers_parameter(table):
+    return holding(lambda: Schedule(nn.Parameter(table))), lambda model: model.held.betas.data
+
+
+@pytest.mark.parametrize("make", [in_a_class, in_a_global, in_a_hook, in_a_helpers_parameter])
+def test_a_tensor_outside_the_modules_attributes_is_filled_or_refused(make):
+    model, find = built(deferred_init, lambda: make(torch.linspace(0, 1, 4)))
+    materialize(model, STATE)
+    assert_identical(find(model), torch.linspace(0, 1, 4))
+    model, _ = built(on_meta, lambda: make(torch.linspace(0, 1, 4)))
+    assert len(refusal(model, STATE).report.missing) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")

@@ -41,7 +41,7 @@ def test_a_tie_that_assign_broke_is_restored_from_the_real_side():
     for name in ("embed.weight", "head.weight"):
         model, weight = built(on_meta, Tied), torch.randn(7, 4)
         model.load_state_dict({name: weight}, strict=False, assign=True)
-        materialize(model, under("body.", random_state(nn.Linear(4, 4))))
+        materialize(model, under("body.", random_state(nn.Linear(4, 4))), strict=False)
         assert model.head.weight is model.embed.weight
         assert_identical(model.embed.weight, weight)
 

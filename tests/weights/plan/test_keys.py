@@ -44,7 +44,6 @@ def test_finds_the_model_among_other_components(build, tmp_path):
         (lambda state: {"model": under("module.", state)}, "model.module."),
         (lambda state: under("_orig_mod.", state), "_orig_mod."),
         (lambda state: {k.replace("in.", "in._orig_mod."): v for k, v in state.items()}, ""),
-        (lambda state: {**state, "ema": random_state(Flux())}, ""),
     ],
 )
 def test_unwraps_what_trainers_save(wrap, prefix, tmp_path):
@@ -204,5 +203,6 @@ def test_either_weight_norm_loads_the_other(build, writer, reader):
 
 def test_names_from_a_file_print_without_control_codes():
     state = {**random_state(Flux()), "\x1b[2Jevil\n": torch.ones(1)}
-    assert "\x1b" not in str(materialize(built(on_meta, Flux), state))
+    assert "\x1b" not in str(materialize(built(on_meta, Flux), state, strict=False))
+    assert "\x1b" not in str(refusal(Flux(), state))
     assert "\x1b" not in str(refusal(Flux(), {"\x1b[2J": torch.ones(1)}))

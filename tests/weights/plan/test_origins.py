@@ -68,7 +68,7 @@ def test_a_partly_real_model_keeps_what_the_checkpoint_lacks(build):
     late = {k: v for k, v in second.items() if not k.startswith("time_in")}
     model.load_state_dict(early, strict=False, assign=True)
     before = early["classifier.bias"].clone()
-    assert materialize(model, late).kept == list(first)[:4]
+    assert materialize(model, late, strict=False).kept == list(first)[:4]
     assert_holds(model, early | late)
     assert_identical(early["classifier.bias"], before)
 

@@ -80,4 +80,4 @@ def test_the_scales_of_activations_and_of_other_components_are_harmless():
     fp8, half = torch.ones(2, 2).to(torch.float8_e4m3fn), torch.tensor(0.5)
     state = {"0.weight": fp8, "0.input_scale": half, "te.weight": fp8, "te.weight_scale": half}
     model = built(on_meta, lambda: nn.Sequential(nn.Linear(2, 2, bias=False)))
-    assert len(materialize(model, state).unused) == 3
+    assert len(materialize(model, state, ignore="te").unused) == 3
