@@ -14,6 +14,7 @@ from .checkpoint.contents import Checkpoint
 from .checkpoint.opening import open_checkpoint
 from .commit.staging import stage
 from .commit.transaction import Transaction
+from .commit.untying import untie_as_libraries_do
 from .deferred.session import own_modes_lifted
 from .distributed.ranks import Ranks
 from .distributed.sharding import reshard
@@ -73,6 +74,9 @@ def _run_stages(
     seeds = HookSeeds()
     with nullcontext() if source is None else open_checkpoint(source) as checkpoint:
         plan = make_plan(inventory, checkpoint, options, seeds.generator)
+        if plan.libraries and not dry_run:
+            with reported(plan):
+                plan = untie_as_libraries_do(plan)
         report = report_of(plan)
         if plan.warnings:  # Before anything changes, since a filter may make it an error.
             warnings.warn("\n".join(plan.warnings), LoadWarning, stacklevel=4)
@@ -96,7 +100,7 @@ def make_plan(
     """Changes nothing: the model's hooks are only traced, on copies that have no values."""
     steps: list[Callable[[Plan], Plan]] = []
     if checkpoint is not None:
-        steps += rename_keys, partial(_convert_for_user, seeds), apply_prefix
+        steps += rename_keys, partial(_convert_for_user, seeds), _apply_prefix
         steps += partial(_convert_for_libraries, seeds), partial(trace_load_hooks, seeds)
         steps += find_extra_state, _check_format
     ask_hooks = partial(trace_init_hooks, inventory.modules, seeds)
@@ -108,7 +112,7 @@ def make_plan(
     return plan
 
 
-# Most loads need none of these three, and their imports would add a tenth to the time of planning.
+# Most loads need none of these, and their imports would add a tenth to the time of planning.
 
 
 def _convert_for_user(seeds: torch.Generator, plan: Plan) -> Plan:
@@ -117,6 +121,14 @@ def _convert_for_user(seeds: torch.Generator, plan: Plan) -> Plan:
     from .hooks.converting import trace_users_conversion
 
     return trace_users_conversion(seeds, plan, plan.options.convert)
+
+
+def _apply_prefix(plan: Plan) -> Plan:
+    if not plan.libraries:
+        return apply_prefix(plan)
+    from .plan.routing import apply_prefix_or_rules
+
+    return apply_prefix_or_rules(plan)
 
 
 def _convert_for_libraries(seeds: torch.Generator, plan: Plan) -> Plan:

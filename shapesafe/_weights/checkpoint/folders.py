@@ -105,11 +105,12 @@ def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -
     """Return the adapters, and the other files that may be the weights that were meant."""
 
     def stem(name: str) -> str:
-        return re.sub(r"([-_]\d+-of-\d+)?\..*", "", name)
+        return re.sub(r"([-_]\d+-of-\d+)?\..*", "", name).replace("pytorch_model", "model")
 
     is_safe = any(ending in name for name in chosen for ending in _SAFE_ENDINGS)
     # Beside a file with its library's usual name, those of another format are not rivals.
-    is_usual = all(stem(name) in _SAME_MODEL for name in chosen)
+    usual = set(map(stem, _SAME_MODEL))
+    is_usual = all(stem(name) in usual for name in chosen)
     is_usual = is_usual or chosen in ([CHUNKED], [config.get("transformers_weights")])
     same = {*map(stem, chosen), ""}
     return [
@@ -118,7 +119,7 @@ def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -
         if name.endswith(_SAFE_ENDINGS + _TORCH_ENDINGS)
         and stem(name) not in same
         and not name.startswith((*_TRAINER_STATE, "tokenizer"))
-        and not (is_usual and stem(name) in _SAME_MODEL)
+        and not (is_usual and stem(name) in usual)
         and (name.startswith(_ADAPTERS) or name.endswith(_SAFE_ENDINGS) == is_safe or not is_usual)
     ]
 

@@ -183,9 +183,9 @@ def _keep_shared(plan: Plan, values: dict[Slot, Tensor]) -> set[Slot]:
     fitting, bases = set(), plan.inventory.bases
     shared = [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]
     for slot in sorted(shared, key=bases.__contains__):
-        value, base = values[slot], bases.get(slot)
+        value, base = values[slot], bases.get(slot, slot)
         fits = (
-            base is None and value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
+            base is slot and value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
         )
         if base in fitting and storage_identity(value) == storage_identity(values[base]):
             del values[slot]  # It is a view, and sees what is written to its base.

@@ -74,7 +74,7 @@ class WatchedShards:
                 with no_torch_function():
                     record_of(local_shard(args[0])).writes.append((Step(drawn_in_parts), 0))
             result = func(*args, **(kwargs or {}))
-            if isinstance(result, cls.__bases__[1]):
+            if isinstance(result, Tensor) and type(result) is cls.__bases__[1]:
                 watch_sharded(result)
             return result
 

@@ -52,10 +52,14 @@ class _DefaultDtype(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__module__", None) == "torch.nn.init":  # Slow on the meta device.
             return args[0] if args else kwargs["tensor"]
+        if func is torch.empty:  # It and the questions below are most of a constructor's calls.
+            return func(*args, **kwargs | {"dtype": kwargs.get("dtype") or self._dtype})
+        if getattr(func, "__name__", None) == "__get__":
+            return func(*args)
         given = found_in((Tensor, torch.dtype, np.ndarray), (*args, *kwargs.values()))
         tensors = found_in(Tensor, given)
         is_on_meta = tensors and all(x.is_meta for x in tensors) and not kwargs.get("device")
-        with nullcontext() if is_on_meta or func is torch.empty else self._draws:
+        with nullcontext() if is_on_meta else self._draws:
             result = func(*args, **kwargs)
         is_usual = isinstance(result, Tensor) and result.dtype == self._usual
         return result.to(self._dtype) if is_usual and _takes_default(func, given) else result

@@ -69,6 +69,10 @@ class Library:
         """
         return set()
 
+    def untying(self, names: Collection[str]) -> dict[str, Any] | None:
+        """Return the attributes to set if the library would untie these tensors, or else None."""
+        return None
+
     def settings_in(self, folders: Sequence[str]) -> dict[str, Any]:
         """Return the attributes that the module gets from the other files of its checkpoint."""
         return {}

@@ -24,7 +24,7 @@ from .library import Library, Rule, matching
 _HEADS = r"cls|(\w+_)?(heads?|classifier|pooler|predictions)|qa_outputs|score|final_logits_bias"
 _TOWERS = (
     r"encoder|decoder|visual|(vision|text|audio|language)_(model|tower|encoder|decoder)|"
-    r"(visual|text|audio)_projection|multi_modal_projector|logit_(scale|bias)"
+    r"(visual|text|audio)_projection|multi_modal_projector|logit_(scale|bias)\w*"
 )
 
 
@@ -138,19 +138,29 @@ class Transformers(Library):
 
     def other_tasks(self, scope: str, unused: Collection[str], keys: Sequence[str]) -> set[str]:
         base = f"{self.module.base_model_prefix}."
-        inside, body = re.escape(scope), f"({re.escape(base)})?"
-        patterns = [rf"^{inside}{body}({_HEADS}|{_TOWERS})(\.|$)", rf"^{inside}(.*\.)?pooler\."]
+        top = rf"^{re.escape(scope)}({re.escape(base)})?"
         # A tower that the model has is not another task's, whatever it lacks inside.
-        children = {x for m in (self.module, self.module.base_model) for x, _ in m.named_children()}
-        own = rf"^{inside}{body}({'|'.join(x for x in children if re.fullmatch(_TOWERS, x))})\."
-        found = matching(patterns[:1], unused) - matching([own], unused)
-        found |= matching(patterns[1:], unused)
-        if any(key.startswith(scope + base) for key in keys):  # All outside it is a head.
-            beside = {x for x in keys if x.startswith(scope) and not x.startswith(scope + base)}
-            found |= beside.intersection(unused)
+        children = [name for name, _ in self.module.named_children()]
+        parts = [*children, *(name for name, _ in self.module.base_model.named_children())]
+        own = [rf"{top}{name}\." for name in parts if re.fullmatch(_TOWERS, name)]
+        found = matching([rf"{top}({_HEADS}|{_TOWERS})(\.|$)"], unused) - matching(own, unused)
+        found |= matching([rf"{top}(.*\.)?pooler\."], unused)
+        # If the file has the model's body under one name, all beside that is for other tasks.
+        for body in [base, f"{children[0]}."] if len(children) == 1 else [base]:
+            if any(key.startswith(scope + body) for key in keys):
+                found |= {
+                    x for x in unused if x.startswith(scope) and not x.startswith(scope + body)
+                }
+                break
         if f".{scope}".endswith(f".{base}"):  # The user's module stands where a task's model would.
             found |= matching([rf"^{re.escape(scope.removesuffix(base))}({_HEADS})\."], unused)
         return found
+
+    def untying(self, names: Collection[str]) -> dict[str, Any] | None:
+        listed = vars(self.module).get("all_tied_weights_keys", {})
+        if not listed.keys() >= set(names):
+            return None
+        return {"all_tied_weights_keys": {k: v for k, v in listed.items() if k not in names}}
 
     def settings_in(self, folders: Sequence[str]) -> dict[str, Any]:
         present = getattr(self.module, "generation_config", None)

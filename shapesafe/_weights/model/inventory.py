@@ -176,10 +176,10 @@ def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Pla
             for path, item in holdings.under(hooks, depth=1):  # Deeper lies what they record.
                 if isinstance(item, Tensor):
                     items.append(Place(f"{prefix}hook{path}", module, "", ITEM, item))
-        for kind in [kind for kind in type(module).__mro__ if kind not in kinds]:
-            kinds.add(kind)
+        for base in [base for base in type(module).__mro__ if base not in kinds]:
+            kinds.add(base)
             items += [
-                Place(prefix + name, module, name, ITEM, x) for name, x in shared_by_class(kind)
+                Place(prefix + name, module, name, ITEM, x) for name, x in shared_by_class(base)
             ]
     # A trainer's parameters may be another model's, which has its own checkpoint.
     borrowed = holdings.borrowed and holdings.borrowed - set(map(id, own_tensors(modules)))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..errors import MaterializeError
 from ..model.slots import Slot
-from .keys import count_filled, scales_of, with_scales
+from .keys import apply_prefix, count_filled, scales_of, with_scales
 from .plan import Plan, Prefix, Source
 from .prefixes import RIVAL_SHARE, refuse_rivals
 from .spellings import unwrapped
@@ -45,6 +46,24 @@ def find_routes(plan: Plan, filled: int) -> Routes | None:
     if best.prefix.text and rivals:
         refuse_rivals({x.prefix: x.filled for x in (best, *rivals)}, best.prefix, len(saved))
     return best
+
+
+def apply_prefix_or_rules(plan: Plan) -> Plan:
+    """Apply the prefix. Where two fit, as CLIP's towers do, the library's own rules may choose."""
+    try:
+        return apply_prefix(plan)
+    except MaterializeError:
+        bare = plan._replace(options=plan.options._replace(prefix=""))
+        routes = find_routes(bare, 0)
+        if routes is None or routes.filled < sum(x.is_saved for x in plan.inventory.slots):
+            raise
+        rest = set(routes.others)
+        for library in plan.libraries:
+            rest -= library.other_tasks(unwrapped(library.prefix), rest, ())
+            rest -= library.may_be_unused(rest)
+        if rest:  # It is a second copy of the model, and not another tower.
+            raise
+        return apply_prefix(bare)
 
 
 def _are_apart(a: Routes, b: Routes) -> bool:

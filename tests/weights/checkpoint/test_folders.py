@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shapesafe import materialize
-from shapesafe._weights.checkpoint.folders import choose_files
+from shapesafe._weights.checkpoint.folders import choose_files, others_beside
 from tests.weights.models import saved
 
 DIFFUSERS = "diffusion_pytorch_model.safetensors"
@@ -27,6 +27,11 @@ DIFFUSERS = "diffusion_pytorch_model.safetensors"
 )
 def test_the_file_that_the_library_would_take_is_taken(first, second, config):
     assert choose_files("folder", sorted([first, second]), config) == [first]
+
+
+def test_the_same_weights_in_torchs_format_are_no_second_model():
+    names = ["open_clip_model.safetensors", "open_clip_pytorch_model.bin", "tokenizer.bin"]
+    assert others_beside([*names, "best.pt"], names[:1], {}) == ["best.pt"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it lowers the limit on descriptors")

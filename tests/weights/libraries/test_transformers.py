@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from shapesafe import MaterializeError, deferred_init, materialize
 from tests.weights.architectures import compare, differences, loaded, save_random, small_config
@@ -203,6 +203,34 @@ def test_another_tasks_head_is_no_fault_but_a_final_norm_is(saved, tmp_path, fil
     base = f"{kind.base_model_prefix}." if model != "T5EncoderModel" else "encoder."
     with pytest.raises(MaterializeError, match=r"unused: .*last_norm.weight"):
         loaded(kind, tmp_path, "meta", None, state | {f"{base}last_norm.weight": torch.ones(1)})
+
+
+@pytest.mark.parametrize(
+    ("file", "model"), [("SiglipModel", "SiglipTextModel"), ("SamModel", "SamVisionModel")]
+)
+def test_one_tower_loads_from_the_whole_models_file(saved, tmp_path, file, model):
+    import transformers
+
+    saved(file)
+    kind = getattr(transformers, model)
+    reference = kind.from_pretrained(tmp_path)
+    assert differences(loaded(kind, tmp_path, "meta", None), reference) == []
+
+
+def test_a_head_that_was_trained_apart_is_untied_unless_an_optimizer_holds_it(saved, tmp_path):
+    kind, state = saved("T5ForConditionalGeneration")
+    save_file(
+        state | {"lm_head.weight": state["shared.weight"] + 1}, tmp_path / "model.safetensors"
+    )
+    reference = kind.from_pretrained(tmp_path)
+    for build in "meta", "deferred":
+        assert differences(model := loaded(kind, tmp_path, build, None), reference) == []
+        assert model.all_tied_weights_keys == reference.all_tied_weights_keys
+    model = built(on_meta, kind, reference.config)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(MaterializeError, match="trained untied"):
+        materialize(model, tmp_path)
+    assert optimizer.param_groups[0]["params"][0] is model.lm_head.weight
 
 
 @pytest.mark.parametrize("name", ["bert", "backbone"])

@@ -328,11 +328,17 @@ def test_a_block_size_is_read_however_it_is_spelt(tmp_path, size, name):
         ('{"weight_block_size": [96, 96],}', "config.json cannot be read: .*line 1"),
         ('{"weight_block_size": "96, 96"}', "config.json gives weight_block_size as '96, 96'"),
         ('{"weight_block_size": [96.5, 96]}', "whole numbers"),
-        (None, "96x96 or 128x128"),
+        (None, "96x96 or .*128x128"),
     ],
 )
 def test_a_block_size_is_never_guessed(tmp_path, config, words):
     assert re.search(words, refusal(tmp_path, in_blocks_of_96(tmp_path, config)))
+
+
+def test_a_short_last_block_is_never_guessed():
+    source = {**FP8, "fc.weight": torch.ones(192, 160).to(E4M3)}
+    model = nn.ModuleDict({"fc": nn.Linear(160, 192, False, "meta")})
+    assert "State the size" in refusal(source, model)
 
 
 @pytest.mark.parametrize("side", [96, 128])
