@@ -15,7 +15,7 @@ class Report:
         tied: Further names, and views, of tensors that are listed elsewhere.
         kept: Tensors that were real already, and keep their values.
         initialized: Tensors made by their recorded construction or by a hook.
-        missing: Tensors with no value. Empty unless the report came with an error.
+        missing: Tensors with no value or no key. Empty unless the report came with an error.
         unused: The checkpoint's keys that nothing read.
         prefix: What was stripped from the keys or added to them, or "".
     """

@@ -1,8 +1,10 @@
 """One of two gloo ranks for test_sharding.py: runs each scenario, and writes down how it went."""
 
+import copy
 import datetime
 import json
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -179,6 +181,14 @@ def a_random_draw_on_a_shard_is_refused(folder):
         draw(model.body.weight)
         assert "after it was sharded" in str(error_of(model))
         materialize(model, folder / "net.safetensors")
+
+
+@scenario
+def a_deferred_shard_can_be_copied_and_pickled(folder):
+    weight = sharded(built(deferred_init, Net)).body.weight
+    for twin in copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)):
+        assert (twin.shape, twin.placements) == (weight.shape, weight.placements)
+        assert twin.is_meta and twin.requires_grad and isinstance(twin, nn.Parameter)
 
 
 @scenario

@@ -4,6 +4,7 @@ DTensor calls operators on its local part straight from the dispatcher, where a
 `__torch_function__` is not asked. So that part gets a class which the dispatcher does ask.
 """
 
+import copy
 import functools
 import sys
 from typing import Any
@@ -77,6 +78,22 @@ class WatchedShards:
             if isinstance(result, Tensor) and type(result) is cls.__bases__[1]:
                 watch_sharded(result)
             return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        plain = _unwatched(self)
+        memo.setdefault(id(memo), []).append(plain)  # Its id must not be used again.
+        watch_sharded(result := copy.deepcopy(plain, memo))
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _unwatched(self).__reduce_ex__(protocol)
+
+
+def _unwatched(tensor: Any) -> Tensor:
+    with no_subclass_function():
+        plain = tensor.detach().requires_grad_(tensor.requires_grad)
+    vars(plain).update(vars(tensor))
+    return plain
 
 
 @functools.cache
