@@ -1,8 +1,10 @@
 """One of two gloo ranks for test_sharding.py: runs each scenario, and writes down how it went."""
 
+import copy
 import datetime
 import json
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -168,11 +170,25 @@ def casts_and_edits_after_sharding_are_recorded(folder):
 
 @scenario
 def a_random_draw_on_a_shard_is_refused(folder):
-    for draw in (nn.init.normal_, lambda parameter: parameter.data.uniform_()):
+    for draw in (
+        nn.init.normal_,
+        nn.init.trunc_normal_,
+        nn.init.orthogonal_,
+        lambda parameter: parameter.data.uniform_(),
+        lambda parameter: nn.init.trunc_normal_(parameter.data),
+    ):
         model = sharded(built(deferred_init, Net))
         draw(model.body.weight)
         assert "after it was sharded" in str(error_of(model))
         materialize(model, folder / "net.safetensors")
+
+
+@scenario
+def a_deferred_shard_can_be_copied_and_pickled(folder):
+    weight = sharded(built(deferred_init, Net)).body.weight
+    for twin in copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)):
+        assert (twin.shape, twin.placements) == (weight.shape, weight.placements)
+        assert twin.is_meta and twin.requires_grad and isinstance(twin, nn.Parameter)
 
 
 @scenario
