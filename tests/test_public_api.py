@@ -53,7 +53,7 @@ SIGNATURES = {
     ),
     "materialize": (
         "(model, source=None, *, device='cpu', dtype=None, prefix=None, rename=None, "
-        "init=(), mmap=False, dry_run=False, progress=None, convert=None, strict=None)"
+        "init=(), mmap=False, dry_run=False, progress=None, convert=None, ignore=(), strict=None)"
     ),
     "patch": ("(model, **options)"),
     "unpatch": ("(model)"),

@@ -62,6 +62,13 @@ class Trial:
         return _contained(isolated)
 
 
+def own_draws(generator: torch.Generator) -> AbstractContextManager[Any]:
+    """Return a block in which this thread's random draws come from `generator`."""
+    isolation = _Isolation(set(), [])
+    isolation.generators[generator.device] = generator
+    return isolation
+
+
 def is_in_trial() -> bool:
     """True if this thread is running a trial."""
     return any(isinstance(mode, _Isolation) for mode in dispatch.dispatch_modes())

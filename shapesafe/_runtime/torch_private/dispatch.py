@@ -96,6 +96,16 @@ def modes_lifted(*kinds: type) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def on_meta_device() -> Iterator[None]:
+    """Make this thread's new tensors on meta. `torch.device("meta")` also sets a global."""
+    _push_function_mode(_DefaultDevice("meta"))
+    try:
+        yield
+    finally:
+        _pop_function_mode()
+
+
 def _restack(
     old: list[Any], new: list[Any], pop: Callable[[], Any], push: Callable[[Any], None]
 ) -> None:

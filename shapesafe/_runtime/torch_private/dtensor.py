@@ -1,5 +1,6 @@
 """The part of a DTensor that this rank holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -7,6 +8,18 @@ from torch import Tensor
 
 def local_shard(tensor: Any) -> Tensor:
     return tensor._local_tensor
+
+
+def when_sharded(state: Any, call: Callable[[Tensor], None]) -> None:
+    """If `state` is FSDP's for a parameter, give `call` the DTensor that it is about to make."""
+
+    def register(parameter: Tensor) -> None:
+        del state._setattr_on_modules
+        call(parameter)
+        state._setattr_on_modules(parameter)
+
+    if hasattr(state, "_setattr_on_modules"):
+        state._setattr_on_modules = register
 
 
 def shard_state(tensor: Any) -> dict[str, Any]:
