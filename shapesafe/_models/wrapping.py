@@ -8,6 +8,7 @@ instance would tie every replica to the original.
 import abc
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
@@ -18,7 +19,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class Layer(Protocol):
-    """It is pickled with its module and shared with its replicas, so it must not hold one."""
+    """It is pickled with its module and shared with its replicas, so it must not hold one.
+
+    TorchScript runs no layer. One without which a call still is right or raises may say so, with
+    `is_optional = True`. A module with any other cannot be scripted.
+    """
 
     # Layers of a lower order lie outside, whichever was added first. One replaces its own order.
     order: int
@@ -135,6 +140,7 @@ def subclass(original: Any, methods: frozenset[str]) -> Any:
         _ORIGINAL: original,
         _METHODS: methods | getattr(original, _METHODS, frozenset()),
         "__reduce_ex__": _reduce,
+        "__prepare_scriptable__": _scriptable(original, relay),
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
@@ -144,7 +150,64 @@ def subclass(original: Any, methods: frozenset[str]) -> Any:
             members.get("__call__") or _below(original, relay, "__call__")
         )
     make: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type
-    return make.__new__(type(original), original.__name__, (relay, original), members)
+    kind = make.__new__(type(original), original.__name__, (relay, original), members)
+    if "forward" in methods and (rewrap := _library_wrapper(original)):
+        rewrap(kind)
+        if "__call__" in methods:
+            kind.forward = _LayersOnBothSides(kind.forward)
+    return kind
+
+
+def _library_wrapper(original: type) -> Callable[[type], None] | None:
+    """Return the `__init_subclass__` that wrapped `forward`, if it must wrap our subclass's too.
+
+    transformers checkpoints a layer in such a wrapper, and only if that is `type(self).forward`.
+    Our layers then lie inside the checkpoint, so backward repeats them.
+    """
+    code = getattr(inspect.getattr_static(original, "forward", None), "__code__", None)
+    if code is None or not {"type", "__class__"} & {*code.co_names}:
+        return None
+    for base in original.__mro__:
+        hook: Any = getattr(vars(base).get("__init_subclass__"), "__func__", None)
+        if inspect.isfunction(hook) and code in hook.__code__.co_consts:
+            return hook
+    return None
+
+
+class _LayersOnBothSides:
+    """A `forward` that is the library's wrapper on the class, and has our layers round it too.
+
+    Layers that go round a module's hooks must end where the hooks do, outside any checkpoint.
+    """
+
+    def __init__(self, wrapper: Callable[..., Any]) -> None:
+        @functools.wraps(wrapper)
+        def layered(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            layers = layers_of(module).get("forward", ())
+            return _through(layers, module, functools.partial(wrapper, module), args, kwargs)
+
+        self._wrapper, self._layered = wrapper, layered
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any]:
+        return self._wrapper if module is None else types.MethodType(self._layered, module)
+
+
+def _scriptable(original: type, relay: type) -> Callable[[nn.Module], nn.Module]:
+    """Make the method that `torch.jit.script` calls on each module before it reads the source."""
+
+    def prepare(self: nn.Module) -> nn.Module:
+        layers = [layer for layers in layers_of(self).values() for layer in layers]
+        if not all(getattr(layer, "is_optional", False) for layer in layers):
+            raise RuntimeError(
+                f"torch.jit.script cannot compile this {original.__name__}: it reads the class's "
+                "own source, so it would leave out what shapesafe added, such as the padding of "
+                "any_size.\nUse torch.export or torch.jit.trace. Or script "
+                "shapesafe.unpatch(model), and pad its input with shapesafe.pad."
+            )
+        name = "__prepare_scriptable__"
+        return _inner(original, relay, self, name)() if hasattr(original, name) else self
+
+    return prepare
 
 
 def _relay_for(original: Any, members: dict[str, Any]) -> type:

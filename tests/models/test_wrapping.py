@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from shapesafe import patch, unpatch
+from shapesafe import SizeRule, any_size, patch, skip_padding, unpatch
 from shapesafe._models import wrapping
 
 pytestmark = pytest.mark.filterwarnings("ignore:shapesafe mended")
@@ -208,3 +208,27 @@ def test_a_forward_that_was_bound_while_patched_is_the_original_after_unpatch():
 def test_a_patched_fx_graph_can_be_copied():
     graph = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU()))
     assert copy.deepcopy(patch(graph))(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_scripting_raises_where_it_would_leave_out_the_padding():
+    pool = any_size(
+        nn.Sequential(nn.AvgPool1d(2), nn.Upsample(scale_factor=2)), SizeRule(2, dims=-1)
+    )
+    for model in pool, nn.Sequential(pool):
+        with pytest.raises(RuntimeError, match="leave out what shapesafe added"):
+            torch.jit.script(model)
+    assert torch.jit.script(unpatch(pool))(UP).shape == UP.shape
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+@pytest.mark.parametrize("wrap", [patch, skip_padding])
+def test_a_scripted_model_is_right_or_raises_without_a_layer_that_is_optional(wrap):
+    class Adding(nn.Module):
+        def forward(self, up, skip):
+            return up + skip
+
+    scripted = torch.jit.script(wrap(Adding()))
+    assert torch.equal(scripted(SKIP, SKIP), 2 * SKIP)
+    with pytest.raises(RuntimeError, match="must match the size"):
+        scripted(UP, SKIP)

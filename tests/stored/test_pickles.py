@@ -45,8 +45,11 @@ def test_models_that_take_any_size_or_skip_their_padding():
     assert stored["rule"].next((13, 19)) == (16, 24)
     tokens, padding = stored["tokens"], stored["padding"]
     found = stored["skipping"](tokens, src_key_padding_mask=padding)
-    torch.testing.assert_close(found, stored["skipping output"])
-    assert torch.equal(found[1, -1], found[2, -1])  # The stand-in.
+    torch.testing.assert_close(found[~padding], stored["skipping output"][~padding])
+    # Each row has its own stand-in, which the stored output did not have.
+    assert torch.equal(found[1, -1], found[1, -2]) and not torch.equal(found[1, -1], found[2, -1])
+    with pytest.raises(RuntimeError, match="depends on the padding"):
+        found.mean(1)
 
 
 def test_masks_packings_and_reports():

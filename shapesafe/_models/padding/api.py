@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..._runtime.torch_private.modules import compiled_original
-from ..wrapping import Model, check_module, wrap
+from ..wrapping import Model, check_module, layers_of, wrap
 from .call import Skipping
 from .finding import masks_among
 from .layer import Skipper
@@ -22,20 +22,19 @@ def skip_padding(
 ) -> Model:
     """Make a padded batch cost what its real tokens cost. It changes the model in place.
 
-    Real tokens get the same outputs, and training the same loss and gradients, or a message says
-    why not. **Outputs on padding are finite, but differ from the original's.** So do not use it
-    where they are read: on the text encoder of a diffusion pipeline, on ColBERT's queries, or with
-    a distillation loss that has no mask. Dropout draws other numbers, so a seeded run does not
-    repeat a padded one.
+    Real tokens get the same outputs, and training the same loss and gradients. A model that reads
+    its padding runs padded. Outputs on padding are finite and depend on their own row alone, but
+    differ from the original's, so code that computes with them raises a `RuntimeError`. Dropout
+    draws other numbers, so a seeded run does not repeat a padded one.
 
     Args:
         model: A `torch.nn.Module`. Masks are found by name, in its arguments and its submodules':
             `attention_mask`, `lengths`, and the inverted `*padding_mask`.
         mask: For other models, a function of `forward`'s arguments. It gives lengths, or a
             `(batch, time)` mask that is True on real tokens, for the first tensor argument.
-        check: Whether to guard against a model that reads its padding. Each new kind of call first
-            runs three more forward passes, and a model that fails them runs padded, with a warning.
-            Every backward raises a `RuntimeError` if the loss depends on the padding.
+        check: Whether to guard against code that reads the padding. Each new kind of call first
+            runs three more forward passes, and runs padded, with a warning, if they differ. The
+            outputs of that call are followed into the caller, and every backward is watched.
 
     Raises:
         TypeError: `model` is no module or is TorchScript, or `mask` is no function.
@@ -70,11 +69,22 @@ def skip_padding(
     )
     owner = Skipping(mask, check, weights, len(modules))
     layers = [
-        Skipper(owner, name, _parameters(m), not getattr(m, "batch_first", _is_batch_first(m)))
+        Skipper(
+            owner,
+            name,
+            _parameters(m),
+            time_first=not getattr(m, "batch_first", _is_batch_first(m)),
+            was_given=_was_given(m),
+        )
         for name, m in modules.items()
     ]
     wrap((modules[x.site], "forward", x) for x in layers if not x.site or masks_among(x.parameters))
     return model
+
+
+def _was_given(module: nn.Module) -> bool:
+    layers = layers_of(module).get("forward", ())
+    return any(isinstance(layer, Skipper) and layer.is_model for layer in layers)
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """The rule for `scaled_dot_product_attention`: on a CPU, one call for each sequence.
 
 A key is left out only if the model's own mask hides it. Attention that reads its padding gets the
-stand-in there, as any other operator does, so the guards can see it.
+stand-ins there, as any other operator does, so the guards can see it.
 """
 
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     query, key, value = (options.pop(name) for name in _NAMES[:3])
     if type(query) is not Tokens or not _is_sequences(query):
         return None
+    query.batch.has_drawn |= bool(options.get("dropout_p"))
     layout, rank = query.batch.layout, len(query.shape)
     mask = map_nested(Tokens.padded, Tokens, options.pop("attn_mask", None))
     if len(key.shape) != rank or len(value.shape) != rank:
@@ -113,7 +114,7 @@ def _plan(
     # A query whose biases are all `finfo.min` sees every key.
     visible = rows if rows.dtype == torch.bool else rows >= rows.amax(-1, keepdim=True) - _HIDDEN
     visible = visible.reshape(-1, layout.count, width).view(torch.uint8).amax(0)
-    visible[layout.stand_in] = 0
+    visible[layout.stand_ins] = 0
     seen = torch.stack([each.amax(0) for each in visible.split(layout.counts)])
 
     columns: list[Any]

@@ -1,26 +1,45 @@
-"""The check: a plain pass, a packed one, and one with noise on the stand-in must all agree."""
+"""The check: a plain pass, a packed one, and one with noise on the stand-ins must all agree.
+
+Each pass is a trial, on its own copy of the model and of the arguments.
+"""
 
 import gc
+import random
 import sys
 import traceback
 from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import ExitStack
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.model_copy import has_storage
 from ..._runtime.trees import map_nested
-from .comparing import Output, first_difference, has_only_padding, has_values, outputs_of
+from ..._runtime.trial import Trial, is_out_of_memory
+from ..wrapping import drop_layers
+from .comparing import (
+    Output,
+    differences,
+    first_difference,
+    has_only_padding,
+    has_values,
+    outputs_of,
+    skipped_positions,
+)
 from .finding import Found
 from .guard import LEFT_PADDING
 from .layout import Layout, RunPadded
+from .modes import NoCollectives, NoDropout, refuse_gradients
+from .packed import Packed
 from .passes import run_as
 from .places import Places
-from .snapshot import Generators, Snapshot
+from .state import changes, state_of
 from .tokens import Batch, Tokens
-from .watching import Steady, Watch, refuse_gradients
+
+# A model that drops a layer one time in ten often gives the same result twice.
+_MOST_REPEATS = 8
 
 
 class Subject(Protocol):
@@ -28,80 +47,80 @@ class Subject(Protocol):
 
     owner: Any
     module: nn.Module
-    inner: Callable[..., Any]
+    enter: Callable[..., Any]  # Of a module, its `forward`, and the arguments.
     args: Any
     kwargs: dict[str, Any]
     returned: set[Any]
-
-    @property
-    def own_hooks(self) -> Container[Any]: ...
+    allows_fast_path: bool
 
     def layout_for(self, site: str, found: Found, may_be_square: bool) -> Layout | None: ...
 
 
-class _Trial:
-    """One pass. It leaves the model, its arguments and the generators as they were."""
+class Pads(NamedTuple):
+    """The positions of an output that are not the padded model's."""
+
+    where: Tensor
+    other: Tensor  # An output that is as good as the real one, and differs from it only there.
+    were_equal: bool  # Whether they were the padded model's in this check, all the same.
+
+
+class Verdict(NamedTuple):
+    """What a check that passed has learnt."""
+
+    sites: list[tuple[str, Found, Layout]]  # Where tokens were packed.
+    pads: dict[str, Pads]  # By the output's path.
+    changes_state: bool
+
+
+class _Pass:
+    """One pass, and what it gave."""
 
     is_trial = True
+    own_hooks: Container[Any] = ()
 
     def __init__(
         self, check: "Check", packs: bool, noisy: bool = False, logs: bool = False
     ) -> None:
-        self.owner, self._call = check.call.owner, check.call
-        self.own_hooks = check.call.own_hooks
+        self._call = call = check.call
+        self.owner, self.allows_fast_path = call.owner, call.allows_fast_path
         self._packs, self._logs = packs, logs
-        self._noise = torch.Generator().manual_seed(0) if noisy else None
-        self._watch = Watch(check.snapshots)
+        # Not torch's, since a draw would shift the numbers that the model itself gets.
+        self._noise: Any = numpy.random.default_rng(0) if noisy else None
         self._known: dict[int, tuple[Layout, Places]] = {}
         self._held: list[Tensor] = []  # So that no other tensor gets one of their ids.
         self._alive: list[Any] = []
         self.layouts: list[Layout] = []
         self.sites: list[tuple[str, Found, Layout]] = []
         self.log: list[tuple[nn.Module | None, str, dict[str, Output]]] = []
-        try:
-            self.outputs = outputs_of(self._run(check), self._known)
-            self._held.clear()
-            self.state = self._state(check.snapshots[0])
-        finally:
-            for remembered in *check.snapshots, check.generators:
-                remembered.restore()
+        trial = Trial(check.model)
+        check.names |= {module: name for name, module in trial.model.named_modules()}
+        args, kwargs = trial.copy((call.args, call.kwargs))
 
-    def _run(self, check: "Check") -> Any:
-        copies: dict[int, Tensor] = {}  # A forward may change its arguments in place.
-        args, kwargs = map_nested(
-            lambda x: copies.setdefault(id(x), x.clone()),
-            Tensor,
-            (self._call.args, self._call.kwargs),
-        )
-        with ExitStack() as stack:
-            # No backward follows, so the graph need keep no activation.
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(lambda x: None, refuse_gradients)
-            )
-            stack.enter_context(check.steady)
-            stack.enter_context(self._watch)
-            return run_as(self, lambda: self._call.inner(*args, **kwargs))
+        def forward() -> Any:
+            torch.set_grad_enabled(check.needs_grad)
+            return run_as(self, call.enter, trial.model, trial.model.forward, args, kwargs)
 
-    def _state(self, model: Snapshot) -> dict[str, Output]:
-        changes = model.changes()
-        for path, value in changes.items():
-            if self._watch.has_reached(value):
-                raise RunPadded(
-                    f"keeps something made from its tokens in `{path}`, padding and all"
-                )
+        # No backward follows, so the graph need keep no activation.
+        no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, refuse_gradients)
+        result = trial.run(forward, no_saving, NoDropout(), NoCollectives())
+        self.outputs = outputs_of(result, self._known)
+        del result
+        self._held.clear()
+        self.state = self._kept(changes(check.state, state_of(trial.model)))
+
+    def _kept(self, changed: dict[str, Any]) -> dict[str, Output]:
+        for path, value in changed.items():
+            if type(value) is Packed:
+                raise RunPadded(_keeps(path))
         if any(ref() is not None for ref in self._alive):
             gc.collect()
             if any(ref() is not None for ref in self._alive):
                 raise RunPadded("keeps its tokens after the call, as a cache does")
-        kept = {k: v for k, v in changes.items() if isinstance(v, (Tensor, int, float))}
-        return {k: Output(x.clone()) for k, (x, _) in outputs_of(kept, {}).items()}
+        return outputs_of(changed, {})
 
     def batch_for(self, site: str, found: Found, may_be_square: bool) -> Batch | None:
-        layout = self._call.layout_for(site, found, may_be_square)
+        layout = self._call.layout_for(site, found, may_be_square) if self._packs else None
         if layout is None:
-            return None
-        if not self._packs:
-            self._watch.follow(found.tokens)
             return None
         self.layouts.append(layout)
         self.sites.append((site, found._replace(tokens=found.tokens.detach()), layout))
@@ -121,9 +140,10 @@ class _Trial:
     def _disturb(self, tokens: Tokens) -> None:
         layout, values = tokens.batch.layout, tokens.data.detach()
         if values.is_floating_point() and values.numel():
-            row = layout.by_token(values, tokens.places, tokens.shape)[layout.stand_in]
-            noise = torch.randn(row.shape, generator=self._noise, device="cpu").to(row)
-            row.copy_(noise * (4 * values.abs().mean() + 0.01))
+            rows = layout.by_token(values, tokens.places, tokens.shape)
+            shape = len(layout.stand_ins), *rows.shape[1:]
+            noise = torch.from_numpy(self._noise.standard_normal(shape, numpy.float32)).to(rows)
+            rows[layout.stand_ins.to(rows.device)] = noise * (4 * values.abs().mean() + 0.01)
 
     def _note(self, func: Any, result: Any) -> None:
         outputs = outputs_of(map_nested(Tokens.unpacked, Tokens, result), {})
@@ -133,18 +153,28 @@ class _Trial:
 
 
 class Check:
-    def __init__(self, call: Subject, weights: Sequence[Tensor], device: torch.device) -> None:
-        self.call = call
-        objects = map_nested(lambda x: None, Tensor, (call.args, call.kwargs))
-        self.snapshots = Snapshot(call.module, depth=1), Snapshot(objects, depth=4)
-        self.generators, self.steady = Generators(device), Steady(weights)
-        self._rounding = _rounding(weights, device)
+    """One check of one call. Its passes copy `model`, which no other thread can change."""
 
-    def run(self) -> list[tuple[str, Found, Layout]]:
-        """The places where tokens were packed. It raises `RunPadded` if that changed the result."""
+    model: nn.Module
+    state: dict[str, Any]
+
+    def __init__(self, call: Subject, needs_grad: bool, device: torch.device) -> None:
+        self.call, self.needs_grad = call, needs_grad
+        self.names: dict[nn.Module, str] = {}  # Of the modules of every copy.
+        rounding = _rounding(list(call.module.parameters()), device)
+        # Packed sums come in another order, and their rounding grows from layer to layer.
+        self._loose = max(1e-4, 8 * rounding)
+        # Under noise only a mixture of experts rounds differently, as its experts get other rows.
+        self._tight = max(2e-5, 2 * rounding)
+        self._unsteady: set[str] = set()  # The state that differs between two plain passes.
+
+    def run(self) -> Verdict:
+        """Return what the check learnt. It raises `RunPadded` if packing changed the result."""
         try:
             return self._run()
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             where = self._named(_first_module(reversed(frames)))
             if isinstance(error, RunPadded):
@@ -154,56 +184,137 @@ class Check:
                 f"raised {type(error).__name__} in the check{where}: {first_line}"
             ) from None
 
-    def _run(self) -> list[tuple[str, Found, Layout]]:
-        plain = _Trial(self, packs=False)
+    def _run(self) -> Verdict:
+        self.model = Trial(self.call.module).model
+        drop_layers(self.model, keeping=-1)  # The call is inside the model's own layers already.
+        if self.needs_grad:
+            _open_gates(self.model)
+        self.state = state_of(self.model)
+        plain = self._steady_pass()
         if not has_values(plain.outputs):
             raise RunPadded("returns no finite tensor or number, so there is nothing to check")
-        packed = _Trial(self, packs=True)
-        # Sums come in another order, and their rounding grows from layer to layer.
-        what = self._difference(plain, packed, max(1e-4, 8 * self._rounding))
-        for path, (x, _) in () if what else plain.outputs.items():
+        packed = _Pass(self, packs=True)
+        if self._state_difference(plain, packed) is not None:
+            self._repeats(plain)  # It may only hold a time, or a count of its own.
+        self._compare(plain, packed, self._loose)
+        for path, (x, _) in plain.outputs.items():
             if x.is_floating_point() and has_only_padding(x, packed.outputs[path].where):
                 raise RunPadded(
                     "gives zeros on all real tokens, so its mask must have the other polarity. "
                     "Pass mask= a function that is True on real tokens"
                 )
+        pads = self._pads(packed, plain, were_equal=False)
         del plain
-        # Only a mixture of experts rounds differently now, as its experts get other rows.
-        what = what or self._difference(
-            packed, _Trial(self, True, noisy=True), max(2e-5, 2 * self._rounding)
-        )
-        if what:
-            is_left = any(not layout.real[:, 0].all() for layout in packed.layouts)
-            advice = f". {LEFT_PADDING}" * (is_left and "loss" in what)
-            raise RunPadded(f"{self._culprit()}, which changes {what}{advice}")
-        return packed.sites
+        noisy = _Pass(self, packs=True, noisy=True)
+        self._compare(packed, noisy, self._tight)
+        self._compare_updates(packed, noisy)
+        for path, found in self._pads(packed, noisy, were_equal=True).items():
+            pads[path] = found._replace(were_equal=path not in pads)
+        return Verdict(packed.sites, pads, bool(packed.state))
 
-    def _difference(self, a: _Trial, b: _Trial, tolerance: float) -> str | None:
+    def _steady_pass(self) -> _Pass:
+        """Run a plain pass. A model that draws from NumPy or Python in training goes to eval mode.
+
+        Those generators belong to every thread, so they are never put back.
+        """
+        before = _shared_generators()
+        plain = _Pass(self, packs=False)
+        if _shared_generators() == before or all(map(self._repeats, [plain] * _MOST_REPEATS)):
+            return plain
+        for module in self.model.modules():
+            # In training, a batch norm reads the padding.
+            module.training = module.training and hasattr(module, "running_mean")
+        if not self._repeats(plain := _Pass(self, packs=False)):
+            raise RunPadded("gives another result each time, so there is nothing to check against")
+        return plain
+
+    def _repeats(self, plain: _Pass) -> bool:
+        """True if another plain pass gives the same outputs."""
+        again = _Pass(self, packs=False)
+        if first_difference(plain.outputs, again.outputs, (), self._loose) is not None:
+            return False
+        while (path := self._state_difference(plain, again)) is not None:
+            self._unsteady.add(path)
+        return True
+
+    def _compare(self, a: _Pass, b: _Pass, tolerance: float) -> None:
         if (path := first_difference(a.outputs, b.outputs, b.layouts, tolerance)) is not None:
-            return f"its output `{path}`" if path else "its output"
-        if (path := first_difference(a.state, b.state, (), tolerance)) is not None:
-            return f"its attribute `{path}`"
-        return None
+            what = f"its output `{path}`" if path else "its output"
+            if "loss" in path and any(not layout.real[:, 0].all() for layout in b.layouts):
+                what += f". {LEFT_PADDING}"
+            raise RunPadded(f"{self._culprit()}, which changes {what}")
+        if (path := self._state_difference(a, b)) is None:
+            return
+        if isinstance(self.state.get(path), Tensor) or (a.state | b.state)[path].value.ndim:
+            raise RunPadded(_keeps(path))
+        raise RunPadded(f"{_keeps(path)}: the padding changes its attribute `{path}`")
+
+    def _state_difference(self, a: _Pass, b: _Pass) -> str | None:
+        paths = [path for path in a.state | b.state if path not in self._unsteady]
+        old = outputs_of({path: self.state[path] for path in paths if path in self.state}, {})
+        first, second = ({p: x for p, x in (old | s.state).items() if p in paths} for s in (a, b))
+        return first_difference(first, second, (), self._loose)
+
+    def _compare_updates(self, quiet: _Pass, noisy: _Pass) -> None:
+        """Compare the steps of moving averages, which are far smaller than their values."""
+        for path in (quiet.state.keys() | noisy.state.keys()) - self._unsteady:
+            old = self.state.get(path)
+            if isinstance(old, Tensor) and old.is_floating_point():
+                a, b = (each.state.get(path, Output(old)).value for each in (quiet, noisy))
+                is_step = a.shape == old.shape and a.device == old.device
+                if is_step and differences(a - old.detach(), b - old.detach(), self._tight).any():
+                    raise RunPadded(_keeps(path))
+
+    def _pads(self, packed: _Pass, other: _Pass, were_equal: bool) -> dict[str, Pads]:
+        """Return the pads of each output that differs between two passes."""
+        found = {}
+        for path, output in packed.outputs.items():
+            theirs = other.outputs[path].value
+            if (wrong := differences(output.value, theirs, self._loose)).any():
+                where = skipped_positions(wrong, output, packed.layouts)
+                found[path] = Pads(wrong if where is None else where, theirs, were_equal)
+        return found
 
     def _culprit(self) -> str:
-        """The first operator whose result on real tokens follows the stand-in."""
-        quiet, noisy = (_Trial(self, True, noisy, logs=True) for noisy in (False, True))
-        tolerance = max(2e-5, 2 * self._rounding)
+        """Name the first operator whose result on real tokens follows the stand-ins."""
+        quiet, noisy = (_Pass(self, True, noisy, logs=True) for noisy in (False, True))
         for (module, name, a), (_, _, b) in zip(quiet.log, noisy.log, strict=False):
-            if first_difference(a, b, quiet.layouts, tolerance) is not None:
+            if first_difference(a, b, quiet.layouts, self._tight) is not None:
                 return f"reads its padding{self._named(module)}, with {name}"
         return f"reads its padding{self._named(self.call.module)}, or writes through a view"
 
     def _named(self, module: nn.Module | None) -> str:
         if module is None:
             return ""
-        names = [name for name, other in self.call.module.named_modules() if other is module]
-        kind = type(module).__name__
-        return f" in `{names[0]}` ({kind})" if names and names[0] else f" in {kind}"
+        name, kind = self.names.get(module), type(module).__name__
+        return f" in `{name}` ({kind})" if name else f" in {kind}"
+
+
+def _keeps(path: str) -> str:
+    return f"keeps something made from its tokens in `{path}`, padding and all"
+
+
+def _open_gates(model: nn.Module) -> None:
+    """Give a copy's trainable weights that are all zeros some values.
+
+    A gate that starts at zero hides what lies behind it from the outputs, but not from its own
+    gradient.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for x in model.parameters():
+        is_trained = x.requires_grad and has_storage(x) and x.is_floating_point() and x.numel()
+        if is_trained and not (x.flatten()[-1] or x.any()):
+            values = torch.rand(x.shape, generator=generator, device="cpu") + 1
+            x.data = values.to(x.data) / (4 * max(x.shape[-1:], default=1) ** 0.5)
+
+
+def _shared_generators() -> tuple[Any, ...]:
+    _, keys, position, *_ = numpy.random.get_state()
+    return bytes(numpy.asarray(keys).data), position, random.getstate()
 
 
 def _first_module(frames: Iterable[FrameType]) -> nn.Module | None:
-    """Of those that belong to the pass, and not to its caller."""
+    """Return the first module that is `self` in these frames."""
     for frame in frames:
         if isinstance(owner := frame.f_locals.get("self"), nn.Module):
             return owner
@@ -211,7 +322,7 @@ def _first_module(frames: Iterable[FrameType]) -> nn.Module | None:
 
 
 def _rounding(weights: Sequence[Tensor], device: torch.device) -> float:
-    """The coarsest precision that the model computes in."""
+    """Return the coarsest precision that the model computes in."""
     dtypes = {x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1} | {
         torch.float64
     }

@@ -55,7 +55,7 @@ def first_difference(
         a, b = expected[path].value, found[path].value
         if a.shape != b.shape or a.dtype != b.dtype:
             return path
-        wrong = _wrong(a, b, tolerance)
+        wrong = differences(a, b, tolerance)
         known = found[path].where
         # An output that lost its axes on the way may differ on the padding of any axes that fit.
         readings = [known] if known else _readings(a.shape, layouts)
@@ -64,12 +64,24 @@ def first_difference(
     return None
 
 
+def skipped_positions(wrong: Tensor, x: Output, layouts: Sequence[Layout]) -> Tensor | None:
+    """Return the output's skipped pads as a mask, if `wrong` lies within its padding."""
+    for layout, places in [x.where] if x.where else _readings(wrong.shape, layouts):
+        if not _is_on_real_tokens(wrong, layout, places):
+            sizes, batch_at, time_at = factors_of(wrong.shape, places)
+            grid = layout.skipped.view(*layout.skipped.shape, *[1] * (len(sizes) - 2))
+            grid = grid.to(wrong.device).movedim((0, 1), (batch_at, time_at))
+            return grid.expand(sizes).reshape(wrong.shape)
+    return None
+
+
 def has_only_padding(x: Tensor, where: tuple[Layout, Places] | None) -> bool:
     """Whether these tokens are zero on all real positions, and on those alone."""
     return where is not None and bool(x.any()) and not _is_on_real_tokens(x != 0, *where)
 
 
-def _wrong(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
+def differences(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
+    """Return True where `b` is off by more than `tolerance` of the largest value of `a`."""
     a, b = (x.to_dense() if x.is_sparse else x for x in (a, b))
     if not (a.is_floating_point() or a.is_complex()) or not a.numel():
         return a != b

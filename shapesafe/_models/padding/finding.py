@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import tensors_of
+from .followed import Followed
 from .packed import Packed, tokens_of
 
 _EMBEDDED = "inputs_embeds"  # It takes the place of a first argument that is None.
@@ -58,12 +59,29 @@ def by_name(parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: boo
         tokens = _value(parameters, args, kwargs, candidates[0])
         if tokens is None:
             tokens, candidates = _value(parameters, args, kwargs, _EMBEDDED), []
-        if type(tokens) is Tensor and _are_tokens(tokens):
+        if type(tokens) in (Tensor, Followed) and _are_tokens(tokens):
             orders = [o for o in (time_first, not time_first) if _fits(mask, tokens, o)]
             others = (_value(parameters, args, kwargs, other) for other in candidates[1:])
             if orders and not any(_is_rival(other, tokens) for other in others):
                 found.append(Found(name, mask, tokens, orders[0]))
     return found
+
+
+def misfit(parameters: tuple[str, ...], args: Any, kwargs: Any) -> str | None:
+    """Say why `by_name` found nothing in a call that does have a mask."""
+    for name, candidates in masks_among(parameters):
+        values = {n: _value(parameters, args, kwargs, n) for n in (name, _EMBEDDED, candidates[0])}
+        mask = values.pop(name)
+        subject, tokens = next(((n, x) for n, x in values.items() if x is not None), ("", None))
+        if not (isinstance(mask, Tensor) and isinstance(tokens, Tensor)) or tokens.is_nested:
+            continue
+        if _are_tokens(tokens) and (_fits(mask, tokens, False) or _fits(mask, tokens, True)):
+            return f"its `{name}` fits another argument as well as `{subject}`"
+        return (
+            f"its `{name}`, of shape {tuple(mask.shape)}, does not fit the first two axes of its "
+            f"tokens `{subject}`, of shape {tuple(tokens.shape)}"
+        )
+    return None
 
 
 def _is_rival(other: Any, tokens: Tensor) -> bool:

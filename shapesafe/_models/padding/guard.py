@@ -1,4 +1,4 @@
-"""The guard of every backward pass: the stand-in must get no gradient."""
+"""The guard of every backward pass: the stand-ins must get no gradient."""
 
 from collections.abc import Callable
 
@@ -34,9 +34,9 @@ class Guard:
 
         def note(gradient: Tensor | None) -> None:
             if gradient is not None:
-                row = layout.by_token(gradient.detach(), *form)[layout.stand_in]
+                rows = layout.at_stand_ins(gradient.detach(), *form)
                 # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
-                self._largest.append(row.nan_to_num(0, 0, 0).abs().max().float())
+                self._largest.append(rows.nan_to_num_(0, 0, 0).abs_().max().float())
                 after_backward(self._decide)
 
         (

@@ -1,7 +1,7 @@
 """Gives a user's hooks ordinary tensors that are part of the graph.
 
 Two layers go round the hooks. The outer one unpacks what goes in and packs what comes out, and
-the inner one, round `forward`, does the reverse. A check runs only the model's own hooks, so
+the inner one, round `forward`, does the reverse. A trial runs only the model's own hooks, so
 another that changes its tokens is unchecked, and the model then runs padded.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._runtime.torch_private.modules import call_with_only, has_hooks
+from ..._runtime.torch_private.modules import has_hooks
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import map_values, nested
 from ..wrapping import layers_of, wrap
@@ -84,14 +84,14 @@ _thread = _Thread()
 class OutsideHooks:
     """Pickles name it."""
 
-    order = 4
+    order, is_optional = 4, True
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not has_hooks(module):
             return inner(*args, **kwargs)
         current = passes.thread.current
-        if current is not None and current.is_trial:
-            return call_with_only(current.own_hooks, module, args, kwargs)
+        if current is not None and current.is_trial:  # Its copy runs no hook of the user's.
+            return inner(*args, **kwargs)
         own = () if current is None else current.own_hooks
         if not (has_hooks(module, own) and nested(Packed, (args, kwargs))):
             return inner(*args, **kwargs)
@@ -107,7 +107,7 @@ class OutsideHooks:
 class InsideHooks:
     """Pickles name it. It lies outside the layer that packs."""
 
-    order = 3
+    order, is_optional = 3, True
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         loan = None if torch.compiler.is_compiling() else _thread.loan

@@ -17,7 +17,7 @@ class Layout:
 
     - column 0, and each pad just before a real token, which CLS and a causal loss read;
     - all of a row that has no real token, since whatever reads that row reads its padding;
-    - one stand-in, whose value every other pad takes.
+    - a stand-in for each row: the first of its other pads, whose value they all take.
     """
 
     def __init__(self, real: Tensor, device: torch.device) -> None:
@@ -27,18 +27,17 @@ class Layout:
         kept = (real | ~real.any(1, keepdim=True)).contiguous()
         kept[:, 0] = True
         kept[:, :-1] |= real[:, 1:]
-        self.skipped = ~kept  # With the stand-in.
-        self.skipped_count = int(self.skipped.sum())
-        first = int(self.skipped.view(-1).byte().argmax())
-        kept.view(-1)[first] = True
+        self.skipped = ~kept  # With the stand-ins.
+        is_stand_in = self.skipped & (self.skipped.cumsum(1) == 1)
+        kept |= is_stand_in
         self.kept = kept
         self.counts: list[int] = kept.sum(1).tolist()
         self.count = sum(self.counts)
-        slots = kept.view(-1).cumsum(0) - 1
-        self.stand_in = int(slots[first])
+        slots = kept.view(-1).cumsum(0).view_as(kept) - 1
+        self.stand_ins = slots[is_stand_in].to(device)
         self.positions = kept.view(-1).nonzero()[:, 0].to(device)
         self.rows, self.columns = self.positions // self.width, self.positions % self.width
-        self.slots = slots.masked_fill_(~kept.view(-1), self.stand_in).to(device)
+        self.slots = slots.where(kept, (slots * is_stand_in).sum(1, True)).view(-1).to(device)
         # On a GPU a launch for each sequence would cost more than the padding does.
         self.by_sequence = device.type == "cpu"
         self.writes = 0  # Counts changes in place, for tensors that have no version.
@@ -72,7 +71,7 @@ class Layout:
         return padded.contiguous() if packed.is_contiguous() else padded
 
     def unpack_gradient(self, gradient: Tensor, places: Places) -> Tensor:
-        """The gradient of `unpack`'s input: the stand-in gets the sum of those it stood for."""
+        """The gradient of `unpack`'s input: a stand-in gets the sum of those it stood for."""
         sizes, batch_at, time_at = factors_of(gradient.shape, places)
         shares = gradient.reshape(sizes).movedim((batch_at, time_at), (0, 1)).flatten(0, 1)
         sums = _added_up(shares, self.slots, self.count)
@@ -83,6 +82,12 @@ class Layout:
         sizes, batch_at, time_at = factors_of(shape, places)
         sizes[batch_at], sizes[time_at] = 1, self.count
         return packed.reshape(sizes).movedim((batch_at, time_at), (0, 1))[0]
+
+    def at_stand_ins(self, packed: Tensor, places: Places, shape: Shape) -> Tensor:
+        """Return a copy of the stand-ins' values, one after another."""
+        return self.by_token(packed, places, shape).index_select(
+            0, self.stand_ins.to(packed.device)
+        )
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ def operate(
 ) -> Any:
     """`operands` are the tokens among the arguments."""
     batch = operands[0].batch
+    batch.operations += 1
     unpackings = batch.unpackings
     result = _result(func, args, kwargs, operands)
     if batch.on_unpacking and batch.unpackings > unpackings:
@@ -47,7 +48,7 @@ def _result(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tokens]
 ) -> Any:
     rule = RULES.get(func) if args and kwargs.get("out") is None else None
-    target = _target(func, args, kwargs)
+    target = target_of(func, args, kwargs)
     if type(target) is Tokens:
         target.batch.layout.writes += 1
     elif _meets_trained_weights(rule, args, kwargs, operands):
@@ -81,14 +82,14 @@ def _guarded(x: Tokens) -> Tokens:
     layout, guard = x.batch.layout, x.batch.on_projection
     if guard is None or x.is_whole or not x.data.is_floating_point():
         return x
-    if not layout.by_token(x.data, x.places, x.shape)[layout.stand_in].any():
+    if not layout.at_stand_ins(x.data, x.places, x.shape).any():
         return x
     guard(watched := x.with_data(x.data.detach().requires_grad_()))
     return watched
 
 
-def _target(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What the call changes in place."""
+def target_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return what this call of an operator changes in place, or None."""
     name = getattr(func, "__name__", "")
     if (name[-1:] == "_" and name[-2:] != "__") or kwargs.get("inplace") or func in _WRITING:
         return args[0] if args else next(iter(kwargs.values()))

@@ -11,16 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.torch_private.autograd import is_in_custom_forward
+from ..._runtime.torch_private.autograd import is_in_backward, is_in_custom_forward
 from ..._runtime.torch_private.dispatch import no_subclass_function, schema_of
 from ..._runtime.torch_private.tensor_objects import forbid_data_pointer, make_wrapper
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import map_nested
 from .layout import RunPadded
 from .operating import operate
-from .places import packed_shape
+from .places import Places, packed_shape
+from .recompute import require_packed_recompute
 from .rules import RULES, operators
-from .tokens import Tokens
+from .tokens import Batch, Tokens
 
 _ABOUT_ITSELF = frozenset(
     operators("""__hash__ __len__ dim element_size get_device is_complex is_contiguous
@@ -32,6 +33,7 @@ _READING_PROPERTIES = frozenset(operators("H mH real imag"))
 _REFUSED = frozenset(operators("data_ptr register_hook retain_grad storage untyped_storage")) | {
     Tensor.data.__set__  # type: ignore[attr-defined]
 }
+_MOVES = frozenset(operators("to cpu cuda xpu"))
 
 # Torch's attention is written in Python. This runs its body, whose steps all have rules.
 _ATTENTION = F.multi_head_attention_forward
@@ -81,6 +83,8 @@ class Packed(Tensor):
             with no_subclass_function():
                 return func(*args, **kwargs)
         result = operate(func, args, kwargs, list(given))
+        if func is Tensor.copy_ and type(result) is Tensor and len(given) == 1:
+            _Offloaded.mark(result, *given)
         return map_nested(lambda x: given[x] if x in given else as_tensor(x), Tokens, result)
 
     @classmethod
@@ -96,6 +100,34 @@ class Packed(Tensor):
             raise RunPadded(f"changes its tokens in place outside Python, with {func.__name__}")
         args, kwargs = map_nested(lambda x: detached(x).unpacked(), Packed, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class _Offloaded(Tensor):
+    """A padded copy of tokens that were saved for backward, as `save_on_cpu` makes.
+
+    Backward packs it again as it is moved back. A checkpoint then repeats the very operations of
+    forward, and so draws the same dropout.
+    """
+
+    form: tuple[Batch, Places, bool]
+
+    @classmethod
+    def mark(cls, copy: Tensor, tokens: Tokens) -> None:
+        if tokens.batch.may_be_saving() and copy.shape == tokens.shape and not copy.requires_grad:
+            copy.__class__ = cls
+            vars(copy)["form"] = tokens.batch, tokens.places, tokens.is_whole
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Packed in types:
+            return NotImplemented
+        with no_subclass_function():
+            result = func(*args, **(kwargs or {}))
+            if func not in _MOVES or type(args[0]) is not cls or not is_in_backward():
+                return result
+            batch, places, is_whole = args[0].form
+            data = result.detach() if is_whole else batch.layout.pack(result, places)
+        return _shell(Tokens(batch, data, places, is_whole))
 
 
 def as_tensor(tokens: Tokens) -> Packed:
@@ -121,6 +153,7 @@ def tokens_of(x: Packed) -> Tokens:
         if not x.requires_grad:
             return x.tokens
         # A custom Function returned it, or it was made a leaf.
+        require_packed_recompute(x.grad_fn, x.tokens.batch)
         tokens = x.tokens.with_data(_FromShell.apply(x)).in_graph()
         if not x.is_leaf:  # The graph holds a leaf, which must not hold the graph in turn.
             x.tokens, x.edge_version = tokens, version_of(tokens.data)
@@ -165,7 +198,10 @@ class _FromShell(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         if ctx.layout is None:
             return gradient
-        # Each pad gets an equal share of the stand-in's, so that their sum is the same again.
-        gradient = gradient.clone(memory_format=torch.contiguous_format)
-        ctx.layout.by_token(gradient, *ctx.form)[ctx.layout.stand_in] /= ctx.layout.skipped_count
-        return ctx.layout.unpack(gradient, *ctx.form)
+        # Each pad gets an equal share of its stand-in's, so that their sum is the same again.
+        layout, gradient = ctx.layout, gradient.clone(memory_format=torch.contiguous_format)
+        shares = torch.zeros_like(layout.positions).index_add_(
+            0, layout.slots, torch.ones_like(layout.slots)
+        )
+        layout.by_token(gradient, *ctx.form).movedim(0, -1).div_(shares.to(gradient.device))
+        return layout.unpack(gradient, *ctx.form)

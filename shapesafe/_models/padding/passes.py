@@ -13,6 +13,7 @@ from .tokens import Batch, Tokens
 class Pass(Protocol):
     owner: Any  # What the layers of one model share.
     is_trial: bool
+    allows_fast_path: bool  # False if a mode of the caller's keeps torch off its fast paths.
 
     @property
     def own_hooks(self) -> Container[Any]: ...
@@ -32,8 +33,12 @@ thread = _Thread()
 
 
 def run_as(current: Pass, function: Callable[..., Any], *args: Any) -> Any:
-    outer, thread.current = thread.current, current
+    outer = thread.current
     try:
-        return function(*args)
+        try:
+            thread.current = current
+            return function(*args)
+        finally:
+            thread.current = outer
     finally:
-        thread.current = outer
+        thread.current = outer  # Ctrl-C may have stopped the first.

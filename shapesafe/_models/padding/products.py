@@ -18,6 +18,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 def _projected(x: Tokens, packed: Tensor, places: Places | None = None) -> Tokens:
     result = x.like(packed, places)
+    if x.data.is_floating_point():
+        x.batch.products += x.shape[-1] * packed.numel() // x.batch.layout.count
     if x.batch.on_projection:
         x.batch.on_projection(result)
     return result

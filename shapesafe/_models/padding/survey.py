@@ -1,5 +1,7 @@
 """What a model is like at the start of a call: its hooks, its flags and its weights."""
 
+import enum
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -7,11 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.own_hooks import OwnHooks
-from ..._runtime.torch_private.modules import has_hooks, is_compiled, is_sharded, tables_of
+from ..._runtime.torch_private.modules import (
+    forward_hooks_of,
+    global_forward_hooks,
+    has_hooks,
+    is_compiled,
+    is_sharded,
+    tables_of,
+)
 from ..._runtime.torch_private.tracing import version_of
 
 # A number counts only as zero or not, since it may change with every batch.
 _FLAGS = frozenset({bool, int, float, str})
+_DATA = (Tensor, Mapping, tuple, enum.Enum)
 
 
 class Survey:
@@ -25,10 +35,23 @@ class Survey:
             x for module in self.modules for x in tables_of(module)[0].values() if x is not None
         ]
 
+    def users_hooks(self) -> list[Any]:
+        """Return the forward hooks that the user has put on the model's submodules."""
+        tables = [table for module in self.hooked for table in forward_hooks_of(module)]
+        return [
+            hook for table in tables for hook in [*table.values()] if hook not in self.own_hooks
+        ]
+
+    def kind_of_hooks(self) -> Hashable:
+        """Return a key that stays the same when a hook is removed and added again."""
+        hooks = [*self.users_hooks(), *(h for t in global_forward_hooks() for h in [*t.values()])]
+        return frozenset(getattr(hook, "__code__", type(hook)) for hook in hooks)
+
+    @functools.cached_property
     def flags(self) -> int:
         """Changes with `train()`, with checkpointing, and with any other switch on a module."""
         values = [
-            value for m in self.modules for value in vars(m).values() if type(value) in _FLAGS
+            value for m in self.modules for value in [*vars(m).values()] if type(value) in _FLAGS
         ]
         return hash(tuple([x if type(x) is str else not x for x in values]))
 
@@ -74,4 +97,12 @@ def labels_on(skipped: Tensor, arguments: list[Tensor]) -> Hashable:
         bool((x.cpu()[skipped] >= 0).any())
         for x in arguments
         if x.shape == skipped.shape and x.dtype in (torch.int64, torch.int32)
+    )
+
+
+def has_cache(args: Any, kwargs: Any) -> bool:
+    """True if an argument is an object that the call may add to, as it does to a cache of keys."""
+    return any(
+        hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _DATA)
+        for value in (*args, *kwargs.values())
     )

@@ -25,8 +25,16 @@ class Batch:
     # Gets each operator that unpacked something, with its result.
     on_unpacking: Callable[[Any, Any], None] | None = None
     is_guarded: bool = False  # Whether that is the guard of backward.
+    has_backward: bool = False  # Whether a backward pass may follow.
+    has_drawn: bool = False  # Whether dropout has run on its packed tokens.
+    operations: int = 0
     unpackings: int = 0
+    products: int = 0  # How many multiplications each skipped pad has saved.
     alive: Any = field(default=None, repr=False)  # Weak references to its tensors, in a check.
+
+    def may_be_saving(self) -> bool:
+        """True if a hook for saved tensors may be running, which it does with no gradient."""
+        return self.has_backward and not torch.is_grad_enabled()
 
 
 class Tokens:

@@ -20,8 +20,8 @@ _POINTWISE = """
     hardtanh isfinite isinf isnan le leaky_relu lerp log log1p logical_and logical_not logical_or
     logsigmoid lt masked_fill maximum minimum mish mul multiply nan_to_num ne neg pow reciprocal
     relu relu6 round rsqrt rsub selu sigmoid sign silu sin softplus softsign sqrt square sub tanh
-    true_divide where zero dropout alpha_dropout __and__ __eq__ __iand__ __idiv__ __invert__ __ior__
-    __ipow__ __or__ __pow__ __rdiv__ __rpow__ __rsub__ __rtruediv__
+    true_divide where zero __and__ __eq__ __iand__ __idiv__ __invert__ __ior__ __ipow__
+    __or__ __pow__ __rdiv__ __rpow__ __rsub__ __rtruediv__
 """
 _CONVERSIONS = (
     "to type_as type float double half bfloat16 long int bool contiguous clone detach data"
@@ -78,6 +78,14 @@ def pointwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return lead.like(result) if isinstance(result, Tensor) else None
 
 
+@rule("dropout alpha_dropout")
+def _drop(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = pointwise(func, args, kwargs)
+    if result is not None and argument(args, kwargs, 1, "p") and kwargs.get("training", True):
+        result.batch.has_drawn = True
+    return result
+
+
 @rule(_CONVERSIONS, is_cheap=False)
 def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A second tensor gives only its dtype and device."""
@@ -89,6 +97,12 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return x if result is x.data else result
     x.was_read = x.was_read or result.requires_grad
     return x.with_data(result)
+
+
+@rule("cpu", is_cheap=False)
+def _to_host(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Tokens that `save_on_cpu` keeps for backward stay packed. Any others leave the model."""
+    return _convert(func, args, kwargs) if args[0].batch.may_be_saving() else None
 
 
 @rule("new new_empty new_full new_ones new_tensor new_zeros", is_cheap=False)
@@ -172,6 +186,6 @@ def _class_loss(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return x.like(func(x.packed(), kept, **kwargs), places)
     ignored = kwargs.get("ignore_index", -100)
     counted = layout.by_token(kept, places, labels.shape) != ignored
-    if counted.sum() - counted[layout.stand_in].sum() != (labels != ignored).sum():
+    if counted.sum() - counted[layout.stand_ins].sum() != (labels != ignored).sum():
         raise RunPadded(f"has labels on its padding. Set those to {ignored}")
     return func(x.packed(), kept, **kwargs)

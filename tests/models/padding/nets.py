@@ -1,5 +1,8 @@
 """Small hand-written models."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -43,3 +46,25 @@ def tagging(real=None):
 
 def over_time(layer, x):
     return layer(x.transpose(1, 2)).transpose(1, 2)
+
+
+WAITING = []  # Global, since a trial copies whatever the model holds.
+
+
+class Meanwhile(nn.Module):
+    """Gives another thread its turn, in the middle of the first pass that reaches it."""
+
+    def forward(self, x):
+        if WAITING:
+            action, results = WAITING.pop()
+            with ThreadPoolExecutor(1) as pool:
+                results.append(pool.submit(action).result())
+        return x
+
+
+@contextmanager
+def during_the_check(action):
+    """Have `Meanwhile` run `action` once. The list that it yields gets the result."""
+    WAITING.append((action, results := []))
+    yield results
+    assert not WAITING

@@ -108,9 +108,25 @@ def test_little_padding_runs_padded(lengths, packs):
     assert skips(skip_padding(Tagger()), ids_for(real), real) == packs
 
 
-def test_outputs_are_ordinary_and_finite_on_padding():
-    out = skip_padding(Tagger())(IDS, REAL)
-    assert type(out) is torch.Tensor and out.is_contiguous() and out.isfinite().all()
+@pytest.mark.parametrize("kind", ["right", "left", "holes"])
+@pytest.mark.parametrize("edit", ["words", "length"])
+def test_a_rows_padding_is_finite_and_depends_on_that_row_alone(kind, edit):
+    model, real = skip_padding(Tagger()), real_tokens(kind, [20, 9, 17, 4, 40, 22])
+    other = real_tokens(kind, [40 if edit == "length" else 20, 9, 17, 4, 40, 22])
+    ids, edited = ids_for(real), ids_for(other)
+    edited[0, other[0]] = 7
+    assert skips(model, ids, real)
+    before, after = model(ids, real), model(edited, other)
+    assert type(after) is torch.Tensor and after.is_contiguous()
+    assert after.isfinite().all() and after.all() and not torch.allclose(before[0], after[0])
+    close(after[1:], before[1:], 1e-6)
+
+
+def assert_same_for_less_work(compute, padded):
+    """`compute` of a model that skips its padding is that of the padded one, and cheaper."""
+    ours = skip_padding(copy.deepcopy(padded))
+    close(compute(ours), compute(padded))
+    assert work_of(lambda: compute(ours)) < 0.7 * work_of(lambda: compute(padded))
 
 
 def saliency(model, register):
@@ -130,15 +146,17 @@ def saliency(model, register):
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
 def test_a_hook_runs_once_and_gets_a_tensor_of_the_graph(register):
-    close(saliency(skip_padding(Tagger()), register), saliency(Tagger(), register))
+    assert_same_for_less_work(lambda model: saliency(model, register), Tagger())
 
 
 def test_a_backward_hook_gets_padded_gradients():
-    found = []
-    for model in skip_padding(Tagger()), Tagger():
-        model.mix.register_full_backward_hook(lambda m, inputs, outputs: found.append(inputs[0]))
-        tagging()(model)[1].backward()
-    close(*found)
+    def gradient(model):
+        found = []
+        with model.mix.register_full_backward_hook(lambda m, inputs, _: found.append(inputs[0])):
+            tagging()(model)[1].backward()
+        return torch.stack(found)
+
+    assert_same_for_less_work(gradient, Tagger())
 
 
 def test_work_is_skipped_under_hooks_on_every_module():
@@ -175,7 +193,7 @@ def test_a_returned_hidden_state_is_part_of_the_graph():
         logits, states = model(IDS, REAL)
         return torch.stack(torch.autograd.grad(logits[REAL].square().sum(), states))
 
-    close(gradients(skip_padding(Showing())), gradients(Showing()))
+    assert_same_for_less_work(gradients, Showing())
 
 
 def test_an_input_gets_its_gradient_and_a_second_one():
@@ -192,7 +210,7 @@ def test_an_input_gets_its_gradient_and_a_second_one():
         (first,) = torch.autograd.grad(out.sin().sum(), source, create_graph=True)
         return torch.stack([first, *torch.autograd.grad(first.square().sum(), source)])
 
-    close(gradients(skip_padding(copy.deepcopy(layer))), gradients(layer))
+    assert_same_for_less_work(gradients, layer)
 
 
 def saved(model):

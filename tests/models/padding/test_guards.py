@@ -1,10 +1,8 @@
 """A model that reads its padding is never silently wrong."""
 
 import copy
-import random
 import warnings
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,7 +110,7 @@ def test_a_model_that_reads_its_padding_runs_padded_with_one_warning(name):
     padded = build()
     ours = skip_padding(copy.deepcopy(padded))
     with pytest.warns(UserWarning, match=cause) as caught:
-        for kind in "right", "right", "left":
+        for kind in "right", "right", "holes":
             assert_same_step(ours, padded, tagging(real_tokens(kind)), tolerance=0)
     assert len(caught) == 1
     torch.testing.assert_close(ours.state_dict(), padded.state_dict(), rtol=0, atol=0)
@@ -175,8 +173,10 @@ def test_the_first_eval_call_after_the_weights_changed_is_checked():
 
 
 def test_a_loss_with_no_mask_raises_in_backward_unless_the_guards_are_off():
+    model = skip_padding(Tagger())
+    model(IDS, REAL)  # The outputs of a checked call would raise earlier.
     with pytest.raises(RuntimeError, match="loss is not masked"):
-        skip_padding(Tagger())(IDS, REAL).sum().backward()
+        model(IDS, REAL).sum().backward()
     skip_padding(Tagger(), check=False)(IDS, REAL).sum().backward()
 
 
@@ -204,9 +204,12 @@ def test_labels_on_padding_that_come_late_give_the_padded_loss(shift):
             assert ours(IDS, REAL, labels, shift) == padded(IDS, REAL, labels, shift)
 
 
+PASSES = []  # A trial would copy a list that the model held.
+
+
 def counting():
-    passes = []
-    return skip_padding(Tagger(lambda m, x, real: passes.append(1) or x)), passes
+    PASSES.clear()
+    return skip_padding(Tagger(lambda m, x, real: PASSES.append(1) or x)), PASSES
 
 
 def test_the_check_repeats_only_for_a_new_kind_of_call():
@@ -262,13 +265,12 @@ def test_the_check_leaves_no_trace():
     def restless(model, x, real):
         model.steps += 1
         model.large[0] += 1
-        model.draws.append((torch.rand(()).item(), numpy.random.rand(), random.random()))
+        model.draws.append(torch.rand(()).item())
         return x
 
     def after_a_call(prepare):
         members = {"steps": nn.Buffer(torch.zeros(())), "large": nn.Buffer(torch.zeros(1 << 17))}
         model = prepare(Tagger(restless, draws=[], **members))
-        numpy.random.seed(0), random.seed(0)
         model(IDS, REAL)
         return model.draws, model.steps.item(), model.large.sum().item(), torch.rand(()).item()
 
@@ -349,8 +351,9 @@ def test_backward_is_guarded_where_only_the_last_step_is_trained():
     real, norm = real_tokens("right"), nn.LayerNorm(5)
     model = Tagger().requires_grad_(False)
     model.head = nn.Sequential(model.head, norm)
-    with pytest.raises(RuntimeError, match="depends on the padding"):
-        skip_padding(model)(ids_for(real), real.long()).square().mean().backward()
+    skip_padding(model)(ids_for(real), real.long())
+    with pytest.raises(RuntimeError, match="loss depends on the padding"):
+        model(ids_for(real), real.long()).square().mean().backward()
 
 
 def test_backward_is_guarded_where_frozen_tokens_meet_a_trained_convolution():
@@ -377,7 +380,7 @@ def test_a_switch_on_a_module_repeats_the_check(off, on):
         tagging()(model)
 
 
-def test_a_models_own_generator_is_restored():
+def test_a_models_own_generator_is_left_alone():
     def noisy(model, x, real):
         return x + torch.randn(x.shape, generator=model.generator)
 

@@ -168,12 +168,12 @@ def test_attention_in_one_call_as_on_a_gpu(name):
     compare(OPERATORS[name], real_tokens("holes"), by_sequence=False)
 
 
-def test_keeps_column_0_each_pad_before_a_token_empty_rows_and_one_stand_in():
+def test_keeps_column_0_each_pad_before_a_token_empty_rows_and_a_stand_in_a_row():
     rows = ["..1..11.", "11......", "........"]
     layout = Layout(torch.tensor([[c == "1" for c in row] for row in rows]), torch.device("cpu"))
     assert ["".join(".k"[x] for x in row) for row in layout.kept.tolist()] == [
         "kkkkkkk.",
-        "kk......",
+        "kkk.....",
         "kkkkkkkk",
     ]
-    assert layout.positions[layout.stand_in] == 3
+    assert layout.positions[layout.stand_ins].tolist() == [3, 10]

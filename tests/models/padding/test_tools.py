@@ -2,13 +2,17 @@
 
 import copy
 import runpy
+import warnings
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from shapesafe import skip_padding
-from tests.models.padding.nets import Tagger, tagging
+from shapesafe import SizeRule, any_size, patch, skip_padding
+from tests.models.padding.nets import Meanwhile, Tagger, during_the_check, tagging
 from tests.models.padding.proof import (
     assert_same_step,
     assert_skips,
@@ -17,7 +21,7 @@ from tests.models.padding.proof import (
     real_tokens,
     work_of,
 )
-from tests.models.padding.test_zoo import GROUPED, T5, built, with_labels
+from tests.models.padding.test_zoo import BART, GROUPED, T5, built, with_labels
 from tests.support.host_build import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:skip_padding")]
@@ -36,14 +40,105 @@ def test_checkpointing_with_and_without_lora(reentrant, lora):
     assert_skips(model.train(), with_labels(REAL))
 
 
+def checkpointed(model, reentrant, **options):
+    model = copy.deepcopy(model).train()
+    model.activation_checkpointing_enable({"use_reentrant": reentrant}, **options)
+    return model
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing_repeats_the_dropout_of_forward(reentrant):
+@pytest.mark.parametrize("variant", ["plain", "offloaded", "hooked"])
+def test_checkpointing_repeats_the_dropout_of_forward(reentrant, variant):
     plain = skip_padding(built("TokenClassification", "bert", {}).train())
-    checkpointed = copy.deepcopy(plain)
-    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_step(
-        checkpointed, plain, lambda m: torch.manual_seed(0) and with_labels(REAL, 2)(m)
+    ours = checkpointed(plain, reentrant, offload=variant == "offloaded")
+    if variant == "hooked":
+        ours.bert.encoder.layer[0].register_forward_hook(lambda *_: None)
+    assert_same_step(ours, plain, lambda m: torch.manual_seed(0) and with_labels(REAL, 2)(m))
+    assert saved_values(ours, with_labels(REAL, 2)) < 0.5 * saved_values(
+        plain, with_labels(REAL, 2)
     )
+
+
+def saved_values(model, run):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        run(model)
+    return sum(sizes)
+
+
+def sized(model):
+    return any_size(model, SizeRule(multiple=4, dims=(-1,)), uncropped=("loss",))
+
+
+@pytest.mark.parametrize("wrap", [skip_padding, patch, sized])
+@pytest.mark.parametrize(
+    ("head", "name", "options"),
+    [("CausalLM", "llama", GROUPED | {"use_cache": False}), ("MaskedLM", "bert", NO_DROPOUT)],
+)
+def test_a_wrapped_model_is_checkpointed_as_its_library_does_it(wrap, head, name, options):
+    plain, run = built(head, name, options).train(), with_labels(REAL)
+    unwrapped = checkpointed(plain, reentrant=False)
+    ours = wrap(copy.deepcopy(unwrapped))
+    assert_same_step(ours, plain, run)
+    assert saved_values(ours, run) <= saved_values(unwrapped, run) < 0.5 * saved_values(plain, run)
+    ours.activation_checkpointing_disable()
+    assert_same_step(ours, plain, run)
+    assert saved_values(ours, run) > saved_values(unwrapped, run)
+
+
+@pytest.mark.filterwarnings("ignore:shapesafe mended")
+def test_patch_fixes_a_checkpointed_layer_in_backward_too():
+    layers = pytest.importorskip("transformers.modeling_layers")
+    calls = []
+
+    class Joining(layers.GradientCheckpointingLayer):
+        gradient_checkpointing = True
+        _gradient_checkpointing_func = staticmethod(partial(checkpoint, use_reentrant=False))
+
+        def forward(self, x):
+            calls.append(1)
+            return torch.cat([x, x[..., :-1]], 1).square()
+
+    x = torch.ones(1, 1, 5, requires_grad=True)
+    patch(Joining())(x).sum().backward()
+    assert len(calls) == 2 and x.grad.tolist() == [[[4, 4, 4, 4, 0]]]
+
+
+def test_a_refusal_in_generate_leaves_training_to_skip():
+    options = GROUPED | {"layer_types": ["conv", "full_attention"], "conv_L_cache": 4}
+    padded, left = built("CausalLM", "lfm2", options | {"conv_bias": True}), real_tokens("left")
+    ours = skip_padding(copy.deepcopy(padded))
+
+    def generate(model):
+        return model.generate(ids_for(left), attention_mask=left.long(), max_new_tokens=3)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert torch.equal(generate(ours), generate(padded))
+    run = with_labels(REAL)
+    assert_same_step(ours.train(), padded.train(), run)
+    assert work_of(lambda: run(ours)) < 0.9 * work_of(lambda: run(padded))
+
+
+def test_whisper_is_told_once_that_its_mask_does_not_fit():
+    sizes = {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 20}
+    model = skip_padding(built("SpeechSeq2Seq", "whisper", BART | sizes))
+    with pytest.warns(UserWarning, match=r"`attention_mask`, of shape \(6, 40\), does not") as seen:
+        for _ in range(12):
+            model(torch.randn(6, 8, 40), REAL.long(), decoder_input_ids=ids_for(REAL)[:, :3])
+    assert len(seen) == 1
+
+
+def test_a_first_request_for_hidden_states_during_a_check_stays_right():
+    model, ids = skip_padding(built("MaskedLM", "bert", {})), ids_for(REAL)
+
+    def count():
+        return len(model(ids[:1], output_hidden_states=True).hidden_states)
+
+    model.cls = nn.Sequential(model.cls, Meanwhile())
+    with during_the_check(count) as counts:
+        model(ids, attention_mask=REAL, output_hidden_states=True)
+    assert [*counts, count()] == [3, 3]
 
 
 def test_hidden_states_keep_their_gradients_from_the_first_call():
@@ -58,6 +153,7 @@ def test_hidden_states_keep_their_gradients_from_the_first_call():
     ours = skip_padding(copy.deepcopy(padded))
     for _ in range(2):
         close(gradients(ours), gradients(padded))
+    assert work_of(lambda: gradients(ours)) < 0.7 * work_of(lambda: gradients(padded))
 
 
 @pytest.mark.parametrize(
