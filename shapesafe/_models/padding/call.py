@@ -228,7 +228,9 @@ class Call:
     def layout_for(self, site: str, found: Found, may_be_square: bool) -> Layout | None:
         """Return None where packing would not pay. Each mask is read once."""
         batch, width = found.sizes
-        if batch * width <= _FEWEST_PADS or found.tokens.is_meta:
+        if found.tokens.is_meta or is_recording():
+            return self._decline("its tokens have no values, or are being traced")
+        if batch * width <= _FEWEST_PADS:
             return self._decline(_LITTLE_PADDING)
         key = id(found.mask), found.name, batch, width
         if key not in self._layouts:
@@ -268,7 +270,7 @@ class Call:
         return saved > self.owner.modules * _HOST_SECONDS_A_MODULE
 
     def batch_for(self, site: str, found: Found, may_be_square: bool) -> Batch | None:
-        layout = None if is_recording() else self.layout_for(site, found, may_be_square)
+        layout = self.layout_for(site, found, may_be_square)
         if layout is None:
             return None
         if is_in_backward():

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Container, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
@@ -160,7 +161,7 @@ class Check:
 
     def __init__(self, call: Subject, needs_grad: bool, device: torch.device) -> None:
         self.call, self.needs_grad = call, needs_grad
-        self.names: dict[nn.Module, str] = {}  # Of the modules of every copy.
+        self.names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # In every copy.
         rounding = _rounding(list(call.module.parameters()), device)
         # Packed sums come in another order, and their rounding grows from layer to layer.
         self._loose = max(1e-4, 8 * rounding)

@@ -32,6 +32,9 @@ _UNFOLLOWED = frozenset(
     share_memory record_stream""")
 ) | {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _EXPORTS = frozenset(operators("tolist item numpy __array__ __float__ __int__"))
+_SOFTMAX = frozenset(operators("softmax"))
+# A softmax over the padding is sound if these then mask its result and normalise it again.
+_RENORMALISING = frozenset(operators("add clamp clamp_min div masked_fill mul sum unsqueeze where"))
 _SELECTIONS = frozenset(operators("__getitem__ select unbind gather take_along_dim"))
 
 
@@ -59,7 +62,8 @@ class _Twins:
     origin: Origin
     make: Callable[[], tuple[Tensor, Tensor]]  # An output that is never used needs no copies.
     is_step: bool = False  # It comes from one position of each row, as in a loop over time.
-    misuse: str | None = None  # What made it, if it must not be used at all.
+    misuse: str | None = None  # What made it, if it must not be used.
+    may_cancel: bool = False  # Whether that was a softmax.
 
     @cached_property
     def pair(self) -> tuple[Tensor, Tensor]:
@@ -136,7 +140,7 @@ def _ordinary(x: Tensor) -> Tensor:
 
 def _taint(quiet: Tensor, noisy: Tensor) -> Tensor:
     rounding = torch.finfo(quiet.dtype).eps if quiet.is_floating_point() else 0
-    return differences(quiet, noisy, max(1e-6, rounding))
+    return differences(quiet, noisy, max(1e-5, rounding))
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,12 +155,17 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     outputs = nested(Tensor, result if target is None else target)
     for twins in inputs if outputs or func in _EXPORTS else ():
-        if twins.misuse:
+        may_cancel = twins.may_cancel and func in _RENORMALISING
+        if twins.misuse and not (may_cancel and outputs[0].numel() <= _largest(inputs)):
             _raise(twins.origin, f"used a value for which earlier code {twins.misuse}")
     if outputs and all(type(x) in (Tensor, Followed) and has_storage(x) for x in outputs):
         with torch.no_grad():
             _follow_results(_Operation(func, args, kwargs, inputs), outputs)
     return result
+
+
+def _largest(inputs: list[_Twins]) -> int:
+    return max(twins.pair[0].numel() for twins in inputs if twins.misuse)
 
 
 @dataclass
@@ -196,7 +205,8 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
     taints = list(map(_taint, quiet, noisy)) if is_comparable else []
     from_step = any(twins.is_step for twins in operation.inputs)
     picks_step = any(x.any() for x in taints) and _picks_one_position(operation)
-    misuses = []
+    pending = next((twins.misuse for twins in operation.inputs if twins.misuse), None)
+    misuses: list[str] = []
     for at, x in enumerate(outputs):
         if not (is_comparable and taints[at].any()):
             release(x)
@@ -204,9 +214,12 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
         twins = _Twins(origin, partial(_pair, quiet[at], noisy[at]), picks_step)
         if not _lies_on_pads(taints[at], origin.patterns):
             twins.is_step |= from_step and name not in ("stack", "cat")
-            if (not from_step or x.ndim == 0) and _spreads(operation, at, taints[at]):
+            if pending is not None:
+                twins.misuse, twins.may_cancel = pending, True
+            elif (not from_step or x.ndim == 0) and _spreads(operation, at, taints[at]):
                 twins.misuse = f"mixed padding into other values, with {name}"
-                misuses.append(twins.misuse)
+                twins.may_cancel = operation.func in _SOFTMAX
+                misuses += [] if twins.may_cancel else [twins.misuse]
         _attach(x, twins)
     # One result of several may never be used, as an LSTM's last state often is not.
     if len(misuses) == len(outputs):
@@ -233,13 +246,9 @@ def _along(values: Tensor, axes: tuple[int, ...], rank: int) -> Tensor:
 def _lies_on_pads(taint: Tensor, patterns: list[Tensor]) -> bool:
     """True if all of `taint` is on padding. A pair of tokens is padding if either one is."""
     for pattern in patterns:
-        rest: dict[int, Tensor] = {}  # By the axis that is read as the batch.
         for axes in _readings(taint.shape, pattern):
-            pads = _along(pattern.to(taint.device), axes, taint.ndim)
-            rest[axes[0]] = rest.get(axes[0], taint) & ~pads
-        if any(not each.any() for each in rest.values()):
-            return True
-    return False
+            taint = taint & ~_along(pattern.to(taint.device), axes, taint.ndim)
+    return not taint.any()
 
 
 def _spreads(operation: _Operation, at: int, taint: Tensor) -> bool:

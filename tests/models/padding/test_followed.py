@@ -66,6 +66,7 @@ MISUSES = {
     "one past the end": lambda h: h[range(6), LENGTHS.clamp(max=39)].argmax(-1).tolist(),
     "denoiser": lambda h: F.scaled_dot_product_attention(QUERIES, h, h),
     "denoiser by hand": lambda h: by_hand(QUERIES, h),
+    "softmax over time": lambda h: (h[..., :1].softmax(1) * MASK * h).sum(1),
     "convolution": lambda h: over_time(layer(nn.Conv1d, 5, 5, 3, padding=1), h),
     "backward LSTM": lambda h: layer(nn.LSTM, 5, 4, batch_first=True, bidirectional=True)(h),
     "LSTM's last state": lambda h: layer(nn.LSTM, 5, 4, batch_first=True)(h)[1][0][-1],
@@ -92,6 +93,10 @@ USES = {
     "forward LSTM": lambda h: layer(nn.LSTM, 5, 4, batch_first=True)(h)[0][REAL],
     "loop over time": lambda h: stepped(h, masks=True),
     "CRF": crf,
+    "softmax, masked and normalised": lambda h: (w := h.softmax(1) * MASK) / w.sum(1, True),
+    "pairs of rows": lambda h: (
+        torch.einsum("qid,pjd->qipj", h, h).masked_fill(~REAL, -99).amax(-1)[REAL]
+    ),
     "masked denoiser": lambda h: by_hand(QUERIES, h, REAL),
     "attention on a slice": lambda h: by_hand(h[:, 1:], h[:, 1:], REAL[:, 1:])[REAL[:, 1:]],
     "encoder with dropout": lambda h: layer(nn.TransformerEncoderLayer, 5, 1, 8, batch_first=True)(

@@ -101,7 +101,7 @@ def test_patch_fixes_a_checkpointed_layer_in_backward_too():
 
     x = torch.ones(1, 1, 5, requires_grad=True)
     patch(Joining())(x).sum().backward()
-    assert len(calls) == 2 and x.grad.tolist() == [[[4, 4, 4, 4, 0]]]
+    assert len(calls) == 2 and x.grad.tolist() == [[[4, 4, 4, 6, 2]]]  # The edge is repeated.
 
 
 def test_a_refusal_in_generate_leaves_training_to_skip():

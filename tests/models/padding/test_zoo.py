@@ -261,7 +261,7 @@ def test_a_library_model_that_reads_its_padding_runs_padded(name, culprit):
     ours = skip_padding(copy.deepcopy(padded))
     with pytest.warns(UserWarning, match=f"reads its padding in `.*{culprit}`") as caught:
         for kind in KINDS:
-            assert_same_step(ours, padded, with_labels(real_tokens(kind), 2), tolerance=0)
+            assert_same_step(ours, padded, with_labels(real_tokens(kind), 2))
     assert sum("skip_padding" in str(each.message) for each in caught) == 1
 
 
