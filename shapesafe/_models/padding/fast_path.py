@@ -13,13 +13,13 @@ from ..wrapping import original_class
 from .packed import Packed, tokens_of
 
 
-def zeroed_padding(module: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
+def zeroed_padding(module: nn.TransformerEncoder, args: Any, kwargs: Any) -> Tensor | None:
     """Return the padding mask of a call that the unwrapped module would run on nested tensors."""
     kind: Any = original_class(type(module))
     if kind.forward is not nn.TransformerEncoder.forward:
         return None
     given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
-    source, padding, layer = given["src"], given.get("src_key_padding_mask"), module.layers[0]  # type: ignore[index]
+    source, padding, layer = given["src"], given.get("src_key_padding_mask"), module.layers[0]
     tensors = itertools.chain([source], layer.parameters())
     if (
         padding is None

@@ -51,11 +51,6 @@ class Origin:
         """Return the masks, and what the caller's slices and reshapes have made of them."""
         return list(self.masks)
 
-    @cached_property
-    def trial(self) -> Trial:
-        """Return the trial that keeps the twins from the caller's tensors and random numbers."""
-        return Trial(nn.Module())
-
 
 @dataclass(eq=False)
 class _Twins:
@@ -179,7 +174,7 @@ class _Operation:
 
     def on(self, replace: Callable[[_Twins], Tensor]) -> list[Tensor]:
         """Return its results with each followed argument replaced, or none if it then fails."""
-        trial = self.inputs[0].origin.trial
+        trial = Trial(nn.Module())  # It spares the caller's tensors and random numbers.
 
         def argument(x: Tensor) -> Tensor:
             return replace(_twins_of(x)) if type(x) is Followed else trial.copy(x)
