@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from torch import nn
+from torch.compiler import is_compiling
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -189,7 +190,11 @@ class _LayersOnBothSides:
         self._wrapper, self._layered = wrapper, layered
 
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any]:
-        return self._wrapper if module is None else types.MethodType(self._layered, module)
+        if module is None:
+            return self._wrapper
+        if is_compiling():  # Dynamo cannot make a bound method.
+            return functools.partial(self._wrapper, module)
+        return types.MethodType(self._layered, module)
 
 
 def _scriptable(original: type, relay: type) -> Callable[[nn.Module], nn.Module]:

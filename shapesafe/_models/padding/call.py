@@ -146,7 +146,7 @@ class Call:
         self._first_node = next_node_number() - 1  # A reentrant checkpoint has made its own.
         self._layouts: dict[Hashable, tuple[Layout | None, Tensor]] = {}
         self._batches: list[Batch] = []
-        self._kind: tuple[Any, ...] | None = None
+        self._kind: Any = None
         self._versions: list[tuple[Tensor, int]] = []
         self._first_site: tuple[str, Found, Layout] | None = None
         self._passed: dict[Hashable, _Passed] = {}

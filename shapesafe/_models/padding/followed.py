@@ -253,9 +253,10 @@ def _spreads(operation: _Operation, at: int, taint: Tensor) -> bool:
     """
 
     def disturbed(twins: _Twins) -> Tensor:
-        quiet = twins.pair[0]
-        other = quiet * -2 + 1 if quiet.is_floating_point() else (quiet == 0).to(quiet.dtype)
-        return torch.where(twins.taint(), quiet, other)
+        quiet, noisy = twins.pair
+        # Zeros stay, since ReLU and dropout leave some in the pads of both twins.
+        other = quiet * -2 if quiet.is_floating_point() else (quiet == 0).to(quiet.dtype)
+        return torch.where(quiet != noisy, quiet, other)
 
     before = operation.on(lambda twins: twins.pair[0].clone())
     after = operation.on(disturbed)

@@ -93,6 +93,9 @@ USES = {
     "forward LSTM": lambda h: layer(nn.LSTM, 5, 4, batch_first=True)(h)[0][REAL],
     "loop over time": lambda h: stepped(h, masks=True),
     "CRF": crf,
+    "sums for each word": lambda h: torch.zeros(6, 21, 5).scatter_add(
+        1, ((torch.arange(40) // 2 + 1) * REAL)[..., None].expand_as(h), h.relu()
+    )[:, 1:],
     "softmax, masked and normalised": lambda h: (w := h.softmax(1) * MASK) / w.sum(1, True),
     "pairs of rows": lambda h: (
         torch.einsum("qid,pjd->qipj", h, h).masked_fill(~REAL, -99).amax(-1)[REAL]
