@@ -155,7 +155,7 @@ def subclass(original: Any, methods: frozenset[str]) -> Any:
     if "forward" in methods and (rewrap := _library_wrapper(original)):
         rewrap(kind)
         if "__call__" in methods:
-            kind.forward = _LayersOnBothSides(kind.forward)
+            kind.__getattribute__ = _layers_outside_too(kind)
     return kind
 
 
@@ -175,26 +175,26 @@ def _library_wrapper(original: type) -> Callable[[type], None] | None:
     return None
 
 
-class _LayersOnBothSides:
-    """A `forward` that is the library's wrapper on the class, and has our layers round it too.
+def _layers_outside_too(kind: Any) -> Callable[[nn.Module, str], Any]:
+    """Make a `__getattribute__` whose `forward` has our layers round the library's wrapper too.
 
-    Layers that go round a module's hooks must end where the hooks do, outside any checkpoint.
+    Layers that go round a module's hooks must end where the hooks do, outside any checkpoint. A
+    descriptor would do the same, but Dynamo cannot guard one that it finds on the class.
     """
+    wrapper = kind.forward
 
-    def __init__(self, wrapper: Callable[..., Any]) -> None:
-        @functools.wraps(wrapper)
-        def layered(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            layers = layers_of(module).get("forward", ())
-            return _through(layers, module, functools.partial(wrapper, module), args, kwargs)
+    @functools.wraps(wrapper)
+    def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        layers = layers_of(self).get("forward", ())
+        return _through(layers, self, functools.partial(wrapper, self), args, kwargs)
 
-        self._wrapper, self._layered = wrapper, layered
+    def attribute(self: nn.Module, name: str) -> Any:
+        value = super(kind, self).__getattribute__(name)
+        if name != "forward" or is_compiling() or getattr(value, "__func__", None) is not wrapper:
+            return value
+        return types.MethodType(layered, self)
 
-    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any]:
-        if module is None:
-            return self._wrapper
-        if is_compiling():  # Dynamo cannot make a bound method.
-            return functools.partial(self._wrapper, module)
-        return types.MethodType(self._layered, module)
+    return attribute
 
 
 def _scriptable(original: type, relay: type) -> Callable[[nn.Module], nn.Module]:

@@ -104,6 +104,19 @@ def test_patch_fixes_a_checkpointed_layer_in_backward_too():
     assert len(calls) == 2 and x.grad.tolist() == [[[4, 4, 4, 6, 2]]]  # The edge is repeated.
 
 
+def test_a_layer_that_had_a_hook_can_be_compiled():
+    class Block(pytest.importorskip("transformers.modeling_layers").GradientCheckpointingLayer):
+        def forward(self, x):
+            return x.sin()
+
+    padded = Tagger(lambda m, x, real: m.block(x), block=Block())
+    ours, ids = skip_padding(copy.deepcopy(padded)), ids_for(REAL)
+    with ours.block.register_forward_hook(lambda *_: None):
+        close(ours(ids, REAL)[REAL], padded(ids, REAL)[REAL])
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(ids, REAL), padded(ids, REAL))
+
+
 def test_a_refusal_in_generate_leaves_training_to_skip():
     options = GROUPED | {"layer_types": ["conv", "full_attention"], "conv_L_cache": 4}
     padded, left = built("CausalLM", "lfm2", options | {"conv_bias": True}), real_tokens("left")
