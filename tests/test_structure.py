@@ -111,6 +111,8 @@ def test_private_torch_names_still_exist():
     for name in names:
         if "_is_exporting" in name and torch.__version__ < "2.11":
             continue
+        if "_top_saved_tensors" in name and torch.__version__ < "2.9":
+            continue
         if "_cuda_" not in name or torch.version.cuda:  # A CPU build of torch has no such names.
             eval(name, {"torch": torch})
 

@@ -21,7 +21,7 @@ from .torch_private.tensor_objects import is_wrapper, make_subclass, storage_ide
 # as `trainer` leads to the whole program. Modules and containers do not count.
 _MODEL_DEPTH, _ARGUMENT_DEPTH = 2, 4
 _SHARED = (str, bytes, int, float, type, types.NoneType, types.ModuleType, torch.dtype, torch.Size)
-_SELF_CONTAINED = (numpy.ndarray, numpy.random.Generator, numpy.random.RandomState, random.Random)
+_SELF_CONTAINED = (numpy.ndarray, random.Random)
 
 
 def has_storage(x: Any) -> bool:
@@ -84,14 +84,16 @@ class Copier:
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, torch.jit.ScriptModule):
-            return copy.deepcopy(value).to(self._device)
+            with torch.no_grad():  # Or the copied parameters would be no leaves.
+                return copy.deepcopy(value).to(self._device)
         if isinstance(value, nn.Module):
             return self._module(value, depth)
         if isinstance(value, torch.device):
             return value if self._device is None or value.type == "cpu" else self._device
         if isinstance(value, torch.Generator):
             return torch.Generator(value.device).set_state(value.get_state())
-        if isinstance(value, _SELF_CONTAINED):
+        # Named only here, since `numpy.random` is imported when it is first used.
+        if isinstance(value, (*_SELF_CONTAINED, numpy.random.Generator, numpy.random.RandomState)):
             return copy.deepcopy(value)
         if isinstance(value, tuple):
             items = [self._copy(item, depth) for item in value]

@@ -55,7 +55,8 @@ def test_models_that_take_any_size_or_skip_their_padding():
 def test_masks_packings_and_reports():
     stored = load("results_0_1")
     for mask, dense in stored["masks"]:
-        assert torch.equal(mask.sdpa(), dense)
+        has_key = dense.any(-1)  # Any other query now sees its own position.
+        assert torch.equal(mask.sdpa()[has_key], dense[has_key])
     packing, packed, unpacked = stored["packing"]
     assert torch.equal(packing.unpack(packed), unpacked)
     assert torch.equal(packing.pack(unpacked), packed)

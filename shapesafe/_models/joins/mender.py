@@ -46,6 +46,7 @@ class Settings:
     # The places that join feature maps, by their values. Pickles of 0.1 and 0.2 have none.
     joins_features: set[tuple[str, int]] = field(default_factory=set)
     order = 2
+    is_optional = True  # Without it, sizes that differ raise.
     mended = 0  # How many joins have been changed.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class Settings:
 class Suspension:
     """The layer of a module that must run outside the mode. Pickles name it."""
 
-    order = Settings.order
+    order, is_optional = Settings.order, True
 
     def run(self, module: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         mode = None if is_compiling() else innermost_function_mode()

@@ -37,6 +37,9 @@ _function_mode_count = private("_C._len_torch_function_stack")
 _function_mode_at = private("_C._get_function_stack_at")
 _push_function_mode = private("_C._push_on_torch_function_stack")
 _pop_function_mode = private("_C._pop_torch_function_stack")
+# Torch 2.6 cannot say which hooks for saved tensors are on.
+_saving_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda always: None)
+_pop_saving_hooks = private("_C._autograd._pop_saved_tensors_default_hooks")
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
 
 
@@ -62,13 +65,15 @@ def dispatch_modes() -> list[Any]:
 def thread_state_restorer() -> Callable[[], None]:
     """Return a function that ends the modes entered from now on, and resets the gradient mode."""
     functions, operators = _function_mode_count(), dispatch_mode_count()
-    needs_grad = torch.is_grad_enabled()
+    needs_grad, hooks = torch.is_grad_enabled(), _saving_hooks(True)
 
     def restore() -> None:
         while _function_mode_count() > functions:
             _pop_function_mode()
         while dispatch_mode_count() > operators:
             pop_dispatch_mode()
+        while _saving_hooks(True) not in (hooks, None):
+            _pop_saving_hooks()
         torch.set_grad_enabled(needs_grad)
 
     return restore

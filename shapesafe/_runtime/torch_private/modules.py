@@ -30,7 +30,6 @@ _OTHER_HOOKS = (
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
 )
-other_hooks_of = attrgetter(*_OTHER_HOOKS)
 # Of a pruning hook.
 pruned_name = attrgetter("_tensor_name")
 
