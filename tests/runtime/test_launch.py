@@ -25,7 +25,7 @@ class Pretended:
 
     def __init__(self, name, names=backends.BACKENDS, tolerance=0):
         self.acts, self.checks = {}, []
-        self.kernel = kernel.Kernel(name, "", names, self.sample, tolerance)
+        self.kernel = kernel.Kernel(name, "", names, self.sample, None, tolerance)
         for each in names:
             self.kernel.loaded[each] = kernel.Backend(
                 each,
