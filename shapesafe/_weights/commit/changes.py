@@ -208,7 +208,7 @@ def _is_shared(tensor: Tensor) -> bool:
 def _marks(plan: Plan) -> Iterator[Change]:
     """Or a library would initialise them again, when it builds a model round this one."""
     for library in plan.libraries:
-        if library.mark is not None:
+        if (mark := library.mark()) is not None:
             places = [(p, c.origin) for c in plan.choices for p in c.slot.places if p.kind != ITEM]
             places = [(p, origin) for p, origin in places if p.name.startswith(library.prefix)]
             filled = {
@@ -216,7 +216,7 @@ def _marks(plan: Plan) -> Iterator[Change]:
             }
             kept = {id(p.module) for p, origin in places if origin == KEPT}
             marked = [x for key, x in filled.items() if key not in kept]
-            yield from (_Rebind(vars(x), library.mark, _always(True)) for x in marked)
+            yield from (_Rebind(vars(x), mark, _always(True)) for x in marked)
 
 
 def _as_computed(plan: Plan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:

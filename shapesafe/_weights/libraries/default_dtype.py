@@ -22,7 +22,13 @@ from ..deferred.history import found_in
 def dtypes_when_built_in(dtype: torch.dtype, build: Callable[[], nn.Module]) -> dict[str, Any]:
     """Return the dtype of each floating parameter and buffer of the model that `build` makes."""
     with on_meta_device(), _DefaultDtype(dtype):
-        model = build()
+        torch.rand(1)  # Raises here if torch lacks a name that the modes need.
+        try:
+            model = build()
+        except MemoryError:
+            raise
+        except Exception:  # It takes more than a config, or that was edited since.
+            return {}
     found = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         own = (

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,8 +25,6 @@ class Library:
     """The answers of a library that has no rules of its own."""
 
     package = ""
-    # What it sets on a tensor or a module that has its values, so as not to initialise it again.
-    mark: str | None = None
 
     def __init__(self, prefix: str, module: Any) -> None:
         self.prefix, self.module = prefix, module
@@ -41,12 +39,19 @@ class Library:
     def need(self, owner: Any, name: str) -> Any:
         """Return `owner.name`. Loading without it would silently differ from `from_pretrained`."""
         if not hasattr(owner, name):
-            raise MaterializeError(
-                f"shapesafe needs {name} from {self.package} to load this model as "
-                f"from_pretrained would, and version {self._version} does not have it. Upgrade "
-                f"shapesafe, or install an earlier {self.package}."
-            )
+            self.refuse_lost(name)
         return getattr(owner, name)
+
+    def refuse_lost(self, name: str) -> NoReturn:
+        raise MaterializeError(
+            f"shapesafe needs {name} from {self.package} to load this model as from_pretrained "
+            f"would, and version {self._version} does not have it. Upgrade shapesafe, or install "
+            f"an earlier {self.package}."
+        )
+
+    def mark(self) -> str | None:
+        """Return the attribute that stops the library from initialising a tensor or a module."""
+        return None
 
     def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, Rule]:
         """By the first of the model's `names` that each gives."""

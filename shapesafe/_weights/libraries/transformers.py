@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import os
 import re
 import sys
@@ -30,7 +31,12 @@ _TOWERS = (
 
 class Transformers(Library):
     package = "transformers"
-    mark = "_is_hf_initialized"
+
+    def mark(self) -> str:
+        name, base = "_is_hf_initialized", sys.modules["transformers.modeling_utils"]
+        if self.is_at_least(5) and name not in _names_used_by(base.PreTrainedModel):
+            self.refuse_lost(name)
+        return name
 
     @functools.cached_property
     def _unsharded(self) -> Any:
@@ -105,10 +111,7 @@ class Transformers(Library):
                 each.dtype = None  # Or the library makes it torch's default, to build a part.
         from .default_dtype import dtypes_when_built_in
 
-        try:
-            return dtypes_when_built_in(dtype, lambda: kind(config))
-        except Exception:  # It takes more than a config, or that was edited since.
-            return {}
+        return dtypes_when_built_in(dtype, lambda: kind(config))
 
     def _kept_wide(self, names: list[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
         if not self.is_at_least(5):
@@ -178,10 +181,9 @@ class Transformers(Library):
                 read_config(folder, GENERATION_CONFIG)  # Its error gives the line.
                 saved = kind.from_pretrained(folder)
                 built = type(present).from_model_config(self.module.config)
-                is_as_built = chosen.get("_from_model_config")
-                chosen = {
-                    k: v for k, v in chosen.items() if is_as_built and v != vars(built).get(k)
-                }
+                chosen = {k: v for k, v in chosen.items() if v != vars(built).get(k)}
+                if self._is_from_earlier_load(present, saved):
+                    return saved
             else:
                 # Older models keep them in the model's config, which drops them from version 5.
                 config = read_config(folder) if self.is_at_least(5) else {}
@@ -195,6 +197,25 @@ class Transformers(Library):
             ) from error
         vars(saved).update({k: v for k, v in chosen.items() if not k.startswith("_")})
         return saved
+
+    def _is_from_earlier_load(self, present: Any, saved: Any) -> bool:
+        """True if the model has weights, and nobody has edited the settings that came with them."""
+        if self.is_at_least(5):
+            self.need(saved, "_original_object_hash")
+        if any(x.is_meta for x in self.module.parameters()):
+            return False
+        try:
+            return vars(present).get("_original_object_hash") == hash(present)
+        except TypeError:  # A setting that is not JSON came from no file.
+            return False
+
+
+@functools.cache
+def _names_used_by(kind: type) -> set[Any]:
+    """Return the attribute names and the strings in the methods of a class."""
+    methods = [inspect.unwrap(x) for x in vars(kind).values() if inspect.isfunction(x)]
+    codes = [x.__code__ for x in methods if inspect.isfunction(x)]
+    return {name for code in codes for name in code.co_names + code.co_consts}
 
 
 def _refuse_twice(name: str, keys: list[str], tensors: list[Tensor]) -> NoReturn:

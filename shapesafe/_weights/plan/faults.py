@@ -8,7 +8,7 @@ from ..errors import MaterializeError
 from ..model.slots import PARAMETER
 from ..report import components
 from .plan import KEPT, MISSING, Plan
-from .refusals import absent_names, explain_missing, is_most_of_model
+from .refusals import absent_names, explain_missing, has_peft_layers, is_most_of_model
 from .stray_scales import refuse_stray_scales
 from .unused import Unused, advise_ignore, explain_unused, find_unused, unused_faults
 
@@ -26,7 +26,7 @@ def refuse_faults(plan: Plan) -> Plan:
     # Keys that are no fault may still be the absent tensors under other names.
     if keys or (has_missing and absent and unused.inside and (is_most or strict is False)):
         lines.append(explain_unused(plan, unused, keys or unused.inside, absent))
-    if keys and not is_most:
+    if keys and not (is_most or has_peft_layers([*keys, *absent])):
         lines.append(advise_ignore(plan, keys))
     if strict is not False and (signs := [*_outside_the_keys(plan), *_absent_extra_state(plan)]):
         lines += [*signs, "To load all the same, pass strict=False."]

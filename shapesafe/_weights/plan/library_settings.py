@@ -17,12 +17,12 @@ def ask_libraries(plan: Plan) -> Plan:
         module, found = settings[0]
         new = [(module, name, value) for name, value in found.items()]
         plan = plan._replace(attributes=(*plan.attributes, *new))
-    return plan._replace(ends_in_eval_mode=_is_for_inference(plan))
+    return plan._replace(ends_in_eval_mode=is_for_inference(plan))
 
 
-def _is_for_inference(plan: Plan) -> bool:
+def is_for_inference(plan: Plan) -> bool:
     """True for a library's meta model, unless a new head or checkpointing shows it will train."""
-    if unwrapped(plan.libraries[0].prefix) or plan.options.init:
+    if not plan.libraries or unwrapped(plan.libraries[0].prefix) or plan.options.init:
         return False
     on_meta = [slot.is_meta for slot in plan.inventory.slots if slot.places[0].kind == PARAMETER]
     return 2 * sum(on_meta) > len(on_meta) and not any(

@@ -1,9 +1,12 @@
 """Says why a plan has tensors with no value, and what fixes each kind."""
 
+from collections.abc import Iterable
+
 from ..checkpoint.contents import Unreadable
 from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import PARAMETER
+from .library_settings import is_for_inference
 from .patterns import by_outermost_module, option_for
 from .plan import KEPT, MISSING, Choice, Plan
 from .reporting import report_of
@@ -50,6 +53,10 @@ def absent_names(plan: Plan) -> list[str]:
         if c.problem == NOT_IN_CHECKPOINT
         or (c.origin == KEPT and c.slot.is_saved and c.slot not in plan.fresh)
     ]
+
+
+def has_peft_layers(names: Iterable[str]) -> bool:
+    return any(".base_layer." in name for name in names)
 
 
 def is_most_of_model(plan: Plan, names: list[str]) -> bool:
@@ -134,6 +141,11 @@ def _init_for_new_layers(plan: Plan) -> str:
         any(choice.problem == NOT_IN_CHECKPOINT and not choice.slot.is_meta for choice in group)
     ):
         return ""
+    # `init=` would make the pretrained weights inside them random.
+    if has_peft_layers([*lacking, *plan.unused]):
+        return ""
+    if is_for_inference(plan):
+        return f"{_init_for(plan, group)}. For inference, then call model.eval()"
     return _init_for(plan, group)
 
 

@@ -8,6 +8,7 @@ from ..checkpoint.text import some
 from ..report import components
 from .patterns import by_outermost_module, is_named_by, option_for
 from .plan import LOADED, Plan
+from .refusals import has_peft_layers
 from .spellings import unwrapped
 
 _ADAPTER = re.compile(r"(?i)(^|[._])(lora|lokr|hada|ia3)[._]")
@@ -135,7 +136,7 @@ def explain_unused(plan: Plan, unused: Unused, keys: dict[str, str], absent: lis
     known = [cause for pattern, cause in _CAUSES.items() if re.search(pattern, text, re.M)]
     if known:
         cause = known[0]
-    elif any(".base_layer." in name for name in absent):
+    elif has_peft_layers(absent):
         cause = "The model has PEFT's layers: load it first, and add the adapter afterwards."
     elif unused.has_more_layers:
         cause = "The config probably has too few layers."

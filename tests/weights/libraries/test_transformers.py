@@ -9,6 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shapesafe import MaterializeError, deferred_init, materialize
+from shapesafe._runtime.torch_private.lookup import private
+from shapesafe._weights.libraries import default_dtype
+from shapesafe._weights.libraries import transformers as rules
 from tests.weights.architectures import compare, differences, loaded, save_random, small_config
 from tests.weights.models import built, on_meta
 
@@ -280,6 +283,51 @@ def test_the_folders_generation_config_lies_under_the_users_own_settings(saved, 
     path.unlink()
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"num_beams": 4}))
     assert loaded(kind, tmp_path, "meta", None).generation_config.num_beams == 4
+
+
+def test_a_generation_config_that_the_user_assigned_stays(saved, tmp_path):
+    kind, _ = saved("GPT2LMHeadModel")
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 3}')
+    model = built(on_meta, kind, kind.config_class.from_pretrained(tmp_path))
+    model.generation_config = type(model.generation_config)(max_new_tokens=5)
+    materialize(model, tmp_path)
+    assert (model.generation_config.num_beams, model.generation_config.max_new_tokens) == (3, 5)
+
+
+def test_a_second_checkpoint_replaces_the_firsts_generation_config(saved, tmp_path):
+    kind, _ = saved("GPT2LMHeadModel")
+    path = tmp_path / "generation_config.json"
+    path.write_text('{"num_beams": 3, "_from_model_config": true}')
+    model = loaded(kind, tmp_path, "meta", None)
+    path.write_text('{"num_beams": 2}')
+    materialize(model, tmp_path)
+    assert model.generation_config.num_beams == 2
+
+
+def test_advice_to_pass_init_says_that_dropout_then_stays_on(saved, tmp_path):
+    kind, _ = saved("GPT2LMHeadModel")
+    state = kind.from_pretrained(tmp_path).state_dict()
+    del state["transformer.ln_f.bias"]
+    with pytest.raises(MaterializeError, match=r"init='transformer.ln_f.bias'.*model.eval\(\)"):
+        materialize(built(on_meta, kind, kind.config_class.from_pretrained(tmp_path)), state)
+
+
+def test_a_mark_that_the_library_no_longer_reads_is_an_error(saved, tmp_path, monkeypatch):
+    kind, _ = saved("GPT2LMHeadModel")
+    model = built(on_meta, kind, kind.config_class.from_pretrained(tmp_path))
+    names = rules._names_used_by(sys.modules["transformers"].PreTrainedModel)
+    monkeypatch.setattr(rules, "_names_used_by", lambda _: names - {"_is_hf_initialized"})
+    with pytest.raises(MaterializeError, match="needs _is_hf_initialized from"):
+        materialize(model, tmp_path)
+    assert all(x.is_meta for x in model.parameters())
+
+
+def test_finding_the_dtypes_does_not_hide_a_name_that_torch_has_lost(saved, tmp_path, monkeypatch):
+    kind, _ = saved("GPT2LMHeadModel")
+    model = built(on_meta, kind, kind.config_class.from_pretrained(tmp_path))
+    monkeypatch.setattr(default_dtype, "own_draws", private("_lost"))
+    with pytest.raises(RuntimeError, match=r"needs torch._lost"):
+        materialize(model, tmp_path, dtype=torch.float16)
 
 
 @pytest.mark.parametrize(

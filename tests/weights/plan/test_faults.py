@@ -56,6 +56,15 @@ def test_a_sign_raises_unless_strict_is_false(cause):
     assert torch.equal(model.classifier.bias, STATE["classifier.bias"])
 
 
+def test_no_advice_drops_the_weights_inside_pefts_layers():
+    plain, wrapped = built(on_meta, Flux), built(on_meta, Flux)
+    wrapped.classifier = nn.ModuleDict({"base_layer": wrapped.classifier})
+    message = refusal(STATE, wrapped)
+    assert "add the adapter afterwards" in message and not offered(message)
+    message = refusal(respelt("classifier.", "classifier.base_layer."), plain)
+    assert "merge its adapter" in message and not offered(message)
+
+
 def test_keys_outside_the_prefix_fail_only_a_strict_load():
     source = {"model": STATE, "vae": {"conv.weight": ONE}, "optimizer": {0: {"exp_avg": ONE}}}
     materialize(model := Flux(), source)
