@@ -28,14 +28,22 @@ from .rules import operators
 _STATE = "_shapesafe_twins"
 # These ask about a tensor or its graph, or assert something of it. They make no result from it.
 _UNFOLLOWED = frozenset(
-    operators("""all any isclose grad _base register_hook retain_grad requires_grad
-    share_memory record_stream""")
+    operators("""isclose grad _base register_hook retain_grad requires_grad share_memory
+    record_stream""")
 ) | {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_TESTS = frozenset(operators("all any"))  # Over a whole tensor, these are assertions too.
 _EXPORTS = frozenset(operators("tolist item numpy __array__ __float__ __int__"))
 _SOFTMAX = frozenset(operators("softmax"))
+_SHIFTS = frozenset(operators("max amax"))  # A softmax by hand subtracts one of these first.
+_SUBTRACTIONS = frozenset(operators("sub __sub__ __isub__"))
 # A softmax over the padding is sound if these then mask its result and normalise it again.
-_RENORMALISING = frozenset(operators("add clamp clamp_min div masked_fill mul sum unsqueeze where"))
+_RENORMALISING = _SUBTRACTIONS | frozenset(
+    operators("""add clamp clamp_min detach div exp expand_as float log log_softmax masked_fill mul
+    softmax sum to type_as unsqueeze where""")
+)
+_REDUCTIONS = frozenset(operators("sum mean max amax"))
 _SELECTIONS = frozenset(operators("__getitem__ select unbind gather take_along_dim"))
+_TOOK_THE_LAST = "took the last position, which in some rows is padding"
 
 
 @dataclass(eq=False)
@@ -58,7 +66,7 @@ class _Twins:
     make: Callable[[], tuple[Tensor, Tensor]]  # An output that is never used needs no copies.
     is_step: bool = False  # It comes from one position of each row, as in a loop over time.
     misuse: str | None = None  # What made it, if it must not be used.
-    may_cancel: bool = False  # Whether that was a softmax.
+    may_cancel: bool = False  # Whether that was a softmax, or the maximum that one subtracts.
 
     @cached_property
     def pair(self) -> tuple[Tensor, Tensor]:
@@ -83,16 +91,16 @@ class Followed(Tensor):
             return _run(func, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _ordinary(self).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return _exported(self).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return _ordinary(self).detach().clone().requires_grad_(self.requires_grad)
+        return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return repr(_ordinary(self))
+        return repr(_exported(self))
 
     def __format__(self, spec: str) -> str:
-        return format(_ordinary(self), spec)
+        return format(_exported(self), spec)
 
 
 def follow(x: Tensor, pads: Tensor, other: Tensor, origin: Origin) -> None:
@@ -133,6 +141,13 @@ def _ordinary(x: Tensor) -> Tensor:
         return x.as_subclass(Tensor)
 
 
+def _exported(x: Tensor) -> Tensor:
+    """Return the tensor to print or to save, unless it must not be used."""
+    if _twins_of(x).misuse:
+        _raise_for_use(_twins_of(x))
+    return _ordinary(x)
+
+
 def _taint(quiet: Tensor, noisy: Tensor) -> Tensor:
     rounding = torch.finfo(quiet.dtype).eps if quiet.is_floating_point() else 0
     return differences(quiet, noisy, max(1e-5, rounding))
@@ -150,17 +165,20 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     outputs = nested(Tensor, result if target is None else target)
     for twins in inputs if outputs or func in _EXPORTS else ():
-        may_cancel = twins.may_cancel and func in _RENORMALISING
-        if twins.misuse and not (may_cancel and outputs[0].numel() <= _largest(inputs)):
-            _raise(twins.origin, f"used a value for which earlier code {twins.misuse}")
+        if twins.misuse and not (twins.may_cancel and _may_renormalise(func, outputs, inputs)):
+            _raise_for_use(twins)
+    if func in _TESTS and outputs[0].ndim == 0:
+        return result
     if outputs and all(type(x) in (Tensor, Followed) and has_storage(x) for x in outputs):
         with torch.no_grad():
             _follow_results(_Operation(func, args, kwargs, inputs), outputs)
     return result
 
 
-def _largest(inputs: list[_Twins]) -> int:
-    return max(twins.pair[0].numel() for twins in inputs if twins.misuse)
+def _may_renormalise(func: Any, outputs: list[Tensor], inputs: list[_Twins]) -> bool:
+    """True for a step of a masked softmax. A larger result has applied its weights instead."""
+    sizes = [twins.pair[0].numel() for twins in inputs if twins.misuse or func in _SUBTRACTIONS]
+    return func in _RENORMALISING and outputs[0].numel() <= max(sizes)
 
 
 @dataclass
@@ -213,12 +231,17 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
                 twins.misuse, twins.may_cancel = pending, True
             elif (not from_step or x.ndim == 0) and _spreads(operation, at, taints[at]):
                 twins.misuse = f"mixed padding into other values, with {name}"
-                twins.may_cancel = operation.func in _SOFTMAX
+                twins.may_cancel = operation.func in _SOFTMAX or _is_shift(operation, x)
                 misuses += [] if twins.may_cancel else [twins.misuse]
         _attach(x, twins)
     # One result of several may never be used, as an LSTM's last state often is not.
     if len(misuses) == len(outputs):
         _raise(origin, misuses[0])
+
+
+def _is_shift(operation: _Operation, x: Tensor) -> bool:
+    """True for a maximum that broadcasts against its input, so that it can be subtracted."""
+    return operation.func in _SHIFTS and x.ndim in (0, operation.inputs[0].pair[0].ndim)
 
 
 def _pair(quiet: Tensor, noisy: Tensor) -> tuple[Tensor, Tensor]:
@@ -258,13 +281,16 @@ def _spreads(operation: _Operation, at: int, taint: Tensor) -> bool:
         other = quiet * -2 if quiet.is_floating_point() else (quiet == 0).to(quiet.dtype)
         return torch.where(quiet != noisy, quiet, other)
 
+    origin, first = operation.inputs[0].origin, operation.inputs[0]
+    is_reduced = operation.func in _REDUCTIONS and taint.numel() < first.pair[0].numel()
+    if is_reduced and _lies_on_pads(first.taint(), origin.masks):
+        return True  # Over time. It may read nothing but pads, as under an inverted mask.
     before = operation.on(lambda twins: twins.pair[0].clone())
     after = operation.on(disturbed)
     if not (before and after) or not before[at].shape == after[at].shape == taint.shape:
         return False
     if not (_taint(before[at], after[at]) & taint).any():
         return False
-    origin = operation.inputs[0].origin
     for twins in operation.inputs:
         if not twins.is_step and not _lies_on_pads(given := twins.taint(), origin.patterns):
             origin.patterns.extend(_pattern_in(given, origin))
@@ -292,6 +318,8 @@ def _picks_one_position(operation: _Operation) -> bool:
     twins, rank = _twins_of(source), source.ndim
     taint = twins.taint()
     for mask in twins.origin.masks:
+        if operation.func is Tensor.__getitem__ and _ends_a_row(operation.args[1], taint, mask):
+            _raise(twins.origin, _TOOK_THE_LAST)
         for axes in _readings(source.shape, mask):
             if (taint & ~_along(mask.to(taint.device), axes, rank)).any():
                 continue
@@ -306,14 +334,31 @@ def _picks_one_position(operation: _Operation) -> bool:
             index = nested(slice, operation.args[1:])
             indices = [*(part.start or 0 for part in index), *_integers(operation.args[1:])]
             if -1 in indices and (columns == mask.shape[1] - 1).all():
-                _raise(twins.origin, "took the last position, which in some rows is padding")
+                _raise(twins.origin, _TOOK_THE_LAST)
             return True
     return False
+
+
+def _ends_a_row(index: Any, taint: Tensor, mask: Tensor) -> bool:
+    """True if the index has `-1` for the time, and the rows that it takes start with no pad."""
+    parts, (batch, width) = index if isinstance(index, tuple) else (index,), mask.shape
+    if batch == width or not all(type(part) in (int, slice) for part in parts):
+        return False
+    return any(
+        part == -1
+        and taint.shape[axis] == width
+        and not taint[(*parts[:axis], 0, *parts[axis + 1 :])].any()
+        for axis, part in enumerate(parts)
+    )
 
 
 def _integers(index: Any) -> list[int]:
     parts = index[0] if index and isinstance(index[0], tuple) else index
     return [part for part in parts if type(part) is int]
+
+
+def _raise_for_use(twins: _Twins) -> NoReturn:
+    _raise(twins.origin, f"used a value for which earlier code {twins.misuse}")
 
 
 def _raise(origin: Origin, what: str) -> NoReturn:
@@ -323,7 +368,8 @@ def _raise(origin: Origin, what: str) -> NoReturn:
         f"skip_padding: the result depends on the padding of this {origin.model_name}'s output, "
         f"which was not computed. The code at {file}:{line} {what}.\nUsually a mean or a loss is "
         "not masked. Mask those positions, as in (hidden * mask[..., None]).sum(1) / mask.sum(1, "
-        "keepdim=True), or take each row's last real token by its length. If the padding is meant "
-        "to be read, as a diffusion model reads its text, run the model padded with "
+        "keepdim=True), or take each row's last real token by its length. Before a max or a "
+        "softmax, use scores.masked_fill(mask == 0, -torch.inf). If the padding is meant to be "
+        "read, as a diffusion model reads its text, run the model padded with "
         "shapesafe.unpatch(model)."
     )

@@ -10,7 +10,8 @@ from .tokens import Tokens
 
 # A softmax over a bias of -100 leaves less than this, and means to leave nothing.
 _NOTHING = 1e-30
-
+# A softmax that is masked and normalised again leaves about 1e-7 of the largest gradient.
+_ROUNDING = 1e-5
 
 LEFT_PADDING = (
     "Under left padding, a causal loss predicts each row's first real token from a pad: set that "
@@ -36,7 +37,8 @@ class Guard:
             if gradient is not None:
                 rows = layout.at_stand_ins(gradient.detach(), *form)
                 # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
-                self._largest.append(rows.nan_to_num_(0, 0, 0).abs_().max().float())
+                largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
+                self._largest.append(largest - _ROUNDING * gradient.detach().amax().abs().float())
                 after_backward(self._decide)
 
         (
@@ -56,7 +58,7 @@ class Guard:
                 "backward pass gave wrong gradients. Do not step with them.\n"
                 "Usually the loss is not masked, or labels on padding are not -100. Otherwise a "
                 "layer has begun to read its padding, as a convolution or a mean with no mask "
-                "does.\n"
+                "does. Mask scores before a softmax, not after it.\n"
                 f"{LEFT_PADDING}.\n"
                 "Mask those positions, or run the model padded with shapesafe.unpatch(model)."
             )

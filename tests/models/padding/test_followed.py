@@ -1,6 +1,7 @@
 """What the caller does with a checked call's outputs is right, or it raises."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -54,7 +55,20 @@ def crf(h):
     return torch.tensor([*tags, model(h, IDS % 5, REAL).item()])
 
 
+def softmax_by_hand(scores, shift):
+    weights = (scores - shift).exp() * MASK
+    return weights / weights.sum(1, keepdim=True)
+
+
 MISUSES = {
+    "max that keeps its axis": lambda h: h.max(1, keepdim=True).values.squeeze(1),
+    "max, subtracted": lambda h: (h - h.amax(1, keepdim=True))[REAL],
+    "max, printed": lambda h: f"{h[2].max()} {h.amax(1, keepdim=True)}",
+    "softmax, saved": lambda h: torch.save(h.softmax(1), io.BytesIO()),
+    "mean of a copy": lambda h: copy.deepcopy(h).mean(1),
+    "inverted mask": lambda h: (h * ~MASK).sum(1),
+    "any over time": lambda h: (h > h[:, :1] + 1).any(1),
+    "last position, row by row": lambda h: torch.stack([row[-1] for row in h]),
     "mean": lambda h: h.mean(1),
     "max": lambda h: h.max(1).values,
     "mean of one row": lambda h: h[1].mean(0),
@@ -97,6 +111,13 @@ USES = {
         1, ((torch.arange(40) // 2 + 1) * REAL)[..., None].expand_as(h), h.relu()
     )[:, 1:],
     "softmax, masked and normalised": lambda h: (w := h.softmax(1) * MASK) / w.sum(1, True),
+    "softmax that subtracts each max": lambda h: softmax_by_hand(h, h.max(1, keepdim=True)[0]),
+    "softmax that subtracts one max": lambda h: softmax_by_hand(h, h.max()),
+    "max subtracted before the mask": lambda h: (
+        (h - h.amax(1, keepdim=True).detach()).masked_fill(~MASK, -1e9).softmax(1)
+    ),
+    "last feature, row by row": lambda h: torch.stack([row[:, -1] for row in h])[REAL],
+    "assertion": lambda h: h[REAL] if (h > -2).all() | (h < 2).any() else None,
     "pairs of rows": lambda h: (
         torch.einsum("qid,pjd->qipj", h, h).masked_fill(~REAL, -99).amax(-1)[REAL]
     ),
@@ -122,6 +143,16 @@ def test_masking_the_padding_gives_the_padded_result(name):
     hidden = skip_padding(frozen())(IDS, REAL)
     assert type(hidden) is not torch.Tensor
     close(USES[name](hidden), USES[name](frozen()(IDS, REAL)))
+
+
+@pytest.mark.parametrize("name", [name for name in USES if name.startswith("softmax")])
+def test_a_softmax_that_is_masked_afterwards_gives_the_padded_gradients(name):
+    def gradients(model):
+        hidden = model(IDS, REAL)
+        (USES[name](hidden) * hidden).sum(1).square().sum().backward()
+        return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
+
+    close(gradients(skip_padding(Tagger().eval())), gradients(Tagger().eval()))
 
 
 @torch.inference_mode()
