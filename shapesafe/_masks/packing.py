@@ -191,7 +191,8 @@ class Packing:
             **padded: The padded batch, as the model would take it.
 
         Raises:
-            ValueError: No mask gives each sequence its own result, or the first output is pooled.
+            ValueError: No mask gives each sequence its own result, the first output is pooled,
+                or a label on the padding is not -100.
             ShapeError: An argument does not fit this packing.
         """
         model = library_model(model)
@@ -205,6 +206,13 @@ class Packing:
             )
         if not self._longest:
             raise ShapeError("The batch has no real token, so there is nothing to pack.")
+        if "labels" in tokens and (tokens["labels"][padding] != _IGNORED).any():
+            raise ValueError(
+                "Some labels on the padding are not -100. The padded batch's loss counts them, but "
+                "packed rows have no padding, so the loss would change.\nIgnore them first: "
+                "labels = labels.masked_fill(attention_mask == 0, -100). To train on a final token "
+                "that equals the pad token, set its attention_mask to 1."
+            )
         dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
         real = {name: x[~padding] for name, x in tokens.items()}
         pack = functools.partial(_pack_probe, dtype)

@@ -124,6 +124,12 @@ def test_a_pooled_output_raises():
         packed(model, {**batch, "labels": torch.zeros(5, dtype=torch.int64)})
 
 
+def test_labels_on_the_padding_raise():
+    model, batch = build("bert", "ForMaskedLM"), batch_of(LENGTHS)
+    with pytest.raises(ValueError, match="labels on the padding are not -100"):
+        packed(model, {**batch, "labels": batch["input_ids"]})
+
+
 def test_another_batch_or_another_kind_of_model_raises():
     model, batch = build("bert", "ForMaskedLM"), batch_of(LENGTHS)
     with pytest.raises(ShapeError, match="marks other tokens"):

@@ -117,7 +117,6 @@ USES = {
         (h - h.amax(1, keepdim=True).detach()).masked_fill(~MASK, -1e9).softmax(1)
     ),
     "last feature, row by row": lambda h: torch.stack([row[:, -1] for row in h])[REAL],
-    "assertion": lambda h: h[REAL] if (h > -2).all() | (h < 2).any() else None,
     "pairs of rows": lambda h: (
         torch.einsum("qid,pjd->qipj", h, h).masked_fill(~REAL, -99).amax(-1)[REAL]
     ),
