@@ -17,15 +17,24 @@ from ..._runtime.torch_private.modules import tables_of
 
 # Torch's functions and methods, by name. What these make of a table is still a table, unless a
 # feature map goes in too.
+_SPLITTING = ("chunk", "split", "unbind")
 _RESHAPING = {
     *("__getitem__", "getitem", "narrow", "view", "reshape", "unflatten", "unsqueeze", "permute"),
     *("transpose", "movedim", "expand", "expand_as", "repeat", "tile", "repeat_interleave"),
     *("contiguous", "clone", "detach", "to", "type", "type_as", "cpu", "cuda"),
-    *("float", "double", "half", "bfloat16"),
+    *("float", "double", "half", "bfloat16", "flatten", "squeeze", "view_as", "reshape_as"),
+    *("t", "swapaxes", "swapdims", "moveaxis", "broadcast_to", "flip", "roll", "index_select"),
+    *("dropout", "interpolate", *_SPLITTING),
+    "__get__",  # Such as `.data` and `.mT`. The compiler does not report these.
 }
-_SCALING = {"mul", "__mul__", "__rmul__", "div", "truediv", "__truediv__"}
+_COMBINING = {
+    *("mul", "__mul__", "__rmul__", "div", "truediv", "__truediv__"),
+    *("add", "__add__", "__radd__", "sub", "__sub__", "__rsub__", "embedding"),
+    *("cat", "concat", "concatenate", "stack"),
+}
+_WRITING = {"add_", "__iadd__", "iadd", "mul_", "__imul__", "imul", "copy_", "__setitem__"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm"}
-FOLLOWED = _RESHAPING | _SCALING | _PRODUCTS
+FOLLOWED = _RESHAPING | _COMBINING | _WRITING | _PRODUCTS
 
 _MARK = "_shapesafe_table"
 _COMPILER_CAN_MARK = torch.__version__ >= "2.11"
@@ -48,19 +57,38 @@ class Tables:
 
     def follow(self, name: str, args: Sequence[Any], result: Any) -> None:
         """Mark the result of one of `FOLLOWED`, if it is no feature map either."""
-        if len(args) == 0 or not isinstance(result, Tensor) or result is args[0]:
+        if len(args) == 0:
+            return
+        if name in _WRITING:
+            if getattr(args[0], _MARK, None) == "table" and self._kind_of_all(args) is None:
+                _mark(args[0], None)  # A feature map was written into a table's copy.
+            return
+        # The compiler cannot mark a tensor that came in a tuple.
+        if name in _SPLITTING and isinstance(result, tuple) and not is_dynamo_compiling():
+            for piece in result:
+                self.follow(name, args, piece)
+        if not isinstance(result, Tensor) or result is args[0]:
             return
         if name in _PRODUCTS:
             kind = "scores" if _are_queries_and_keys(args[-2:]) else None
-        elif name in _SCALING:
-            kinds = [self.kind_of(x) for x in args if isinstance(x, Tensor) and x.dim()]
-            kind = kinds[0] if len(kinds) > 0 and None not in kinds else None
+        elif name in _COMBINING:
+            kind = self._kind_of_all(args[0] if isinstance(args[0], (list, tuple)) else args)
         else:
             kind = self.kind_of(args[0])
-            if kind == "scores" and not _ends_alike(args[0], result):
-                kind = None  # Some attention gives its values by a transposed product too.
-        if kind is not None and (_COMPILER_CAN_MARK or not is_dynamo_compiling()):
-            setattr(result, _MARK, kind)
+        if kind == "scores" and name in _RESHAPING and not _ends_alike(args[0], result):
+            kind = None  # Some attention gives its values by a transposed product too.
+        if kind is not None:
+            _mark(result, kind)
+
+    def _kind_of_all(self, operands: Sequence[Any]) -> str | None:
+        """Return the first tensor's kind, or None if any of them is a feature map."""
+        first = None
+        for x in operands:
+            if isinstance(x, Tensor) and x.dim():
+                if (kind := self.kind_of(x)) is None:
+                    return None
+                first = first or kind
+        return first
 
     def _holds(self, x: Any) -> bool:
         if is_compiling():
@@ -71,6 +99,11 @@ class Tables:
             tables = [table for module in self._model.modules() for table in tables_of(module)[:2]]
             self._ids = {id(tensor) for table in tables for tensor in table.values()}
         return id(x) in self._ids
+
+
+def _mark(x: Tensor, kind: str | None) -> None:
+    if _COMPILER_CAN_MARK or not is_dynamo_compiling():
+        setattr(x, _MARK, kind)
 
 
 def _are_queries_and_keys(operands: Sequence[Any]) -> bool:

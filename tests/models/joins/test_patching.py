@@ -137,6 +137,9 @@ READS = {
     "itself": lambda table: table,
     "a view": lambda table: table[:, :, :20].permute(0, 1, 3, 2),
     "a copy": lambda table: 0.5 * table.double().to(torch.float32).repeat(1, 1, 1, 1),
+    "reshaped": lambda table: table.flatten(2).view(1, 4, 8, 8).flip(2),
+    "a piece": lambda table: table.data.mT.chunk(1)[0],
+    "rows and columns": lambda table: torch.cat([table[..., :1] + (1 - table[:, :, :1])], 1),
 }
 
 
@@ -152,7 +155,7 @@ def test_a_position_table_of_another_size_gets_torchs_error(kind, read, join, si
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
-@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("read", ["itself", "a view", "a copy", "rows and columns"])
 def test_a_compiled_model_leaves_its_table_alone_too(kind, read):
     if read != "itself" and torch.__version__ < "2.11":
         pytest.skip("this compiler cannot follow a table into its views")
@@ -162,6 +165,18 @@ def test_a_compiled_model_leaves_its_table_alone_too(kind, read):
     assert torch.equal(compiled(x), model(x))
     with pytest.raises(RuntimeError, match=r"must match|broadcast"):
         compiled(torch.rand(1, 4, 9, 9))
+
+
+@pytest.mark.slow
+def test_each_use_of_a_table_compiles_as_one_graph():
+    def read(table):
+        copies = [each(table) for each in READS.values()]
+        resized = nn.functional.interpolate(nn.functional.dropout(table, 0), (8, 8))
+        return torch.stack(copies).sum(0) + resized.clone().add_(torch.ones(1, 4, 8, 8))
+
+    torch.compiler.reset()
+    model, x = patch(WithTable(nn.Parameter, read, torch.add)), torch.rand(1, 4, 8, 8)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
 
 
 @pytest.mark.slow
@@ -198,8 +213,9 @@ def test_an_input_that_is_a_parameter_is_still_mended():
     assert patch(Sum())(torch.rand(1, 4, 8, 8), image).shape == image.shape
 
 
-def test_features_that_a_parameter_scales_are_still_mended():
-    model = patch(WithTable(nn.Parameter, lambda t: t * torch.ones(1, 4, 8, 8), torch.add))
+@pytest.mark.parametrize("combine", [torch.mul, torch.add, lambda a, b: a.clone().add_(b)])
+def test_features_that_are_combined_with_a_parameter_are_still_mended(combine):
+    model = patch(WithTable(nn.Parameter, lambda t: combine(t, torch.ones(1, 4, 8, 8)), torch.add))
     assert model(torch.rand(1, 4, 9, 9)).shape == (1, 4, 9, 9)
 
 
