@@ -32,6 +32,7 @@ class Cause(enum.Enum):
     RESIZED = "resized"  # Another argument is resized to the input.
     FRACTIONS = "fractions"  # Another argument is multiplied by the input's size.
     CONCAT = "concat"
+    SHIFT = "shift"  # A roll or a slice starts at a place that depends on the size.
     TRANSPOSED = "transposed"
     STATE = "state"
     DROPPED = "dropped"  # The model ignores its last frames, at a size that the rule calls valid.
@@ -39,10 +40,10 @@ class Cause(enum.Enum):
 
 class Mark(NamedTuple):
     cause: Cause
-    detail: Any = None  # An argument's path, a concat's length, or the operator that made a grid.
+    detail: Any = None  # An argument's path, a concat's or slice's length, or a grid's operator.
 
 
-Turns = frozenset[tuple[Cause, int]]  # The flips and FFTs, by axis, that have not been undone.
+Turns = frozenset[tuple[Cause, int]]  # The flips, rolls and FFTs, by axis, that are not undone.
 
 
 class _Origin(NamedTuple):
@@ -56,10 +57,13 @@ class _Origin(NamedTuple):
 
 _CONSTANT = _Origin()
 _INPUT = _Origin(frozenset([frozenset()]), has_end=True)
+_AFFINE_GRID = Mark(Cause.GRID, "affine_grid_generator")
 
 _READS_ONLY_SIZES = re.compile(r"\w+_like|new_\w+")
 _RESIZES = re.compile(r"_?upsample_\w+|_?adaptive_\w+")
 _USES_INDICES = re.compile(r"max_unpool\dd|gather|index\w*|scatter\w*|embedding|take")
+_SPANS_AXIS = re.compile(r"linspace|logspace|affine_grid_generator|\w+_window")
+_SPLITS = re.compile(r"(unsafe_)?split\w*")
 _POOLS = re.compile(r"(?:max|avg)_pool(\d)d\w*")
 
 
@@ -124,6 +128,8 @@ class Flow(dispatch.QuietMode):
                     self._bases[y] = self._bases.get(operands[0], operands[0])
         merged = _merged(self._origins.get(x, _CONSTANT) for x in operands)
         merged = self._marked(name, _unmarked(name, merged, outputs[0]), args, outputs[0])
+        if name in ("index", "index_select", "gather") and not merged.turns:
+            merged = merged._replace(marks=self._marks_of_lookup(args[0], merged))
         if merged.has_end and self._drops_end(name, args, outputs[0]):
             merged = merged._replace(has_end=False)
         if merged == _CONSTANT:
@@ -135,10 +141,25 @@ class Flow(dispatch.QuietMode):
                 self._origins[base] = _merged([self._origins.get(base, _CONSTANT), merged])
         if name.endswith("_with_indices") or name.startswith("adaptive_max_pool"):
             self._origins[outputs[1]] = _with(merged, Mark(Cause.INDICES))
-        elif re.match("(unsafe_)?split", name) and self._may_be_padded(args[0], _at(args, 2, 0)):
-            for y in outputs[:-1]:
-                self._origins[y] = merged._replace(has_end=False)
+        elif _SPLITS.fullmatch(name) and self._may_be_padded(args[0], axis := _at(args, 2, 0)):
+            start = 0
+            for y in outputs:
+                piece = self._sliced(merged, start, y.shape[axis])
+                self._origins[y] = piece._replace(has_end=merged.has_end and y is outputs[-1])
+                start += y.shape[axis]
         return result
+
+    def _sliced(self, origin: _Origin, start: int, length: int) -> _Origin:
+        """Suspect a piece whose start and length both follow the size, as a second half's do."""
+        earlier_start, earlier_length = self._earlier_value("slice", (start, length))
+        if origin.turns and start != earlier_start and length != earlier_length:
+            return _with(origin, Mark(Cause.SHIFT, length))
+        return origin
+
+    def _marks_of_lookup(self, table: Tensor, origin: _Origin) -> frozenset[Mark]:
+        """Positions that only select from a table are as sound as an embedding's."""
+        own = self._origins.get(table, _CONSTANT).marks
+        return own | {x for x in origin.marks if x.cause not in (Cause.GRID, Cause.FLIP)}
 
     def _varies(self, name: str, value: Any) -> bool:
         """True if the same operator had another value in the earlier pass."""
@@ -157,6 +178,19 @@ class Flow(dispatch.QuietMode):
             axes = [axis % max(y.dim(), 1) - y.dim() for axis in args[1]]
             turned = {(cause, axis) for axis in axes if self._varies(name, y.shape[axis:][:1])}
             return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
+        if origin.turns and name == "roll":
+            shifts = zip(args[1], _at(args, 2, ()), strict=False)
+            turned = {
+                (Cause.SHIFT, axis % y.dim() - y.dim())
+                for n, axis in shifts
+                if self._varies(name, n)
+            }
+            return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
+        if origin.turns and name == "slice" and self._may_be_padded(args[0], _at(args, 1, 0)):
+            axis = _at(args, 1, 0)
+            return self._sliced(
+                origin, range(args[0].shape[axis])[_at(args, 2) :].start, y.shape[axis]
+            )
         if origin.turns and name == "rot90":
             if self._varies(name, [y.shape[axis] for axis in _at(args, 2, (0, 1))]):
                 turns = frozenset(_rotated(each, _at(args, 1, 1)) for each in origin.turns)
@@ -166,15 +200,12 @@ class Flow(dispatch.QuietMode):
             earlier = self._earlier_value(name, lengths)
             if len(earlier) == len(lengths) and sum(map(int.__ne__, earlier, lengths)) > 1:
                 return _with(origin, Mark(Cause.CONCAT, y.shape[axis]))
-        elif name == "arange" and _at(args, 2, 1) < 0:  # Indexing with it flips.
-            if self._varies(name, y.shape):
+        elif _counts_down(name, args, y):  # Indexing with it flips.
+            if not origin.turns and not origin.arguments and self._varies(name, y.shape):
                 return _with(origin, Mark(Cause.FLIP))
         elif origin.turns and name == "sort":
             if self._varies(name, y.shape[_at(args, 1, -1) :][:1]):
                 return _with(origin, Mark(Cause.INDICES))
-        elif name in ("linspace", "affine_grid_generator"):
-            if self._varies(name, y.shape):
-                return _with(origin, Mark(Cause.GRID, name))
         elif not origin.turns and name in ("mul", "div") and isinstance(args[1], (int, float)):
             if self._varies(name, args[1]):
                 marks = [Mark(Cause.FRACTIONS, path) for path in origin.arguments]
@@ -183,13 +214,30 @@ class Flow(dispatch.QuietMode):
             sizes = zip(args[0].shape, y.shape, self._earlier_value(name, y.shape), strict=False)
             if any(before > 1 and after != earlier for before, after, earlier in sizes):
                 return _with(origin, *(Mark(Cause.RESIZED, path) for path in origin.arguments))
+        elif (not origin.turns or name == _AFFINE_GRID.detail) and self._makes_grid(
+            name, origin, args, y
+        ):
+            return _with(origin, Mark(Cause.GRID, name))
         elif name.startswith("grid_sampler"):
             # A flow is added to a grid that stands for no movement, at any size.
             grid = self._origins.get(args[1], _CONSTANT)
             if grid.turns or grid.arguments:
-                identities = {Mark(Cause.GRID, maker) for maker in ("linspace", "mul", "div")}
+                identities = {x for x in origin.marks if x.cause is Cause.GRID} - {_AFFINE_GRID}
                 return origin._replace(marks=origin.marks - identities)
         return origin
+
+    def _makes_grid(self, name: str, origin: _Origin, args: Any, y: Tensor) -> bool:
+        """True if this operator may give each position a value that depends on the size."""
+        if _SPANS_AXIS.fullmatch(name):
+            return self._varies(name, y.shape)
+        if name == "arange":
+            return len(args) > 1 and self._varies(name, (args[0], _at(args, 2)))
+        if origin.arguments or name not in ("add", "sub", "rsub", "div"):
+            return False
+        if not isinstance(args[1], Tensor):
+            return self._varies(name, args[1])
+        # The divisor may hold the size, as `torch.tensor([width, height])` and `grid.max()` do.
+        return name == "div" and self._varies(name, y.shape) > self._varies(name, args[1].shape)
 
     def _may_be_padded(self, x: Tensor, axis: int) -> bool:
         return axis % x.dim() >= self._first_axis or x.shape[axis] in self._sizes
@@ -256,7 +304,7 @@ def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
     """Remove the suspicions that this operator ends."""
 
     def ends(mark: Mark) -> bool:
-        if mark.cause is Cause.CONCAT:
+        if mark.cause in (Cause.CONCAT, Cause.SHIFT):
             return mark.detail not in y.shape
         if mark.cause in (Cause.GRID, Cause.FLIP):
             # An encoding of positions is as sound as a resized table.
@@ -266,6 +314,13 @@ def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
         return mark.cause is Cause.INDICES and bool(_USES_INDICES.fullmatch(name))
 
     return origin._replace(marks=frozenset(x for x in origin.marks if not ends(x)))
+
+
+def _counts_down(name: str, args: Any, y: Tensor) -> bool:
+    """True if this operator may make indices that run backwards."""
+    if name == "arange":
+        return _at(args, 2, 1) < 0
+    return name == "flip" and y.dtype == torch.int64
 
 
 def _rotated(turns: Turns, quarters: int) -> Turns:

@@ -29,6 +29,15 @@ def ramp(x):
     return torch.linspace(-1, 1, x.shape[-1], device=x.device)
 
 
+def columns(x):
+    return torch.arange(x.shape[-1], device=x.device)
+
+
+def relative_bias(x):
+    table = F.interpolate(x.new_tensor([[[0, 9, 1]]]), 2 * x.shape[-1] - 1, mode="linear")[0, 0]
+    return table[columns(x) + x.shape[-1] - 1]
+
+
 def flow_warp(x):
     rows, columns = (torch.linspace(-1, 1, n, device=x.device) for n in x.shape[2:])
     grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
@@ -56,6 +65,14 @@ SPOILT = {
     "affine_grid": (lambda x: warp(net(x), [[0.8, 0.2, 0], [-0.2, 0.8, 0]]), "grid"),
     "linspace": (lambda x: by_eights(x) + 0.1 * ramp(x), "grid"),
     "arange": (lambda x: net(x) + torch.arange(x.shape[-1]).to(x) / x.shape[-1], "grid"),
+    "a grid by its maximum": (lambda x: net(x) + columns(x) / columns(x).max(), "grid"),
+    "a grid by its step": (lambda x: net(x) + torch.arange(0, 0.999, 1 / x.shape[3]).to(x), "grid"),
+    "a centred grid": (lambda x: net(x) + (columns(x) - x.shape[-1] / 2) / 9, "grid"),
+    "a window": (lambda x: net(x) * torch.hann_window(x.shape[-1], device=x.device), "grid"),
+    "flipped indices": (lambda x: net(x)[..., columns(x).flip(0)], "flipped"),
+    "fftshift": (lambda x: torch.fft.fftshift(net(x), (2, 3)), "rolled"),
+    "a second half": (lambda x: net(x).chunk(2, -1), "output 1 is rolled or sliced"),
+    "a centre crop": (lambda x: net(x)[:, :, x.shape[2] // 4 : -x.shape[2] // 4], "sliced"),
     "concat": (lambda x: torch.cat([net(x), F.avg_pool2d(x, (1, 4))], -1).relu(), "concatenated"),
     "repeat": (lambda x: net(x).repeat(1, 1, 1, 2), "concatenated"),
     "transposed": (lambda x: net(x).mT + 0 * x, "transposed"),
@@ -70,6 +87,9 @@ SOUND = {
     "a warp by a flow": flow_warp,
     "encoded positions": lambda x: net(x) + (9 * ramp(x)).sin(),
     "pyramid pooling": lambda x: net(x) + F.interpolate(F.adaptive_avg_pool2d(x, 3), x.shape[2:]),
+    "rolling back": lambda x: torch.fft.ifftshift(net(torch.fft.fftshift(x, 3)), 3),
+    "a relative bias": lambda x: net(x) + relative_bias(x),
+    "pixel coordinates": lambda x: net(x) + columns(x) / x.new_tensor(9),
     "two halves": lambda x: torch.cat([half * 2 for half in net(x).chunk(2, -1)], -1),
 }
 
