@@ -113,7 +113,7 @@ class Mender(TorchFunctionMode):
                 return result
         result = func(*args, **kwargs) if kwargs else func(*args)
         if (name := getattr(func, "__name__", "")) in FOLLOWED:
-            self.tables.follow(name, args, result)
+            self.tables.follow(name, args or list((kwargs or {}).values()), result)
         return result
 
     def are_features(self, tensors: Sequence[Tensor]) -> bool:

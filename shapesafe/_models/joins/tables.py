@@ -33,7 +33,7 @@ _COMBINING = {
     *("cat", "concat", "concatenate", "stack"),
 }
 _WRITING = {"add_", "__iadd__", "iadd", "mul_", "__imul__", "imul", "copy_", "__setitem__"}
-_PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm"}
+_PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum"}
 FOLLOWED = _RESHAPING | _COMBINING | _WRITING | _PRODUCTS
 
 _MARK = "_shapesafe_table"
@@ -69,7 +69,10 @@ class Tables:
                 self.follow(name, args, piece)
         if not isinstance(result, Tensor) or result is args[0]:
             return
-        if name in _PRODUCTS:
+        if name == "einsum":
+            is_of_features = all(self.kind_of(x) is None for x in args[1:])
+            kind = "scores" if is_of_features and _pairs_positions(args[0]) else None
+        elif name in _PRODUCTS:
             kind = "scores" if _are_queries_and_keys(args[-2:]) else None
         elif name in _COMBINING:
             kind = self._kind_of_all(args[0] if isinstance(args[0], (list, tuple)) else args)
@@ -111,6 +114,17 @@ def _are_queries_and_keys(operands: Sequence[Any]) -> bool:
     if len(operands) < 2 or any(not is_dense(x) or x.dim() < 3 for x in operands):
         return False
     return known(operands[0].stride(-1) == 1) and known(operands[1].stride(-2) == 1)
+
+
+def _pairs_positions(equation: Any) -> bool:
+    """True for an einsum like "bhqd,bhkd->bhqk": each operand gives one of the last two axes."""
+    if not isinstance(equation, str) or equation.count(",") != 1 or "->" not in equation:
+        return False
+    queries, keys, scores = equation.replace(" ", "").replace("->", ",").split(",")
+    if len(scores) < 3 or scores[0] not in queries or scores[0] not in keys:
+        return False
+    is_summed = queries[-1] == keys[-1] and keys[-1] not in scores
+    return is_summed and scores[-2] not in keys and scores[-1] not in queries
 
 
 def _ends_alike(a: Tensor, b: Tensor) -> bool:

@@ -32,7 +32,7 @@ class Cause(enum.Enum):
     RESIZED = "resized"  # Another argument is resized to the input.
     FRACTIONS = "fractions"  # Another argument is multiplied by the input's size.
     CONCAT = "concat"
-    SHIFT = "shift"  # A roll or a slice starts at a place that depends on the size.
+    SHIFT = "shift"  # A roll, a slice or a pad starts at a place that depends on the size.
     TRANSPOSED = "transposed"
     STATE = "state"
     DROPPED = "dropped"  # The model ignores its last frames, at a size that the rule calls valid.
@@ -63,6 +63,7 @@ _READS_ONLY_SIZES = re.compile(r"\w+_like|new_\w+")
 _RESIZES = re.compile(r"_?upsample_\w+|_?adaptive_\w+")
 _USES_INDICES = re.compile(r"max_unpool\dd|gather|index\w*|scatter\w*|embedding|take")
 _SPANS_AXIS = re.compile(r"linspace|logspace|affine_grid_generator|\w+_window")
+_PADS = re.compile(r"constant_pad_nd|(reflection|replication)_pad\dd")
 _SPLITS = re.compile(r"(unsafe_)?split\w*")
 _POOLS = re.compile(r"(?:max|avg)_pool(\d)d\w*")
 
@@ -191,6 +192,13 @@ class Flow(dispatch.QuietMode):
             return self._sliced(
                 origin, range(args[0].shape[axis])[_at(args, 2) :].start, y.shape[axis]
             )
+        if name in ("transpose", "permute") and any(origin.turns):
+            order = _order_of_axes(name, args)
+            return origin._replace(turns=frozenset(_reordered(x, order) for x in origin.turns))
+        if origin.turns and _PADS.fullmatch(name):
+            fronts = [(-1 - place, front) for place, front in enumerate(args[1][::2])]
+            moved = [axis for axis, front in fronts if self._varies(name, front)]
+            return _with(origin, *(Mark(Cause.SHIFT, y.shape[axis]) for axis in moved))
         if origin.turns and name == "rot90":
             if self._varies(name, [y.shape[axis] for axis in _at(args, 2, (0, 1))]):
                 turns = frozenset(_rotated(each, _at(args, 1, 1)) for each in origin.turns)
@@ -321,6 +329,21 @@ def _counts_down(name: str, args: Any, y: Tensor) -> bool:
     if name == "arange":
         return _at(args, 2, 1) < 0
     return name == "flip" and y.dtype == torch.int64
+
+
+def _order_of_axes(name: str, args: Any) -> list[int]:
+    """Return the operand's axis, counted from the end, that each axis of a permutation holds."""
+    rank = args[0].dim()
+    order = list(args[1] if name == "permute" else range(rank))
+    if name == "transpose" and rank:
+        order[args[1]], order[args[2]] = order[args[2]], order[args[1]]
+    return [axis % rank - rank for axis in order]
+
+
+def _reordered(turns: Turns, order: list[int]) -> Turns:
+    """A flip stays with its axis when that moves."""
+    places = {axis: place - len(order) for place, axis in enumerate(order)}
+    return frozenset((x, places.get(axis, axis) if x is Cause.FLIP else axis) for x, axis in turns)
 
 
 def _rotated(turns: Turns, quarters: int) -> Turns:

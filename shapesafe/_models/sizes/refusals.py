@@ -18,7 +18,7 @@ _OUTPUT_FAULTS = {
     Cause.INDICES: "holds indices, which would count in the padded width",
     Cause.GRID: "depends on a grid that is made from the size, and so would span the padding too",
     Cause.CONCAT: "is several maps concatenated along a padded axis, with padding between them",
-    Cause.SHIFT: "is rolled or sliced at a place that depends on the size, so padding moves it",
+    Cause.SHIFT: "is rolled, sliced or padded by a share of its size, so padding moves it",
     Cause.TRANSPOSED: "is transposed, so it would be cropped on the wrong axes",
 }
 _PAD_BY_HAND = "call shapesafe.pad(x, rule) yourself, and give the padded input to every call"

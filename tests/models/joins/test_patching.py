@@ -232,13 +232,20 @@ def test_a_mask_for_each_head_gets_torchs_error(masked):
     assert type(caught.value) is RuntimeError
 
 
-def test_nothing_that_is_added_to_attention_scores_is_padded():
-    class Attention(nn.Module):
-        def forward(self, x, bias):
-            return x @ x.transpose(-1, -2) / 4 + bias
-
+@pytest.mark.parametrize(
+    "product",
+    [lambda x: x @ x.transpose(-1, -2), lambda x: torch.einsum("bhqd, bhkd -> bhqk", x, x)],
+    ids=["matmul", "einsum"],
+)
+def test_nothing_that_is_added_to_attention_scores_is_padded(product):
     with pytest.raises(RuntimeError, match="must match"):
-        patch(Attention())(torch.rand(2, 4, 9, 16), torch.rand(2, 4, 8, 8))
+        patch(Calls(lambda x, bias: product(x) / 4 + bias))(rand(2, 4, 9, 16), rand(2, 4, 8, 8))
+
+
+def test_a_table_that_is_passed_by_keyword_is_followed():
+    model = patch(WithTable(nn.Buffer, lambda table: torch.clone(input=table), torch.add))
+    with pytest.raises(RuntimeError, match="must match"):
+        model(rand(1, 4, 9, 9))
 
 
 def test_a_refusal_names_a_cure_that_a_patched_model_can_take():
