@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import sys
 import threading
 import weakref
 
@@ -13,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shapesafe._runtime.trial import Trial, is_in_trial
+from tests.support.interrupts import interrupted_at
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -155,24 +155,11 @@ def test_ctrl_c_at_any_line_leaves_no_mode_on():
         def __torch_function__(self, func, types, args=(), kwargs=None):
             return func(*args, **(kwargs or {}))
 
-    def interrupted_at(line):
-        def trace(frame, event, argument):
-            nonlocal line
-            if event == "line" and (line := line - 1) == 0:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
-        try:
-            trial.run(lambda: trial.model(x), torch.no_grad(), Passing())
-        except KeyboardInterrupt:
-            return True
-        finally:
-            sys.settrace(None)
-        return False
+    def call():
+        trial.run(lambda: trial.model(x), torch.no_grad(), Passing())
 
     trial, x, line = Trial(nn.ReLU()), torch.rand(2), 1
-    while interrupted_at(line):
+    while interrupted_at(line, call):
         assert torch.is_grad_enabled() and not is_in_trial()
         assert not torch.overrides.has_torch_function((x,))
         line += 1

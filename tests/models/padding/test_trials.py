@@ -3,7 +3,6 @@
 import copy
 import itertools
 import random
-import sys
 
 import numpy
 import pytest
@@ -14,6 +13,7 @@ from shapesafe import skip_padding
 from shapesafe._models.padding import passes
 from tests.models.padding.nets import Meanwhile, Tagger, during_the_check, over_time, tagging
 from tests.models.padding.proof import close, ids_for, real_tokens, work_of
+from tests.support.interrupts import interrupted_at
 
 pytestmark = pytest.mark.filterwarnings("error:skip_padding")
 REAL = real_tokens("right")
@@ -59,32 +59,17 @@ def counting_steps(model, x, real):
     return x
 
 
-def interrupted(call, at):
-    """True if Ctrl-C, at that line of those that `call` runs, came before its end."""
-    lines = itertools.count()
-
-    def trace(frame, event, argument):
-        if event == "line" and next(lines) == at:
-            raise KeyboardInterrupt
-        return trace if "shapesafe" in frame.f_code.co_filename else None
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
+def is_ours(code):
+    return "shapesafe" in code.co_filename
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_point_leaves_nothing_on_and_nothing_refused():
     fresh = Tagger(counting_steps, steps=nn.Buffer(torch.zeros(())))
-    for at in itertools.count(0, 1777):
+    for at in itertools.count(1, 1777):
         model = skip_padding(copy.deepcopy(fresh))
-        if not interrupted(lambda: model(IDS, MASK), at):  # noqa: B023
+        if not interrupted_at(at, lambda: model(IDS, MASK), is_ours):  # noqa: B023
             break
         assert model.steps <= 1 and passes.thread.current is None and torch.is_grad_enabled()
         assert not torch.overrides.has_torch_function([IDS])

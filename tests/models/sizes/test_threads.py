@@ -1,7 +1,6 @@
 """A probe leaves no trace: on other threads, after Ctrl-C, or when memory runs out."""
 
 import itertools
-import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from shapesafe._models.sizes import layer
 from shapesafe._runtime.trial import is_in_trial
 from tests.align.oracle import rand
 from tests.models.sizes.nets import Calls, UNet, by_eights, pad_to
+from tests.support.interrupts import interrupted_at
 
 EXAMPLE, ODD = rand(2, 1, 16, 16), rand(2, 1, 13, 19)
 PROBES = {
@@ -114,25 +114,8 @@ def test_a_served_bert_that_is_first_asked_for_hidden_states_during_a_probe(monk
     assert len(counts) > 2 and set(counts) == {3}
 
 
-def interrupted_at(line, call):
-    """True if `call` was stopped at that line of ours or of the model."""
-
-    def trace(frame, event, argument):
-        nonlocal line
-        if frame.f_code.co_name.startswith("<") or "site-packages" in frame.f_code.co_filename:
-            return None
-        if event == "line" and (line := line - 1) == 0:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
+def is_ours_or_the_models(code):
+    return not code.co_name.startswith("<") and "site-packages" not in code.co_filename
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -141,7 +124,7 @@ def test_ctrl_c_in_a_check_leaves_the_model_working():
     expected = model(pad_to(ODD, 16, 20))[..., :13, :19]
     for line in itertools.count(1, 397):
         any_size(model, SizeRule(4))
-        was_stopped = interrupted_at(line, lambda: model(ODD))
+        was_stopped = interrupted_at(line, lambda: model(ODD), is_ours_or_the_models)
         assert torch.is_grad_enabled() and not is_in_trial()
         assert not torch.overrides.has_torch_function((ODD,))
         assert torch.equal(model(ODD), expected)
