@@ -47,7 +47,8 @@ def test_models_that_take_any_size_or_skip_their_padding():
     found = stored["skipping"](tokens, src_key_padding_mask=padding)
     torch.testing.assert_close(found[~padding], stored["skipping output"][~padding])
     # Each row has its own stand-in, which the stored output did not have.
-    assert torch.equal(found[1, -1], found[1, -2]) and not torch.equal(found[1, -1], found[2, -1])
+    rows = found.tolist()
+    assert rows[1][-1] == rows[1][-2] != rows[2][-1]
     with pytest.raises(RuntimeError, match="depends on the padding"):
         found.mean(1)
 
