@@ -57,7 +57,7 @@ class Tables:
 
     def follow(self, name: str, args: Sequence[Any], result: Any) -> None:
         """Mark the result of one of `FOLLOWED`, if it is no feature map either."""
-        if len(args) == 0:
+        if len(args) == 0 or (name == "__get__" and not isinstance(result, Tensor)):
             return
         if name in _WRITING:
             if getattr(args[0], _MARK, None) == "table" and self._kind_of_all(args) is None:
@@ -99,9 +99,20 @@ class Tables:
             held = self._model.parameters() if isinstance(x, nn.Parameter) else buffers
             return any(x is tensor for tensor in held)
         if self._ids is None:
-            tables = [table for module in self._model.modules() for table in tables_of(module)[:2]]
-            self._ids = {id(tensor) for table in tables for tensor in table.values()}
+            self._ids = _ids_of_tensors(self._model)
         return id(x) in self._ids
+
+
+def _ids_of_tensors(model: nn.Module) -> set[int]:
+    """Each call needs these, and `modules()` would spend most of its time on their names."""
+    ids, seen, pending = set[int](), set[int](), [model]
+    while pending:
+        if (module := pending.pop()) is not None and id(module) not in seen:
+            seen.add(id(module))
+            parameters, buffers, children = tables_of(module)
+            ids.update(map(id, (*parameters.values(), *buffers.values())))
+            pending += children.values()
+    return ids
 
 
 def _mark(x: Tensor, kind: str | None) -> None:
