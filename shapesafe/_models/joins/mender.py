@@ -30,7 +30,6 @@ _ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__, operator.add)
 _IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__, operator.iadd)
 _INTERPOLATE = torch.nn.functional.interpolate
 _JOINS = (*_CATS, torch.stack, *_ADDS, *_IN_PLACE_ADDS)
-_JOIN_NAMES = {func.__name__ for func in _JOINS}  # Quicker to search, and the compiler can too.
 
 _PATCHED_CURE = 'In a patched model the options go to patch(), with size="min" or "max" for like=.'
 _ROUNDED = "the output's size", 0  # Among the places that have been warned of.
@@ -100,8 +99,7 @@ class Mender(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _JOIN_NAMES and func in _JOINS:
+        if func in _JOINS:
             mend = _mend_list if func in _CATS or func is torch.stack else _mend_sum
             try:
                 result = mend(self, func, args, kwargs or {})
@@ -114,7 +112,7 @@ class Mender(TorchFunctionMode):
             if result is not None:
                 return result
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if name in FOLLOWED:
+        if (name := getattr(func, "__name__", "")) in FOLLOWED:
             self.tables.follow(name, args or list((kwargs or {}).values()), result)
         return result
 
