@@ -1,6 +1,7 @@
 """Fused PyTorch kernels that end shape, mask and meta-tensor crashes."""
 
 from ._align import Padding, SizeRule, add, align, cat, collate, fit, pad
+from ._explain.api import explain
 from ._masks import (
     AttentionMask,
     Packing,
@@ -9,7 +10,10 @@ from ._masks import (
     document_mask,
     length_mask,
 )
-from ._models import any_size, explain, patch, size_rule, skip_padding, unpatch
+from ._models.any_size.api import any_size, size_rule
+from ._models.patch.api import patch
+from ._models.skip_padding.api import skip_padding
+from ._models.wrap import unpatch
 from ._runtime.backends import available_backends, use_backend
 from ._runtime.errors import FallbackWarning, ShapeError
 from ._weights import LoadWarning, MaterializeError, Report, deferred_init, materialize

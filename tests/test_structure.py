@@ -25,7 +25,8 @@ LEVELS = {
     "_masks": 2,
     "_weights": 2,
     "_models": 3,
-    "_cli": 4,
+    "_explain": 4,
+    "_cli": 5,
 }
 # They only pass on the names that stored pickles ask for.
 SHIMS = {"shapesafe._align.patching", "shapesafe._align.mender"}
@@ -71,7 +72,7 @@ def test_a_package_imports_only_from_those_below_it():
     }
     assert len(crossings) > 50
     for module, other in crossings:
-        level = LEVELS[other.split(".")[1]] if "." in other else 3.5  # The public names.
+        level = LEVELS[other.split(".")[1]] if "." in other else 4.5  # The public names.
         assert level < LEVELS[module.split(".")[1]], f"{module} imports {other}"
 
 

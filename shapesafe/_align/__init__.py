@@ -1,7 +1,7 @@
 """Concatenates and adds tensors whose sizes differ, by cropping, padding or resizing them."""
 
 from .api import add, align, cat, fit
-from .padding import Padding, collate, pad
-from .rule import SizeRule
+from .pad_collate import Padding, collate, pad
+from .size_rule import SizeRule
 
 __all__ = ["Padding", "SizeRule", "add", "align", "cat", "collate", "fit", "pad"]

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from .._models import wrapping
-from .._models.joins.mender import Settings, Suspension
+from .._models import wrap as wrapping
+from .._models.patch.layer import Settings, Suspension
 
 
 def _new_patched(original: Any, kind: str) -> Any:

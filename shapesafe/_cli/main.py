@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from .._weights.checkpoint.text import printable
+from .._runtime.text import printable
 
 SUITES = ("align", "masks", "weights", "models")
 

@@ -1,7 +1,7 @@
 """Masks made from lengths, at a width that is never guessed."""
 
 from .api import attention_mask, document_mask, length_mask
-from .attention import AttentionMask
+from .attention_mask import AttentionMask
 from .conv import conv_lengths
 from .packing import Packing
 

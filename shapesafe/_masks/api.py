@@ -24,7 +24,7 @@ from .arguments import (
     resolve_width,
     window_reach,
 )
-from .attention import AttentionMask
+from .attention_mask import AttentionMask
 from .bounds import as_keep, check_lengths, is_readable, spans_of_keep
 from .placement import admit, send
 from .plan import PAD_RIGHT, Spans, build_dense

@@ -24,7 +24,7 @@ from .arguments import (
     padding_pattern,
     window_reach,
 )
-from .attention import AttentionMask
+from .attention_mask import AttentionMask
 from .binning import bin_sequences
 from .bounds import as_keep, real_of, refuse_value
 from .model_inputs import Arguments, Setting, library_model, setting_for

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from .checkpoint.text import printable, some
+from .._runtime.text import printable, some
 
 
 class Report:

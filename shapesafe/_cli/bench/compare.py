@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._weights.checkpoint.text import printable, some
+from ..._runtime.text import printable, some
 from .case import Result, Timing
 from .stored import Run
 from .table import label, print_table, seconds, size

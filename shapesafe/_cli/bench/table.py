@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..._weights.checkpoint.text import printable
+from ..._runtime.text import printable
 from .case import MOST_SPREAD, Result, Timing
 from .stored import Run
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import DataFile, Entry
 from .pickled_tensors import BUILDERS, Storage, Stored, storage_for
-from .text import printable
 from .unpickling import MAX_BYTES, Unpickler
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # A zip record's lengths of name and of padding.

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .archives import Archive, Window, blamed_on_damage
 from .contents import Assembly, Checkpoint, DataFile, Entry, Run, Unreadable, runs_of_box
 from .folders import shard_paths
 from .pickled_tensors import BUILDERS, Stored, as_shape, as_sizes, dtype_of
-from .text import printable
 from .torch_file import Contents
 from .unpickling import MAX_BYTES, Unpickler
 

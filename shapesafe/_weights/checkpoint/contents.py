@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
-from .text import printable
 
 EMPTY: Mapping[Any, Any] = MappingProxyType({})
 # A load holds this many files open throughout, and as many again in turns. A Mac allows 256.

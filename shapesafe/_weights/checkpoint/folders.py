@@ -6,9 +6,9 @@ import os
 import re
 from typing import Any
 
+from ..._runtime.text import printable, some
 from ..errors import MaterializeError
 from .contents import DataFile
-from .text import printable, some
 
 MAX_JSON_BYTES = 64 << 20
 # Each of these costs the JSON parser some 70 bytes of memory for two or three of text.

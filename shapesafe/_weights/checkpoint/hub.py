@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from ..._runtime.text import printable, some
 from ..errors import MaterializeError
 from .contents import DataFile
 from .folders import (
@@ -20,7 +21,6 @@ from .folders import (
     others_beside,
     shard_paths,
 )
-from .text import printable, some
 
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 _PATIENCE_SECONDS = 10  # As long as `hf_hub_download` waits before it uses the cache.

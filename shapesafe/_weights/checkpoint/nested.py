@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import Checkpoint, Entry
-from .text import printable
 
 # A pickle can make a dict hold itself, or repeat one so that a small file flattens for ever.
 MAX_DEPTH = 64

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
+from ..._runtime.text import printable, some
 from ..errors import MaterializeError
 from .contents import MOST_OPEN_FILES, Checkpoint, DataFile, Entry
 from .folders import CHUNKED, files_in_folder, read_index
@@ -13,7 +14,6 @@ from .formats import identify
 from .quantisation import refuse_quantised
 from .safetensors_header import read_safetensors
 from .scales import pair_scales, with_block_sizes
-from .text import printable, some
 
 
 @contextmanager

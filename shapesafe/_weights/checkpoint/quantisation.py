@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import Checkpoint
 from .scales import scale_layout
-from .text import printable
 
 # The ending of a key -> (the scheme, the ending of a second key that must stand beside it).
 _MARKS = {

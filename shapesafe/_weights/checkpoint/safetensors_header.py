@@ -11,9 +11,9 @@ from typing import NoReturn
 
 import torch
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import Checkpoint, DataFile, Entry, Packed
-from .text import printable
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_TENSORS = 500_000

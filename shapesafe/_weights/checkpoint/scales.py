@@ -8,10 +8,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import BlockSizes, Entry
 from .folders import CONFIG, QUANT_CONFIG, read_config
-from .text import printable
 
 _BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
 

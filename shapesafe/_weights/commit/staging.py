@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..._runtime.text import printable
 from ..._runtime.torch_private.dispatch import no_subclass_function
 from ..._runtime.torch_private.dtensor import local_shard
 from ..._runtime.torch_private.tensor_objects import is_wrapper
 from ..checkpoint.contents import Entry
-from ..checkpoint.text import printable
 from ..deferred.history import Ref, is_dense
 from ..deferred.replay import have_same_bits, replay
 from ..distributed.sharding import cut, region_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.text import printable, some
+from ..._runtime.text import printable, some
 from ..deferred.session import recording
 from ..errors import MaterializeError
 from ..options import Convert

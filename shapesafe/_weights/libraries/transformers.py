@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..._runtime.text import printable, some
 from ..checkpoint.folders import CONFIG, GENERATION_CONFIG, read_config
-from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.shadow import Shadow
 from ..model.slots import Slot, class_if_imported

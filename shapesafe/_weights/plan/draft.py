@@ -3,8 +3,8 @@
 import fnmatch
 from collections.abc import Sequence
 
+from ..._runtime.text import printable, some
 from ..checkpoint.contents import Checkpoint
-from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..libraries import libraries_of
 from ..model.slots import Inventory, Slot

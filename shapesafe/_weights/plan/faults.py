@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..checkpoint.text import some
+from ..._runtime.text import some
 from ..errors import MaterializeError
 from ..model.slots import PARAMETER
 from ..report import components

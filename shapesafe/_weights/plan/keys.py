@@ -5,9 +5,9 @@ from types import MappingProxyType
 
 from torch import nn
 
+from ..._runtime.text import printable, some
 from ..checkpoint.contents import Entry, Unreadable
 from ..checkpoint.scales import pair_scales, with_block_sizes
-from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import BUFFER, Slot
 from ..options import Rename

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 
+from ..._runtime.text import some
 from ..._runtime.torch_private.dispatch import no_torch_function
 from ..._runtime.torch_private.modules import is_counter
 from ..._runtime.torch_private.tensor_objects import is_wrapper
 from ..checkpoint.scales import scale_layout
-from ..checkpoint.text import some
 from ..deferred.history import Ref, has_record, ref_of
 from ..deferred.replay import is_defined
 from ..distributed.sharding import recorded_shard

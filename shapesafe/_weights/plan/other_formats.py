@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..._runtime.text import printable
 from ..checkpoint.contents import Checkpoint, Entry
-from ..checkpoint.text import printable
 from ..errors import MaterializeError
 from .plan import Plan
 

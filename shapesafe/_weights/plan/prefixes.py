@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from ..checkpoint.text import printable, some
+from ..._runtime.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import PARAMETER, Slot
 from .plan import Prefix, Source

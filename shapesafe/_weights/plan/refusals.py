@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from ..._runtime.text import printable, some
 from ..checkpoint.contents import Unreadable
-from ..checkpoint.text import printable, some
 from ..errors import MaterializeError
 from ..model.slots import PARAMETER
 from .library_settings import is_for_inference

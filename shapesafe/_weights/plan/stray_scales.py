@@ -2,8 +2,8 @@
 
 import re
 
+from ..._runtime.text import some
 from ..checkpoint.scales import scaled_key
-from ..checkpoint.text import some
 from ..errors import MaterializeError
 from .plan import Plan
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..checkpoint.text import some
+from ..._runtime.text import some
 from ..report import components
 from .patterns import by_outermost_module, is_named_by, option_for
 from .plan import LOADED, Plan

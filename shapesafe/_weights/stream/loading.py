@@ -13,7 +13,7 @@ from ..._kernels.convert.native import advise_outputs
 from ..._kernels.convert.plan import ReadError
 from ..._runtime.backends import resolve_device
 from ..._runtime.tensors import new_output
-from ..checkpoint.text import printable, some
+from ..._runtime.text import printable, some
 from ..errors import MaterializeError
 from .jobs import Scales, by_few_files, jobs_for, make_scale, run_on_host
 from .mapping import map_requests

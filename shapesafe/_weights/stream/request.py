@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._runtime.tensors import describe
+from ..._runtime.text import printable
 from ..._runtime.torch_private.tensor_objects import is_wrapper
 from ..checkpoint.contents import Entry, runs_of_box
-from ..checkpoint.text import printable
 from ..errors import MaterializeError
 
 # (offset, length) on every axis. It may be empty.

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .... import patch
 from ...._align import cat
 from ...._masks import Packing, attention_mask
-from ...._models import patch
 from ..case import Case, Contest, Settings, assert_equal
 from ..networks import Tagger, UNet
 from ..timing import compiled, race

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._models import skip_padding
+from .... import skip_padding
 from ..case import Call, Case, Settings, Timing, WrongResult
 from ..clocks import GpuClock, cpu_clock, time_once
 from ..memory import peak_bytes

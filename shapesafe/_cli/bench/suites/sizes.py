@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .... import any_size, size_rule
 from ...._align import SizeRule, collate
-from ...._models import any_size, size_rule
 from ..case import Case, Contest, Settings, Timing
 from ..loads.probe import status_bytes
 from ..processes import Worker

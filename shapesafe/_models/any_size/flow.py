@@ -1,0 +1,372 @@
+"""Follows the input's values through one pass, and notes what may not survive a pad and a crop.
+
+It needs no values, so it only raises suspicions. `value_checks.py` confirms them.
+"""
+
+import collections
+import enum
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._runtime.frames import LIBRARY_FOLDERS
+from ..._runtime.torch_private import dispatch
+from ..._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES
+from ..._runtime.trees import nested, tensors_of
+from ..._runtime.trial import written_by
+from .calls import Call
+
+
+class Cause(enum.Enum):
+    """Why a padded call would be wrong. Pickles hold these values."""
+
+    FLIP = "flip"
+    SPECTRUM = "spectrum"
+    INDICES = "indices"
+    GRID = "grid"
+    RESIZED = "resized"  # Another argument is resized to the input.
+    FRACTIONS = "fractions"  # Another argument is multiplied by the input's size.
+    CONCAT = "concat"
+    SHIFT = "shift"  # A roll, a slice or a pad starts at a place that depends on the size.
+    TRANSPOSED = "transposed"
+    STATE = "state"
+    DROPPED = "dropped"  # The model ignores its last frames, at a size that the rule calls valid.
+
+
+class Mark(NamedTuple):
+    cause: Cause
+    detail: Any = None  # An argument's path, a concat's or slice's length, or a grid's operator.
+
+
+Turns = frozenset[tuple[Cause, int]]  # The flips, rolls and FFTs, by axis, that are not undone.
+
+
+class _Origin(NamedTuple):
+    """Where a tensor's values come from."""
+
+    turns: frozenset[Turns] = frozenset()  # One for each way from the input. Empty if none leads.
+    has_end: bool = False  # Whether the input's last slices may still be in it.
+    arguments: frozenset[str] = frozenset()  # Those that are not padded.
+    marks: frozenset[Mark] = frozenset()
+
+
+_CONSTANT = _Origin()
+_INPUT = _Origin(frozenset([frozenset()]), has_end=True)
+_AFFINE_GRID = Mark(Cause.GRID, "affine_grid_generator")
+
+_READS_ONLY_SIZES = re.compile(r"\w+_like|new_\w+")
+_RESIZES = re.compile(r"_?upsample_\w+|_?adaptive_\w+")
+_USES_INDICES = re.compile(r"max_unpool\dd|gather|index\w*|scatter\w*|embedding|take")
+_SPANS_AXIS = re.compile(r"linspace|logspace|affine_grid_generator|\w+_window")
+_PADS = re.compile(r"constant_pad_nd|(reflection|replication)_pad\dd")
+_SPLITS = re.compile(r"(unsafe_)?split\w*")
+_POOLS = re.compile(r"(?:max|avg)_pool(\d)d\w*")
+
+
+class NoCollectives(dispatch.QuietMode):
+    """Stops a trial from waiting for other ranks, which may not be running one."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"A probe cannot run the collective {func}.")
+        return func(*args, **(kwargs or {}))
+
+
+class Flow(dispatch.QuietMode):
+    """Watches one pass. An `earlier` pass, at other sizes, shows which lengths follow the input."""
+
+    def __init__(
+        self, call: Call, axes: Sequence[int], followers: Collection[str], earlier: "Flow | None"
+    ) -> None:
+        super().__init__()
+        self.suspects: dict[str, list[Mark]] = {}  # By an output's path.
+        self.shapes: dict[str, torch.Size] = {}
+        self.may_drop_end = False  # Whether no output seems to depend on the input's last slices.
+        self.state: str | None = None  # The name of something that keeps values of this call.
+        self._origins, self._bases = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._inputs = WeakIdKeyDictionary()
+        for place, (path, x) in enumerate(call.tensors().items()):
+            if place == 0 or path in followers:
+                self._origins[x] = self._inputs[x] = _INPUT._replace(has_end=place == 0)
+            elif x not in self._origins:
+                self._origins[x] = _Origin(arguments=frozenset([path]))
+        self._first_axis, self._sizes = min(axes), [call.input().shape[axis] for axis in axes]
+        self._seen: dict[Any, list[Any]] = collections.defaultdict(list)
+        self._earlier = {} if earlier is None else earlier._seen
+
+    def note_outputs(self, result: Any) -> None:
+        outputs = tensors_of(result)
+        origins = {path: self._origins.get(y, _CONSTANT) for path, y in outputs.items()}
+        self.shapes = {path: y.shape for path, y in outputs.items()}
+        self.may_drop_end = bool(origins) and not any(x.has_end for x in origins.values())
+        for path, origin in origins.items():
+            marks = origin.marks | {Mark(cause) for turns in origin.turns for cause, _ in turns}
+            if marks:
+                self.suspects[path] = sorted(marks, key=lambda x: list(Cause).index(x.cause))
+
+    def note_state(self, model: nn.Module) -> None:
+        """Call this once the outputs are freed. Whatever is still alive then has been stored."""
+        names = (name for name, x in held_tensors(model) if self._origins.get(x, _CONSTANT).turns)
+        is_alive = any(y.turns and x not in self._inputs for x, y in list(self._origins.items()))
+        self.state = next(names, "a tensor" if is_alive else None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__.rstrip("_")
+        outputs = nested(Tensor, result)
+        if not outputs or _READS_ONLY_SIZES.fullmatch(name):
+            return result
+        operands = nested(Tensor, (args, kwargs))
+        if func.is_view:
+            for y in outputs:
+                if y is not operands[0]:
+                    self._bases[y] = self._bases.get(operands[0], operands[0])
+        merged = _merged(self._origins.get(x, _CONSTANT) for x in operands)
+        merged = self._marked(name, _unmarked(name, merged, outputs[0]), args, outputs[0])
+        if name in ("index", "index_select", "gather") and not merged.turns:
+            merged = merged._replace(marks=self._marks_of_lookup(args[0], merged))
+        if merged.has_end and self._drops_end(name, args, outputs[0]):
+            merged = merged._replace(has_end=False)
+        if merged == _CONSTANT:
+            return result
+        for y in outputs:
+            self._origins[y] = merged
+        for x in written_by(func, args, kwargs):
+            if (base := self._bases.get(x)) is not None:
+                self._origins[base] = _merged([self._origins.get(base, _CONSTANT), merged])
+        if name.endswith("_with_indices") or name.startswith("adaptive_max_pool"):
+            self._origins[outputs[1]] = _with(merged, Mark(Cause.INDICES))
+        elif _SPLITS.fullmatch(name) and self._may_be_padded(args[0], axis := _at(args, 2, 0)):
+            start = 0
+            for y in outputs:
+                piece = self._sliced(merged, start, y.shape[axis])
+                self._origins[y] = piece._replace(has_end=merged.has_end and y is outputs[-1])
+                start += y.shape[axis]
+        return result
+
+    def _sliced(self, origin: _Origin, start: int, length: int) -> _Origin:
+        """Suspect a piece whose start and length both follow the size, as a second half's do."""
+        earlier_start, earlier_length = self._earlier_value("slice", (start, length))
+        if origin.turns and start != earlier_start and length != earlier_length:
+            return _with(origin, Mark(Cause.SHIFT, length))
+        return origin
+
+    def _marks_of_lookup(self, table: Tensor, origin: _Origin) -> frozenset[Mark]:
+        """Positions that only select from a table are as sound as an embedding's."""
+        own = self._origins.get(table, _CONSTANT).marks
+        return own | {x for x in origin.marks if x.cause not in (Cause.GRID, Cause.FLIP)}
+
+    def _varies(self, name: str, value: Any) -> bool:
+        """True if the same operator had another value in the earlier pass."""
+        return self._earlier_value(name, value) != value
+
+    def _earlier_value(self, name: str, value: Any) -> Any:
+        site = name, *_lines_in_model()  # A loop over chunks has more turns at another size.
+        seen, earlier = self._seen[site], self._earlier.get(site, ())
+        seen.append(value)
+        return earlier[len(seen) - 1] if len(seen) <= len(earlier) else value
+
+    def _marked(self, name: str, origin: _Origin, args: Any, y: Tensor) -> _Origin:
+        """Add what this operator makes suspect."""
+        if origin.turns and (name == "flip" or name.startswith("_fft_")):
+            cause = Cause.FLIP if name == "flip" else Cause.SPECTRUM
+            axes = [axis % max(y.dim(), 1) - y.dim() for axis in args[1]]
+            turned = {(cause, axis) for axis in axes if self._varies(name, y.shape[axis:][:1])}
+            return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
+        if origin.turns and name == "roll":
+            shifts = zip(args[1], _at(args, 2, ()), strict=False)
+            turned = {
+                (Cause.SHIFT, axis % y.dim() - y.dim())
+                for n, axis in shifts
+                if self._varies(name, n)
+            }
+            return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
+        if origin.turns and name == "slice" and self._may_be_padded(args[0], _at(args, 1, 0)):
+            axis = _at(args, 1, 0)
+            return self._sliced(
+                origin, range(args[0].shape[axis])[_at(args, 2) :].start, y.shape[axis]
+            )
+        if name in ("transpose", "permute") and any(origin.turns):
+            order = _order_of_axes(name, args)
+            return origin._replace(turns=frozenset(_reordered(x, order) for x in origin.turns))
+        if origin.turns and _PADS.fullmatch(name):
+            fronts = [(-1 - place, front) for place, front in enumerate(args[1][::2])]
+            moved = [axis for axis, front in fronts if self._varies(name, front)]
+            return _with(origin, *(Mark(Cause.SHIFT, y.shape[axis]) for axis in moved))
+        if origin.turns and name == "rot90":
+            if self._varies(name, [y.shape[axis] for axis in _at(args, 2, (0, 1))]):
+                turns = frozenset(_rotated(each, _at(args, 1, 1)) for each in origin.turns)
+                return origin._replace(turns=turns)
+        elif origin.turns and name in ("cat", "repeat"):
+            axis, lengths = _pieces(name, args, y)
+            earlier = self._earlier_value(name, lengths)
+            if len(earlier) == len(lengths) and sum(map(int.__ne__, earlier, lengths)) > 1:
+                return _with(origin, Mark(Cause.CONCAT, y.shape[axis]))
+        elif _counts_down(name, args, y):  # Indexing with it flips.
+            if not origin.turns and not origin.arguments and self._varies(name, y.shape):
+                return _with(origin, Mark(Cause.FLIP))
+        elif origin.turns and name == "sort":
+            if self._varies(name, y.shape[_at(args, 1, -1) :][:1]):
+                return _with(origin, Mark(Cause.INDICES))
+        elif not origin.turns and name in ("mul", "div") and isinstance(args[1], (int, float)):
+            if self._varies(name, args[1]):
+                marks = [Mark(Cause.FRACTIONS, path) for path in origin.arguments]
+                return _with(origin, *marks or [Mark(Cause.GRID, name)])
+        elif not origin.turns and _RESIZES.fullmatch(name):
+            sizes = zip(args[0].shape, y.shape, self._earlier_value(name, y.shape), strict=False)
+            if any(before > 1 and after != earlier for before, after, earlier in sizes):
+                return _with(origin, *(Mark(Cause.RESIZED, path) for path in origin.arguments))
+        elif (not origin.turns or name == _AFFINE_GRID.detail) and self._makes_grid(
+            name, origin, args, y
+        ):
+            return _with(origin, Mark(Cause.GRID, name))
+        elif name.startswith("grid_sampler"):
+            # A flow is added to a grid that stands for no movement, at any size.
+            grid = self._origins.get(args[1], _CONSTANT)
+            if grid.turns or grid.arguments:
+                identities = {x for x in origin.marks if x.cause is Cause.GRID} - {_AFFINE_GRID}
+                return origin._replace(marks=origin.marks - identities)
+        return origin
+
+    def _makes_grid(self, name: str, origin: _Origin, args: Any, y: Tensor) -> bool:
+        """True if this operator may give each position a value that depends on the size."""
+        if _SPANS_AXIS.fullmatch(name):
+            return self._varies(name, y.shape)
+        if name == "arange":
+            return len(args) > 1 and self._varies(name, (args[0], _at(args, 2)))
+        if origin.arguments or name not in ("add", "sub", "rsub", "div"):
+            return False
+        if not isinstance(args[1], Tensor):
+            return self._varies(name, args[1])
+        # The divisor may hold the size, as `torch.tensor([width, height])` and `grid.max()` do.
+        return name == "div" and self._varies(name, y.shape) > self._varies(name, args[1].shape)
+
+    def _may_be_padded(self, x: Tensor, axis: int) -> bool:
+        return axis % x.dim() >= self._first_axis or x.shape[axis] in self._sizes
+
+    def _drops_end(self, name: str, args: Any, y: Tensor) -> bool:
+        """True if this operator may leave the last entries of its operand unread."""
+        x = args[0]
+        if name == "slice":
+            axis, start, stop, step = _at(args, 1, 0), _at(args, 2), _at(args, 3), _at(args, 4, 1)
+            kept = range(x.shape[axis])[start:stop:step]
+            return self._may_be_padded(x, axis) and x.shape[axis] - 1 not in kept
+        if name == "select":
+            return self._may_be_padded(x, args[1]) and (args[2] + 1) % x.shape[args[1]] != 0
+        if name == "unfold":
+            return (x.shape[args[1]] - args[2]) % args[3] != 0
+        if name == "convolution" and not args[6]:
+            return _leaves_tail(x, y, args[1].shape[2:], args[3], args[4], args[5])
+        if found := _POOLS.fullmatch(name):
+            kernel = list(args[1]) * (int(found[1]) // len(args[1]))
+            return _leaves_tail(x, y, kernel, _at(args, 2) or kernel, _at(args, 3, [0]), [1])
+        if name == "constant_pad_nd":
+            return min(args[1][1::2], default=0) < 0
+        if name.startswith("upsample_"):
+            return y.numel() < x.numel()
+        return name in ("im2col", "index", "index_select", "gather")
+
+
+def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield each buffer, and each tensor in an attribute, with its name."""
+    yield from model.named_buffers()
+    for prefix, module in model.named_modules():
+        for name in vars(module).keys() - MODULE_FIELDS - RNN_CACHES:
+            for x in nested(Tensor, vars(module)[name]):
+                yield f"{prefix}.{name}".lstrip("."), x
+
+
+def _lines_in_model() -> Iterator[int]:
+    """Yield the line that each running function is at, other than torch's and ours."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+            yield frame.f_lineno
+
+
+def _at(args: Sequence[Any], place: int, default: Any = None) -> Any:
+    return args[place] if place < len(args) else default
+
+
+def _merged(origins: Iterable[_Origin]) -> _Origin:
+    merged = _CONSTANT
+    for each in origins:
+        if merged is _CONSTANT:
+            merged = each
+        elif each is not _CONSTANT and each != merged:
+            merged = _Origin(*(a | b for a, b in zip(merged, each, strict=True)))  # type: ignore[operator]
+    return merged
+
+
+def _with(origin: _Origin, *marks: Mark) -> _Origin:
+    return origin._replace(marks=origin.marks.union(marks))
+
+
+def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
+    """Remove the suspicions that this operator ends."""
+
+    def ends(mark: Mark) -> bool:
+        if mark.cause in (Cause.CONCAT, Cause.SHIFT):
+            return mark.detail not in y.shape
+        if mark.cause in (Cause.GRID, Cause.FLIP):
+            # An encoding of positions is as sound as a resized table.
+            return name in ("sin", "cos", "polar", "embedding")
+        if mark.cause is Cause.RESIZED:  # Only its statistics are used, as for a style.
+            return not origin.turns and name in ("mean", "var", "std", "var_mean", "std_mean")
+        return mark.cause is Cause.INDICES and bool(_USES_INDICES.fullmatch(name))
+
+    return origin._replace(marks=frozenset(x for x in origin.marks if not ends(x)))
+
+
+def _counts_down(name: str, args: Any, y: Tensor) -> bool:
+    """True if this operator may make indices that run backwards."""
+    if name == "arange":
+        return _at(args, 2, 1) < 0
+    return name == "flip" and y.dtype == torch.int64
+
+
+def _order_of_axes(name: str, args: Any) -> list[int]:
+    """Return the operand's axis, counted from the end, that each axis of a permutation holds."""
+    rank = args[0].dim()
+    order = list(args[1] if name == "permute" else range(rank))
+    if name == "transpose" and rank:
+        order[args[1]], order[args[2]] = order[args[2]], order[args[1]]
+    return [axis % rank - rank for axis in order]
+
+
+def _reordered(turns: Turns, order: list[int]) -> Turns:
+    """A flip stays with its axis when that moves."""
+    places = {axis: place - len(order) for place, axis in enumerate(order)}
+    return frozenset((x, places.get(axis, axis) if x is Cause.FLIP else axis) for x, axis in turns)
+
+
+def _rotated(turns: Turns, quarters: int) -> Turns:
+    """Axes are negative in `turns`, so a positive number there counts quarter turns."""
+    total = (quarters + sum(n for _, n in turns if n > 0)) % 4
+    others = frozenset(turn for turn in turns if turn[1] < 0)
+    return others | {(Cause.FLIP, total)} if total else others
+
+
+def _pieces(name: str, args: Any, y: Tensor) -> tuple[int, list[int]]:
+    """Return the axis of a `cat` or a `repeat`, and the length of each piece along it."""
+    if name == "cat":
+        axis = _at(args, 1, 0)
+        return axis, [x.shape[axis] for x in args[0] if x.dim() == y.dim()]
+    axis = max((axis for axis, times in enumerate(args[1]) if times > 1), default=None)
+    return (0, []) if axis is None else (axis, [y.shape[axis] // args[1][axis]] * args[1][axis])
+
+
+def _leaves_tail(x: Tensor, y: Tensor, kernel: Sequence[int], *options: Sequence[int]) -> bool:
+    """True if the last window ends early. The options are the stride, padding and dilation."""
+    count = len(kernel)
+    stride, padding, dilation = (list(each) * (count // len(each)) for each in options)
+    return any(
+        (y.shape[i] - 1) * stride[i] - padding[i] + (kernel[i] - 1) * dilation[i] < x.shape[i] - 1
+        for i in range(-count, 0)
+    )

@@ -1,0 +1,106 @@
+"""`skip_padding`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._runtime.torch_private.modules import compiled_original
+from ..find_mask import masks_among
+from ..wrap import Model, check_module, layers_of, wrap
+from .call import Skipping
+from .layer import Skipper
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def skip_padding(
+    model: Model, *, mask: Callable[..., Any] | None = None, check: bool = True
+) -> Model:
+    """Make a padded batch cost what its real tokens cost. It changes the model in place.
+
+    Real tokens get the same outputs, and training the same loss and gradients. A model that reads
+    its padding runs padded. Outputs on padding are finite and depend on their own row alone, but
+    differ from the original's, so code that computes with them raises a `RuntimeError`. Dropout
+    draws other numbers, so a seeded run does not repeat a padded one.
+
+    Args:
+        model: A `torch.nn.Module`. Masks are found by name, in its arguments and its submodules':
+            `attention_mask`, `lengths`, and the inverted `*padding_mask`.
+        mask: For other models, a function of `forward`'s arguments. It gives lengths, or a
+            `(batch, time)` mask that is True on real tokens, for the first tensor argument.
+        check: Whether to guard against code that reads the padding. Each new kind of call first
+            runs three more forward passes, and runs padded, with a warning, if they differ. The
+            outputs of that call are followed into the caller, and every backward is watched.
+
+    Raises:
+        TypeError: `model` is no module or is TorchScript, or `mask` is no function.
+        ShapeError: In a later call, the result of `mask` does not fit the tokens.
+
+    Examples:
+        >>> layer = torch.nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
+        >>> x, padding = torch.rand(4, 40, 16), length_mask([40, 9, 5, 12], 40, invert=True)
+        >>> expected = layer(x, src_key_padding_mask=padding)
+        >>> found = skip_padding(layer)(x, src_key_padding_mask=padding)
+        >>> torch.allclose(found[~padding], expected[~padding], atol=1e-5)
+        True
+    """
+    check_module("skip_padding", model)
+    if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):
+        raise TypeError(
+            f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
+            "For example: mask=lambda tokens, *others: tokens != 0."
+        )
+    if not isinstance(check, bool):
+        raise TypeError(f"check must be True or False, not {check!r}.")
+    root = compiled_original(model)
+    root = compiled_original(root.module) if isinstance(root, _PARALLEL) else root
+    if isinstance(root, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript model runs no Python, so its padding cannot be skipped.")
+    modules = {
+        name: m for name, m in root.named_modules() if not isinstance(m, torch.jit.ScriptModule)
+    }
+    tables = {id(m.weight) for m in modules.values() if isinstance(m, nn.Embedding)}
+    weights = sum(
+        x.numel() for x in root.parameters() if id(x) not in tables and not nn.parameter.is_lazy(x)
+    )
+    owner = Skipping(mask, check, weights, len(modules))
+    layers = [
+        Skipper(
+            owner,
+            name,
+            _parameters(m),
+            time_first=not getattr(m, "batch_first", _is_batch_first(m)),
+            was_given=_was_given(m),
+        )
+        for name, m in modules.items()
+    ]
+    wrap((modules[x.site], "forward", x) for x in layers if not x.site or masks_among(x.parameters))
+    return model
+
+
+def _was_given(module: nn.Module) -> bool:
+    layers = layers_of(module).get("forward", ())
+    return any(isinstance(layer, Skipper) and layer.is_model for layer in layers)
+
+
+def _parameters(module: nn.Module) -> tuple[str, ...]:
+    """Those that may be passed by position come first. No other can be mistaken for one."""
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # A builtin.
+        return ()
+    names = [p.name for p in parameters if p.kind in _NAMED]
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return tuple(names)
+    return (*names, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY))
+
+
+def _is_batch_first(module: nn.Module) -> bool:
+    """Of torch's transformer layers, only the attention inside knows."""
+    if not type(module).__module__.startswith("torch."):
+        return True
+    return all(getattr(inside, "batch_first", True) for inside in module.modules())

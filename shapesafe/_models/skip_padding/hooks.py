@@ -1,0 +1,124 @@
+"""Gives a user's hooks ordinary tensors that are part of the graph.
+
+Two layers go round the hooks. The outer one unpacks what goes in and packs what comes out, and
+the inner one, round `forward`, does the reverse. A trial runs only the model's own hooks, so
+another that changes its tokens is unchecked, and the model then runs padded.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._runtime.torch_private.modules import has_hooks
+from ..._runtime.torch_private.tracing import version_of
+from ..._runtime.trees import map_values, nested
+from ..wrap import Order, layers_of, wrap
+from . import passes
+from .layout import RunPadded
+from .packed import Packed, as_tensor, tokens_of
+from .tokens import Tokens
+
+
+class _Loan:
+    """The tensors that one module's hooks have now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._lent: dict[Hashable, tuple[Tokens, Tensor, int]] = {}
+
+    def lend(self, tree: Any) -> Any:
+        return map_values(lambda _, x: self._unpacked(x) if type(x) is Packed else x, tree)
+
+    def take_back(self, tree: Any) -> Any:
+        lent, self._lent, back = self._lent, {}, {}
+
+        def packed(path: str, x: Any) -> Any:
+            # A backward hook replaces each tensor with a view of all of it.
+            if (
+                type(x) is not Tensor
+                or x.layout != torch.strided
+                or (key := _memory(x)) not in lent
+            ):
+                return x
+            tokens, padded, version = lent[key]
+            if key not in back and version_of(padded) == version:
+                again = (
+                    tokens.with_data(x)
+                    if tokens.is_whole
+                    else Tokens.through(tokens.batch, x, tokens.places)
+                )
+                back[key] = as_tensor(again)
+            return back.get(key, x)
+
+        tree = map_values(packed, tree) if lent else tree
+        if len(back) < len(lent):
+            raise RunPadded(
+                f"has a hook on its {type(self.module).__name__} that changes the tokens"
+            )
+        return tree
+
+    def _unpacked(self, x: Packed) -> Tensor:
+        tokens = tokens_of(x)
+        padded = tokens.padded()
+        if padded.is_inference():  # It would have no version.
+            with torch.inference_mode(False):
+                padded = padded.clone()
+        self._lent[_memory(padded)] = tokens, padded, version_of(padded)
+        return padded
+
+
+def _memory(x: Tensor) -> Hashable:
+    return x.data_ptr(), x.shape, x.stride()
+
+
+class _Thread(threading.local):
+    loan: _Loan | None = None
+
+
+_thread = _Thread()
+
+
+class OutsideHooks:
+    """Pickles name it."""
+
+    order, is_optional = Order.OUTSIDE_HOOKS, True
+
+    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not has_hooks(module):
+            return inner(*args, **kwargs)
+        current = passes.thread.current
+        if current is not None and current.is_trial:  # Its copy runs no hook of the user's.
+            return inner(*args, **kwargs)
+        own = () if current is None else current.own_hooks
+        if not (has_hooks(module, own) and nested(Packed, (args, kwargs))):
+            return inner(*args, **kwargs)
+        outer, loan = _thread.loan, _Loan(module)
+        args, kwargs = loan.lend((args, kwargs))
+        _thread.loan = loan
+        try:
+            return loan.take_back(inner(*args, **kwargs))
+        finally:
+            _thread.loan = outer
+
+
+class InsideHooks:
+    """Pickles name it. It lies outside the layer that packs."""
+
+    order, is_optional = Order.INSIDE_HOOKS, True
+
+    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        loan = None if torch.compiler.is_compiling() else _thread.loan
+        if loan is None or loan.module is not module:
+            return inner(*args, **kwargs)
+        args, kwargs = loan.take_back((args, kwargs))
+        _thread.loan = None
+        return loan.lend(inner(*args, **kwargs))
+
+
+def surround_hooks(modules: Sequence[nn.Module]) -> None:
+    new = [m for m in modules if OutsideHooks not in map(type, layers_of(m).get("__call__", ()))]
+    outside = [(m, "__call__", OutsideHooks()) for m in new]
+    wrap([*outside, *((m, "forward", InsideHooks()) for m in new)])

@@ -1,0 +1,321 @@
+"""Wraps a module's methods in place. `patch`, `any_size` and `skip_padding` each add a layer.
+
+A wrapped module gets a subclass of its own class, of the same name. A wrapper module would lose the
+state dict's keys and every attribute. A hook would not end a mode on Ctrl-C. A bound method in the
+instance would tie every replica to the original.
+"""
+
+import abc
+import enum
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+from torch import nn
+from torch.compiler import is_compiling
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Order(enum.IntEnum):
+    """The place of each kind of layer around a method, from the outside in."""
+
+    BATCH_INVARIANT = enum.auto()  # It trims each sample, and `any_size` may then pad it.
+    ANY_SIZE = enum.auto()
+    PATCH = enum.auto()
+    INSIDE_HOOKS = enum.auto()
+    OUTSIDE_HOOKS = enum.auto()
+    SKIP_PADDING = enum.auto()
+
+
+class Layer(Protocol):
+    """It is pickled with its module and shared with its replicas, so it must not hold one.
+
+    TorchScript runs no layer. One without which a call still is right or raises may say so, with
+    `is_optional = True`. A module with any other cannot be scripted.
+    """
+
+    order: Order  # A new layer replaces the method's layer of the same order.
+
+    def run(
+        self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Stands in for `inner(*args, **kwargs)`. It may already be at work, further out."""
+
+
+Layers = dict[str, tuple[Layer, ...]]  # By method, outermost first. It is replaced, never changed.
+
+_LAYERS = "_shapesafe_layers"  # In the instance.
+_ORIGINAL, _METHODS = "_shapesafe_original", "_shapesafe_methods"  # In the subclass.
+
+_subclasses: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary()
+
+
+def wrap(additions: Iterable[tuple[nn.Module, str, Layer]]) -> None:
+    """Add each layer to that method of that module: all of them, or none."""
+    wanted: dict[int, tuple[nn.Module, Layers]] = {}
+    for module, method, layer in additions:
+        layers = wanted.setdefault(id(module), (module, dict(layers_of(module))))[1]
+        others = [other for other in layers.get(method, ()) if other.order != layer.order]
+        layers[method] = tuple(sorted([*others, layer], key=lambda each: each.order))
+    changes = [(m, _class_for(type(m), layers), layers) for m, layers in wanted.values()]
+    before = [(module, type(module), layers_of(module)) for module, _, _ in changes]
+    try:
+        for change in changes:
+            _set(*change)
+    except BaseException:
+        for change in before:
+            _set(*change)
+        raise
+
+
+def layers_of(module: nn.Module) -> Layers:
+    return module.__dict__.get(_LAYERS, {})
+
+
+def original_class(kind: type) -> type:
+    """Where another library has subclassed ours since, ours stays, and does nothing."""
+    return vars(kind).get(_ORIGINAL, kind)
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, `any_size` and `skip_padding`, in place.
+
+    A model that was never changed is left as it is.
+
+    Args:
+        model: A `torch.nn.Module`. Its submodules are restored too.
+
+    Examples:
+        >>> model = patch(torch.nn.Upsample(scale_factor=2), fast_resize=True)
+        >>> type(unpatch(model)) is torch.nn.Upsample
+        True
+    """
+    check_module("unpatch", model)
+    for module in model.modules():
+        unwrap(module)
+    return model
+
+
+def unwrap(module: nn.Module) -> None:
+    _set(module, original_class(type(module)), {})
+
+
+def drop_layers(module: nn.Module, keeping: Order | None = None) -> None:
+    """Remove the module's layers, except those of the order `keeping`."""
+    layers = layers_of(module).items()
+    _set(module, type(module), {k: tuple(x for x in v if x.order == keeping) for k, v in layers})
+
+
+def check_module(function: str, model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function}() takes a torch.nn.Module, not {type(model).__name__}.")
+
+
+def _set(module: nn.Module, kind: type, layers: Layers) -> None:
+    """Passes by the module's own `__setattr__`, which may raise, or note the change."""
+    if type(module) is not kind:
+        object.__setattr__(module, "__class__", kind)
+    if layers:
+        module.__dict__[_LAYERS] = layers
+    else:
+        module.__dict__.pop(_LAYERS, None)
+
+
+def _class_for(current: type, methods: Iterable[str]) -> type:
+    original = original_class(current)
+    lacking = frozenset(methods) - getattr(original, _METHODS, frozenset())
+    if not lacking:
+        return original
+    kind = _subclasses.get((original, lacking))
+    if kind is None:
+        kind = _subclasses[original, lacking] = subclass(original, lacking)
+    return kind
+
+
+def subclass(original: Any, methods: frozenset[str]) -> Any:
+    # `super(type(self), self)` in the original now starts from the subclass. So the subclass has
+    # each such method itself, and the relay, which comes next, has what the original's base has.
+    climbing = {
+        name: value
+        for name, value in vars(original).items()
+        if inspect.isfunction(value) and _climbs(inspect.unwrap(value))
+    }
+    relayed = {name: _from_above(original, name) for name in climbing}
+    relay = _relay_for(original, relayed)
+    members = {
+        **climbing,
+        **{name: _layered(original, relay, name) for name in methods},
+        _ORIGINAL: original,
+        _METHODS: methods | getattr(original, _METHODS, frozenset()),
+        "__reduce_ex__": _reduce,
+        "__prepare_scriptable__": _scriptable(original, relay),
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+    }
+    if "forward" in methods:
+        members["__call__"] = _covering(
+            members.get("__call__") or _below(original, relay, "__call__")
+        )
+    make: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type
+    kind = make.__new__(type(original), original.__name__, (relay, original), members)
+    if "forward" in methods and (rewrap := _library_wrapper(original)):
+        rewrap(kind)
+        if "__call__" in methods:
+            kind.__getattribute__ = _layers_outside_too(kind)
+    return kind
+
+
+def _library_wrapper(original: type) -> Callable[[type], None] | None:
+    """Return the `__init_subclass__` that wrapped `forward`, if it must wrap our subclass's too.
+
+    transformers checkpoints a layer in such a wrapper, and only if that is `type(self).forward`.
+    Our layers then lie inside the checkpoint, so backward repeats them.
+    """
+    code = getattr(inspect.getattr_static(original, "forward", None), "__code__", None)
+    if code is None or not {"type", "__class__"} & {*code.co_names}:
+        return None
+    for base in original.__mro__:
+        hook: Any = getattr(vars(base).get("__init_subclass__"), "__func__", None)
+        if inspect.isfunction(hook) and code in hook.__code__.co_consts:
+            return hook
+    return None
+
+
+def _layers_outside_too(kind: Any) -> Callable[[nn.Module, str], Any]:
+    """Make a `__getattribute__` whose `forward` has our layers round the library's wrapper too.
+
+    Layers that go round a module's hooks must end where the hooks do, outside any checkpoint. A
+    descriptor would do the same, but Dynamo cannot guard one that it finds on the class.
+    """
+    wrapper = kind.forward
+
+    @functools.wraps(wrapper)
+    def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        layers = layers_of(self).get("forward", ())
+        return _through(layers, self, functools.partial(wrapper, self), args, kwargs)
+
+    def attribute(self: nn.Module, name: str) -> Any:
+        value = super(kind, self).__getattribute__(name)
+        if name != "forward" or is_compiling() or getattr(value, "__func__", None) is not wrapper:
+            return value
+        return types.MethodType(layered, self)
+
+    return attribute
+
+
+def _scriptable(original: type, relay: type) -> Callable[[nn.Module], nn.Module]:
+    """Make the method that `torch.jit.script` calls on each module before it reads the source."""
+
+    def prepare(self: nn.Module) -> nn.Module:
+        layers = [layer for layers in layers_of(self).values() for layer in layers]
+        if not all(getattr(layer, "is_optional", False) for layer in layers):
+            raise RuntimeError(
+                f"torch.jit.script cannot compile this {original.__name__}: it reads the class's "
+                "own source, so it would leave out what shapesafe added, such as the padding of "
+                "any_size.\nUse torch.export or torch.jit.trace. Or script "
+                "shapesafe.unpatch(model), and pad its input with shapesafe.pad."
+            )
+        name = "__prepare_scriptable__"
+        return _inner(original, relay, self, name)() if hasattr(original, name) else self
+
+    return prepare
+
+
+def _relay_for(original: Any, members: dict[str, Any]) -> type:
+    """It keeps a subclass from the original, which might register it, or want keywords from it."""
+    # Python lets an instance change its class only if both add their dict to the same base.
+    base = original
+    while base.__dictoffset__:
+        base = base.__base__
+    members = members | {
+        "__init_subclass__": lambda cls: None,
+        "__orig_bases__": (),  # Generic refuses a subclass without them.
+        "__qualname__": original.__qualname__,  # torch.fx finds its own classes by this.
+    }
+    return type(base)("Relay", (base,), members)
+
+
+def _climbs(function: Any) -> bool:
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return "super" in names and ("type" in names or "__class__" in names)
+
+
+def _from_above(original: Any, name: str) -> property:
+    return property(lambda self: getattr(super(original, self), name))
+
+
+def _inner(original: type, relay: type, module: nn.Module, name: str) -> Any:
+    """Looked up on each call: it may be static or a property, or be replaced later."""
+    if relay in type(module).__mro__:
+        return getattr(super(relay, module), name)
+    # The method was bound before the module was unpatched, or became another class.
+    found = inspect.getattr_static(original, name)
+    return found.__get__(module, original) if hasattr(found, "__get__") else found
+
+
+def _below(original: type, relay: type, name: str) -> Callable[..., Any]:
+    def below(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _inner(original, relay, self, name)(*args, **kwargs)
+
+    return below
+
+
+def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
+    def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        inner = _inner(original, relay, self, name)
+        return _through(layers_of(self).get(name, ()), self, inner, args, kwargs)
+
+    # Libraries read the signature, to learn which arguments a model takes.
+    method = inspect.getattr_static(original, name, None)
+    return functools.wraps(method)(layered) if inspect.isfunction(method) else layered
+
+
+def _covering(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` in the instance, as accelerate's hooks set, hides the subclass's own."""
+
+    def covering(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if "forward" not in self.__dict__:
+            return call(self, *args, **kwargs)
+        layers = layers_of(self).get("forward", ())
+        return _through(layers, self, functools.partial(call, self), args, kwargs)
+
+    return covering
+
+
+def _through(
+    layers: tuple[Layer, ...], module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    if not layers:
+        return inner(*args, **kwargs)
+    if len(layers) == 1:
+        return layers[0].run(module, inner, args, kwargs)
+    return layers[0].run(
+        module,
+        lambda *args, **kwargs: _through(layers[1:], module, inner, args, kwargs),
+        args,
+        kwargs,
+    )
+
+
+def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """The original's own way to be pickled or copied, and then its layers."""
+    ours: Any = next(kind for kind in type(self).__mro__ if _ORIGINAL in vars(kind))
+    original = original_class(type(self))
+    make, arguments, *rest = super(ours, self).__reduce_ex__(protocol)
+    make, *arguments = (original if x is type(self) else x for x in (make, *arguments))
+    return _rebuild, (make, tuple(arguments), layers_of(self)), *rest
+
+
+def _rebuild(make: Callable[..., nn.Module], arguments: tuple[Any, ...], layers: Layers) -> Any:
+    """Pickles name this function, so it keeps its place, its name and its arguments."""
+    is_bare = (
+        getattr(make, "__name__", None) == "__newobj__" and len(arguments) == 1
+    )  # `__new__` may want more.
+    module = (object.__new__ if is_bare else make)(*arguments)
+    _set(module, _class_for(type(module), layers), layers)
+    return module
