@@ -1,5 +1,6 @@
 """Fused PyTorch kernels that end shape, mask and meta-tensor crashes."""
 
+from . import _stored
 from ._align import Padding, SizeRule, add, align, cat, collate, fit, pad
 from ._explain.api import explain
 from ._masks import (
@@ -51,3 +52,5 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+_stored.register(globals()[name] for name in __all__)

@@ -1,5 +1,6 @@
 """Every example in the docstrings and in the manual runs, and what it shows is printed."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -25,8 +26,11 @@ def test_docstring_examples(path, tmp_path, monkeypatch):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     names = {**vars(shapesafe), **vars(module), "torch": torch, "shapesafe": shapesafe}
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(module, globs=names):
-        runner.run(test)
+    # Public names say that their module is `shapesafe`, so the finder would pass them over.
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)):
+            text, name = ast.get_docstring(node) or "", getattr(node, "name", path.stem)
+            runner.run(doctest.DocTestParser().get_doctest(text, names, name, str(path), 0))
     assert runner.tries and not runner.failures
 
 

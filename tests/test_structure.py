@@ -26,10 +26,9 @@ LEVELS = {
     "_weights": 2,
     "_models": 3,
     "_explain": 4,
-    "_cli": 5,
+    "_stored": 5,
+    "_cli": 6,
 }
-# They only pass on the names that stored pickles ask for.
-SHIMS = {"shapesafe._align.patching", "shapesafe._align.mender"}
 PRIVATE_FOLDER = "shapesafe._runtime.torch_private"
 PRIVATE = re.compile(r"torch(\.\w+)*\._[a-zA-Z]")
 
@@ -62,23 +61,22 @@ def private_names(module):
 
 
 def test_a_package_imports_only_from_those_below_it():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LEVELS)
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LEVELS) - {"_stored"}
     crossings = {
         (module, other)
-        for module in MODULES.keys() - SHIMS
+        for module in MODULES
         if (own := [*module.split("."), ""][1]) in LEVELS
         for other in imported_modules(module)
         if [*other.split("."), ""][1] != own
     }
     assert len(crossings) > 50
     for module, other in crossings:
-        level = LEVELS[other.split(".")[1]] if "." in other else 4.5  # The public names.
+        level = LEVELS[other.split(".")[1]] if "." in other else 5.5  # The public names.
         assert level < LEVELS[module.split(".")[1]], f"{module} imports {other}"
 
 
 def test_there_is_no_import_circle():
     graph = {module: imported_modules(module) - {module} for module in MODULES}
-    assert not SHIMS & set().union(*graph.values())
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 

@@ -1,4 +1,4 @@
-"""Wraps a module's methods in place. `patch`, `any_size` and `skip_padding` each add a layer.
+"""Wraps a module's methods in place. Each change to a whole model, such as `patch`, is a layer.
 
 A wrapped module gets a subclass of its own class, of the same name. A wrapper module would lose the
 state dict's keys and every attribute. A hook would not end a mode on Ctrl-C. A bound method in the
@@ -32,10 +32,12 @@ class Order(enum.IntEnum):
 
 
 class Layer(Protocol):
-    """It is pickled with its module and shared with its replicas, so it must not hold one.
+    """Code that runs around one method of a module.
 
-    TorchScript runs no layer. One without which a call still is right or raises may say so, with
-    `is_optional = True`. A module with any other cannot be scripted.
+    A layer is pickled with its module and shared with its replicas, so it must not hold a module.
+
+    TorchScript runs no layer. A layer may set `is_optional = True` if a call without it is still
+    right or raises. A module with any other layer cannot be scripted.
     """
 
     order: Order  # A new layer replaces the method's layer of the same order.
@@ -43,7 +45,7 @@ class Layer(Protocol):
     def run(
         self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Stands in for `inner(*args, **kwargs)`. It may already be at work, further out."""
+        """Run in place of `inner(*args, **kwargs)`. The layer may be running further out too."""
 
 
 Layers = dict[str, tuple[Layer, ...]]  # By method, outermost first. It is replaced, never changed.
@@ -73,11 +75,16 @@ def wrap(additions: Iterable[tuple[nn.Module, str, Layer]]) -> None:
 
 
 def layers_of(module: nn.Module) -> Layers:
+    """Return the layers on the module's own methods."""
     return module.__dict__.get(_LAYERS, {})
 
 
 def original_class(kind: type) -> type:
-    """Where another library has subclassed ours since, ours stays, and does nothing."""
+    """Return the class that a module had before it was wrapped.
+
+    If another library has subclassed our subclass since, `kind` is returned: ours stays below it,
+    and does nothing without layers.
+    """
     return vars(kind).get(_ORIGINAL, kind)
 
 
@@ -101,6 +108,7 @@ def unpatch(model: Model) -> Model:
 
 
 def unwrap(module: nn.Module) -> None:
+    """Remove the layers of one module, and give it its own class back."""
     _set(module, original_class(type(module)), {})
 
 
@@ -116,7 +124,7 @@ def check_module(function: str, model: Any) -> None:
 
 
 def _set(module: nn.Module, kind: type, layers: Layers) -> None:
-    """Passes by the module's own `__setattr__`, which may raise, or note the change."""
+    """Set a module's class and layers, without its `__setattr__`, which may raise."""
     if type(module) is not kind:
         object.__setattr__(module, "__class__", kind)
     if layers:
@@ -126,6 +134,7 @@ def _set(module: nn.Module, kind: type, layers: Layers) -> None:
 
 
 def _class_for(current: type, methods: Iterable[str]) -> type:
+    """Return the subclass that runs layers around these methods, making it if it is new."""
     original = original_class(current)
     lacking = frozenset(methods) - getattr(original, _METHODS, frozenset())
     if not lacking:
@@ -137,6 +146,7 @@ def _class_for(current: type, methods: Iterable[str]) -> type:
 
 
 def subclass(original: Any, methods: frozenset[str]) -> Any:
+    """Make a subclass of `original`, of the same name, that runs layers around `methods`."""
     # `super(type(self), self)` in the original now starts from the subclass. So the subclass has
     # each such method itself, and the relay, which comes next, has what the original's base has.
     climbing = {
@@ -227,7 +237,10 @@ def _scriptable(original: type, relay: type) -> Callable[[nn.Module], nn.Module]
 
 
 def _relay_for(original: Any, members: dict[str, Any]) -> type:
-    """It keeps a subclass from the original, which might register it, or want keywords from it."""
+    """Make a base class that stops the original's `__init_subclass__` from running.
+
+    That might register our subclass, or want keywords from it.
+    """
     # Python lets an instance change its class only if both add their dict to the same base.
     base = original
     while base.__dictoffset__:
@@ -241,6 +254,7 @@ def _relay_for(original: Any, members: dict[str, Any]) -> type:
 
 
 def _climbs(function: Any) -> bool:
+    """Return True if the function may call `super(type(self), self)`."""
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     return "super" in names and ("type" in names or "__class__" in names)
 
@@ -250,7 +264,10 @@ def _from_above(original: Any, name: str) -> property:
 
 
 def _inner(original: type, relay: type, module: nn.Module, name: str) -> Any:
-    """Looked up on each call: it may be static or a property, or be replaced later."""
+    """Return the original class's method, bound to `module`.
+
+    It is looked up on each call, since it may be static or a property, or be replaced later.
+    """
     if relay in type(module).__mro__:
         return getattr(super(relay, module), name)
     # The method was bound before the module was unpatched, or became another class.
@@ -259,6 +276,8 @@ def _inner(original: type, relay: type, module: nn.Module, name: str) -> Any:
 
 
 def _below(original: type, relay: type, name: str) -> Callable[..., Any]:
+    """Make a method that only calls the original class's method."""
+
     def below(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return _inner(original, relay, self, name)(*args, **kwargs)
 
@@ -266,6 +285,8 @@ def _below(original: type, relay: type, name: str) -> Callable[..., Any]:
 
 
 def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
+    """Make a method that runs the module's layers around the original class's method."""
+
     def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         inner = _inner(original, relay, self, name)
         return _through(layers_of(self).get(name, ()), self, inner, args, kwargs)
@@ -276,7 +297,10 @@ def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
 
 
 def _covering(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A `forward` in the instance, as accelerate's hooks set, hides the subclass's own."""
+    """Make a `__call__` that runs the layers where an attribute hides the class's `forward`.
+
+    The hooks of accelerate set such an attribute.
+    """
 
     def covering(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if "forward" not in self.__dict__:
@@ -290,6 +314,7 @@ def _covering(call: Callable[..., Any]) -> Callable[..., Any]:
 def _through(
     layers: tuple[Layer, ...], module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
+    """Call `inner` through each of the layers, outermost first."""
     if not layers:
         return inner(*args, **kwargs)
     if len(layers) == 1:
@@ -303,19 +328,28 @@ def _through(
 
 
 def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """The original's own way to be pickled or copied, and then its layers."""
+    """Pickle or copy a wrapped module as its original class would, and add its layers."""
     ours: Any = next(kind for kind in type(self).__mro__ if _ORIGINAL in vars(kind))
     original = original_class(type(self))
     make, arguments, *rest = super(ours, self).__reduce_ex__(protocol)
     make, *arguments = (original if x is type(self) else x for x in (make, *arguments))
-    return _rebuild, (make, tuple(arguments), layers_of(self)), *rest
+    layers = layers_of(self)
+    return wrapped_module, (make, tuple(arguments), layers, tuple(layers)), *rest
 
 
-def _rebuild(make: Callable[..., nn.Module], arguments: tuple[Any, ...], layers: Layers) -> Any:
-    """Pickles name this function, so it keeps its place, its name and its arguments."""
-    is_bare = (
-        getattr(make, "__name__", None) == "__newobj__" and len(arguments) == 1
-    )  # `__new__` may want more.
+def wrapped_module(
+    make: Callable[..., nn.Module],
+    arguments: tuple[Any, ...],
+    layers: Layers,
+    methods: tuple[str, ...] = (),
+) -> nn.Module:
+    """Make an empty module with these layers. Pickles name this function, through `_stored.py`.
+
+    If a layer holds a method of this module, pickle fills `layers` only later. `methods` has its
+    keys from the start.
+    """
+    # The class's own `__new__` may want more arguments.
+    is_bare = getattr(make, "__name__", None) == "__newobj__" and len(arguments) == 1
     module = (object.__new__ if is_bare else make)(*arguments)
-    _set(module, _class_for(type(module), layers), layers)
+    _set(module, _class_for(type(module), methods or layers), layers)
     return module

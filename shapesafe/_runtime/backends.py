@@ -23,7 +23,7 @@ forced_backend: ContextVar[str | None] = ContextVar(
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
-    """The device as a tensor on it would name it."""
+    """Return the device as a tensor on it would name it: `cuda` becomes `cuda:0`."""
     device = torch.device(device)
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
@@ -31,7 +31,7 @@ def resolve_device(device: torch.device | str | int) -> torch.device:
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
-    """What keeps a backend from running on a device, and what to do. None if nothing does."""
+    """Return why a backend cannot run on a device, with the fix. Return None if it can run."""
     if backend not in BACKENDS:
         return f"there is no such backend. Choose from {', '.join(BACKENDS)}"
     if backend == "torch":
@@ -63,7 +63,7 @@ def _why_no_triton(interpreted: bool) -> str | None:
 
 @functools.cache
 def _triton_version() -> str | None:
-    """None if another distribution provides it. The self-check then decides."""
+    """Return Triton's version, or None if a distribution of another name provides it."""
     from importlib import metadata
 
     try:
@@ -73,7 +73,7 @@ def _triton_version() -> str | None:
 
 
 def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
-    """The backends that are installed for a device, best first.
+    """Return the backends that are installed for a device, best first.
 
     On a GPU each kernel also checks a backend before its first use; `shapesafe doctor` runs those
     checks.

@@ -16,7 +16,10 @@ _LEAST_BYTES = 256 << 10
 
 
 def graph_keeps_kernel(tensors: Sequence[Tensor], output_bytes: Any) -> bool:
-    """Exported graphs stay plain PyTorch. On a GPU, Inductor's own fused kernels are left to it."""
+    """Return True if the graph being compiled should call our kernel, as a custom operator.
+
+    Exported graphs stay plain PyTorch. On a GPU, Inductor fuses the plain operations itself.
+    """
     return (
         torch.compiler.is_dynamo_compiling()
         and not may_be_exporting()

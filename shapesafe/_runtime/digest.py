@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def sources_digest(csrc: Path) -> str:
+    """Return a checksum of the C++ sources, which shows whether a build is stale."""
     digest = 0
     for path in sorted(csrc.rglob("[!.]*")):
         if path.suffix in (".h", ".cpp", ".cu"):

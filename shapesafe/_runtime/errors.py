@@ -2,7 +2,7 @@
 
 
 class ShapeError(RuntimeError):
-    """Sizes that rounding does not explain. The message gives the likely cause and the fix."""
+    """The sizes differ by more than rounding explains. The message gives the cause and the fix."""
 
 
 class FallbackWarning(RuntimeWarning):

@@ -13,7 +13,7 @@ REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
 
 
 def _load() -> tuple[Any, str | None]:
-    """The extension, or else why there is none and what to do."""
+    """Return the extension, or None and why it is missing."""
     try:
         # After torch, so that its OpenMP is the one that torch has already loaded.
         found = importlib.import_module("shapesafe._C")
@@ -34,7 +34,7 @@ module, why_missing = _load()
 
 
 def _is_forked_child() -> bool:
-    """Whether this process was forked, and has not run exec, before it imported shapesafe."""
+    """Return True if this process was forked before it imported shapesafe, and ran no exec."""
     forked_without_exec = 0x40
     try:
         with open("/proc/self/stat", "rb") as stat:
@@ -56,5 +56,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def cpu_threads() -> int:
-    """As many as torch uses, but one after a fork, where OpenMP waits for threads that are gone."""
+    """Return how many threads a kernel may use: as many as torch, or one after a fork.
+
+    In a forked child, OpenMP would wait for threads that are gone.
+    """
     return 1 if _forked else torch.get_num_threads()

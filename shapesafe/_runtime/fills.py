@@ -1,4 +1,4 @@
-"""Which numbers a dtype can hold. Torch would wrap -100 round to 156 in uint8, and cut 0.5 to 0."""
+"""Checks that a dtype can hold a fill. Torch would make -100 into 156 in uint8, and 0.5 into 0."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ Number = bool | int | float | complex
 
 
 def as_number(value: Any) -> Number | None:
-    """A Python or NumPy scalar as Python's own kind of number. None if it is no scalar.
+    """Return a Python or NumPy scalar as a Python number, or None if `value` is no scalar.
 
     No number from this module is a bool, since `jit.trace` cannot fill with one.
     """
@@ -32,7 +32,7 @@ def as_number(value: Any) -> Number | None:
 
 
 def fill_for(dtype: torch.dtype, value: Number) -> Number:
-    """The fill as the kind of number that `dtype` holds. Rounding is fine; losing it is not."""
+    """Return the fill as the kind of number that `dtype` holds, or raise if it would be lost."""
     if dtype.is_complex:
         if _float_holds(dtype, value.real) and _float_holds(dtype, value.imag):
             return value if isinstance(value, complex) else float(value)
@@ -56,11 +56,11 @@ def _float_holds(dtype: torch.dtype, value: float) -> bool:
 
 
 def element_bytes(dtype: torch.dtype, value: Number) -> bytes:
-    """The bytes of one element that holds `value`."""
+    """Return the bytes of one element that holds `value`."""
     return _element_bytes(dtype, value, repr(value))
 
 
 @functools.lru_cache(maxsize=128)
 def _element_bytes(dtype: torch.dtype, value: Number, spelling: str) -> bytes:
-    """`spelling` keeps 0.0 and -0.0 apart, which are one key to a cache."""
+    """Return the bytes from a cache. `spelling` keeps 0.0 and -0.0 apart, which compare equal."""
     return bytes(torch.full((1,), value, dtype=dtype, device="cpu").view(torch.uint8).tolist())

@@ -1,4 +1,4 @@
-"""Where torch and shapesafe lie, so that a message can point past them, at the user's own line."""
+"""Finds the user's own line in the stack, past torch's frames and ours."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).p
 
 
 def users_line() -> tuple[tuple[str, int], int]:
-    """Its file and number, and its `stacklevel` for this function's caller."""
+    """Return the file and number of the user's line, and the `stacklevel` that points at it."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1

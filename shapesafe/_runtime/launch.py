@@ -67,20 +67,23 @@ def launch(kernel: Kernel, device: torch.device, plan: Any, *arguments: Any) -> 
 
 
 def cpu_backend(kernel: Kernel) -> Backend | None:
-    """The C++ backend, unless another is forced. Whoever calls it directly counts the launch."""
+    """Return the C++ backend, or None if another is forced. The caller counts the launch."""
     if forced_backend.get() in (None, "cpu"):
         return kernel.loaded.get("cpu") or kernel.load("cpu")
     return None
 
 
 def backend_for(kernel: Kernel, device: torch.device) -> str:
-    """The backend that `launch` would offer a plan to."""
+    """Return the name of the backend to which `launch` would offer a plan."""
     key = kernel, device, forced_backend.get()
     return (_chosen.get(key) or _choose(*key))[0].name
 
 
 def _choose(kernel: Kernel, device: torch.device, forced: str | None) -> tuple[Backend, int | None]:
-    """The choice is remembered once no better backend is waiting for another self-check."""
+    """Return the best backend that works, and the index of the GPU to enter.
+
+    The choice is remembered once no better backend is waiting for another self-check.
+    """
     names = (forced,) if forced and device.type != "meta" else _BEST_FIRST.get(device.type, ())
     reasons: dict[str, str] = {}
     best, is_final, has_failed = "torch", True, False
@@ -112,7 +115,7 @@ def _choose(kernel: Kernel, device: torch.device, forced: str | None) -> tuple[B
 
 
 def _examine(kernel: Kernel, backend: str, device: torch.device) -> _Verdict:
-    """A GPU backend must match the reference before it is used."""
+    """Run a GPU backend's self-check against the reference, unless its verdict is settled."""
     if backend in ("cpu", "torch"):
         return _Verdict(passed=True)
     verdict = _verdicts[kernel, backend, device]
@@ -137,6 +140,7 @@ def _examine(kernel: Kernel, backend: str, device: torch.device) -> _Verdict:
 
 
 def _warn(backend: str, device: torch.device, reasons: dict[str, str]) -> None:
+    """Warn once that a slower backend runs, and say why each faster one does not."""
     why = " ".join(f"Not {name}: {reason}." for name, reason in reasons.items())
     message = f"shapesafe runs on its {backend} backend on {device}. {why}"
     if message not in _warned:

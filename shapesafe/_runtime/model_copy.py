@@ -25,7 +25,7 @@ _SELF_CONTAINED = (numpy.ndarray, random.Random)
 
 
 def has_storage(x: Any) -> bool:
-    """True if `x` is a tensor whose values lie in its own strided memory."""
+    """Return True if `x` is a tensor whose values lie in its own strided memory."""
     return (
         isinstance(x, Tensor)
         and not (is_wrapper(x) or nn.parameter.is_lazy(x))
@@ -57,6 +57,7 @@ class Copier:
         self.real_storages: dict[int, torch.UntypedStorage] = {}
 
     def model(self, model: nn.Module) -> nn.Module:
+        """Return the copy of a model."""
         self._own_hooks = OwnHooks(list(model.modules()))
         # First, so that an attribute that views a parameter still does.
         for parameter in model.parameters():
@@ -64,7 +65,7 @@ class Copier:
         return self._copy(model, _MODEL_DEPTH)
 
     def arguments(self, tree: Any) -> Any:
-        """Each call gives new copies, except of what the model holds."""
+        """Return a new copy of a call's arguments. What the model holds is copied only once."""
         others = copy.copy(self)
         others._copies, others._storages = dict(self._copies), dict(self._storages)
         return others._copy(tree, _ARGUMENT_DEPTH)
@@ -109,6 +110,7 @@ class Copier:
         return self._object(value, depth - 1) if depth and hasattr(value, "__dict__") else value
 
     def _tensor(self, x: Tensor) -> Tensor:
+        """Copy a tensor. A parameter's copy shares its memory, unless it changes device."""
         is_parameter = isinstance(x, nn.Parameter)
         if nn.parameter.is_lazy(x):
             return type(x)(x.requires_grad, self._device or x.device, x.dtype)  # type: ignore[call-arg, arg-type]
@@ -144,7 +146,7 @@ class Copier:
         return copied
 
     def _function(self, function: Any, depth: int) -> Any:
-        """A function that is bound to the model is bound to the copy."""
+        """Copy a function, so that what was bound to the model is bound to the copy."""
         if isinstance(function, types.MethodType):
             return types.MethodType(function.__func__, self._copy(function.__self__, depth))
         if isinstance(function, functools.partial):

@@ -9,7 +9,10 @@ from torch import nn
 
 
 class OwnHooks:
-    """Transformers and timm gather a model's features with hooks, and torch computes weights."""
+    """The hooks that belong to a model itself, as a container: `hook in own_hooks`.
+
+    Transformers and timm gather a model's features with hooks, and torch computes weights in them.
+    """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = modules
@@ -32,7 +35,7 @@ class OwnHooks:
 
 
 def _library_of(value: Any) -> str | None:
-    """The installed package that defines it."""
+    """Return the name of the installed package that defines `value`, or None."""
     name = (getattr(value, "__module__", None) or "").partition(".")[0]
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return name if name in ("torch", "transformers") or "-packages" in file else None

@@ -12,7 +12,7 @@ _OLD_TRACER = torch.__version__ < "2.8"
 
 
 def known(condition: Any) -> bool:
-    """Whether `condition` holds for every input that the graph being traced may get."""
+    """Return True if `condition` holds for every input that the graph being traced may get."""
     if isinstance(condition, torch.Tensor):  # jit.trace gives sizes as tensors.
         return False
     if not is_compiling() and isinstance(condition, bool):
@@ -28,7 +28,7 @@ def known(condition: Any) -> bool:
 
 
 def graph_may_drop_assertions() -> bool:
-    """True where a graph may be for TorchScript, ONNX or an old Inductor, which keep none."""
+    """Return True if the graph may be for TorchScript, ONNX or an old Inductor."""
     return may_be_exporting() if is_compiling() else torch.jit.is_tracing()
 
 
@@ -39,11 +39,12 @@ def failing_unless(condition: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def changed_axes(old: Sequence[Any], new: Sequence[Any]) -> list[int]:
-    """Those that are not known to keep their size. A new size of None keeps it."""
+    """Return the axes that are not known to keep their size. A new size of None keeps it."""
     return [a for a in range(len(old)) if new[a] is not None and not known(old[a] == new[a])]
 
 
 def larger(a: Any, b: Any) -> Any:
+    """Return the larger of two sizes."""
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
         return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
     if known(a >= b):
@@ -54,6 +55,7 @@ def larger(a: Any, b: Any) -> Any:
 
 
 def smaller(a: Any, b: Any) -> Any:
+    """Return the smaller of two sizes."""
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
         return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
     if known(a <= b):
@@ -64,5 +66,5 @@ def smaller(a: Any, b: Any) -> Any:
 
 
 def _excess(a: Any, b: Any) -> Any:
-    """`max(a - b, 0)` of two sizes. An old `sym_max` keeps whichever won on the example input."""
+    """Return `max(a - b, 0)`. An old `sym_max` would keep whichever won on the example input."""
     return (a - b) * ((2 * a + 1) // (a + b + 1))

@@ -1,7 +1,7 @@
-"""Which tensors a kernel takes, and the memory that it writes.
+"""Says which tensors a kernel can take, and allocates the memory that it writes.
 
-A kernel works on pointers, which no tracer or transform can see. Whatever is refused here gets
-plain PyTorch.
+A kernel works on pointers, which no tracer or transform can see. Any other tensor gets plain
+PyTorch.
 """
 
 import functools
@@ -37,7 +37,7 @@ FREED = (
 
 
 def describe_in_python(tensors: Sequence[Any]) -> tuple[Description, ...] | None:
-    """None unless all are strided tensors, of no subclass, with real storage."""
+    """Describe each tensor. Return None if one is sparse, a subclass or without memory."""
     found = []
     for x in tensors:
         if type(x) not in KERNEL_TYPES or x.is_quantized:
@@ -65,18 +65,21 @@ describe: Callable[[Sequence[Any]], tuple[Description, ...] | None] = (
 
 
 def kernel_can_take(*tensors: Tensor) -> bool:
-    """The caller still resolves conjugate and negative views before it takes a pointer."""
+    """Return True if a kernel can read these tensors through their pointers.
+
+    The caller still resolves conjugate and negative views.
+    """
     return not is_tracing() and describe(tensors) is not None
 
 
 def require_storage(x: Tensor) -> Tensor:
-    """Raises for a view of a freed storage, on which torch's own operations crash."""
+    """Return `x`, or raise if its storage was freed, since torch would crash on it."""
     kernel_can_take(x)
     return x
 
 
 def extent_of(shape: Shape, strides: Shape) -> int:
-    """One past the furthest element of a tensor that is not empty."""
+    """Return how many elements of its storage a tensor spans. It must not be empty."""
     extent = 1
     for size, stride in zip(shape, strides, strict=True):
         extent += (size - 1) * stride
@@ -84,7 +87,7 @@ def extent_of(shape: Shape, strides: Shape) -> int:
 
 
 def new_output(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised memory for a kernel to fill. No tracer sees it."""
+    """Allocate uninitialised memory for a kernel to fill. No tracer sees it."""
     if device == _CPU:
         return empty_on_cpu(shape, strides, dtype)
     if device.type == "cuda" and device.index == current_gpu():
@@ -93,19 +96,22 @@ def new_output(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.d
 
 
 def prepare_pages(out: Tensor) -> None:
-    """For a dense output that several launches fill. A kernel that fills all of one does this."""
+    """Map the pages of a dense output that several launches will fill.
+
+    A kernel that fills a whole output does this itself.
+    """
     if out.is_cpu and extension.module is not None:
         extension.module.prepare_output(out.data_ptr(), out.nbytes, extension.cpu_threads())
 
 
 def current_stream(x: Tensor) -> int:
-    """The handle that a native launch on `x`'s device takes."""
+    """Return the handle of the current stream on `x`'s device, or 0 for the CPU."""
     gpu = x.get_device()
     return raw_stream(gpu) if gpu >= 0 else 0
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether the device's current stream is recording a CUDA graph."""
+    """Return True if the device's current stream is recording a CUDA graph."""
     if device.type != "cuda":
         return False
     with torch.cuda.device(device.index):

@@ -1,10 +1,10 @@
-"""Makes names that came from a file safe to print."""
+"""Makes text that came from a file or an exception safe to print."""
 
 from collections.abc import Sequence
 
 
 def printable(name: object, limit: int = 300) -> str:
-    """`name` on one line, with control codes escaped and cut to `limit` characters."""
+    """Return `name` on one line, with control codes escaped, and cut to `limit` characters."""
     text = str(name)
     if len(text) > limit:
         text = f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
@@ -12,6 +12,6 @@ def printable(name: object, limit: int = 300) -> str:
 
 
 def some(names: Sequence[object], limit: int = 4) -> str:
-    """The first few of `names`, and how many more there are."""
+    """Return the first few of `names` as text, and how many more there are."""
     shown = ", ".join(printable(name) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

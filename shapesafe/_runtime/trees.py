@@ -18,9 +18,9 @@ _LEAVES = frozenset({int, float, bool, str, type(None)})
 
 
 def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] = ()) -> Any:
-    """A tree of the same classes, with each tensor, array and number replaced.
+    """Return a tree of the same classes, with each tensor, array and number replaced.
 
-    `tree` is unchanged.
+    `visit` gets each one's dotted path too. `tree` is unchanged.
     """
     if tree is None or isinstance(tree, _OPAQUE) or any(tree is each for each in above):
         return tree
@@ -35,6 +35,7 @@ def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] =
 
 
 def values_of(tree: Any, path: str = "") -> dict[str, Any]:
+    """Return each tensor, array and number in `tree`, by its dotted path."""
     found: dict[str, Any] = {}
 
     def note(path: str, value: Any) -> Any:
@@ -46,11 +47,12 @@ def values_of(tree: Any, path: str = "") -> dict[str, Any]:
 
 
 def tensors_of(tree: Any, path: str = "") -> dict[str, Tensor]:
+    """Return each tensor in `tree`, by its dotted path."""
     return {path: x for path, x in values_of(tree, path).items() if isinstance(x, Tensor)}
 
 
 def map_nested(change: Callable[[Any], Any], kind: type | tuple[type, ...], tree: Any) -> Any:
-    """Changes each `kind` in lists, tuples and dicts, such as an operator's arguments."""
+    """Return `tree` with each `kind` in its lists, tuples and dicts replaced."""
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, (list, tuple)):
@@ -64,6 +66,7 @@ def map_nested(change: Callable[[Any], Any], kind: type | tuple[type, ...], tree
 
 
 def nested(kind: type, tree: Any) -> list[Any]:
+    """Return each `kind` in the lists, tuples and dicts of `tree`."""
     found: list[Any] = []
 
     def note(item: Any) -> Any:
@@ -75,6 +78,7 @@ def nested(kind: type, tree: Any) -> list[Any]:
 
 
 def is_within(path: str, name: str) -> bool:
+    """Return True if the dotted `path` is `name`, or lies below it."""
     return path == name or path.startswith(f"{name}.")
 
 
@@ -83,6 +87,7 @@ def _is_dataclass(tree: Any) -> bool:
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and values of a container, or the attributes of any other object."""
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return list(zip(tree._fields, tree, strict=True))
     if isinstance(tree, (list, tuple)):
@@ -103,6 +108,7 @@ def _children(tree: Any) -> list[tuple[Any, Any]]:
 
 
 def _replaced(tree: Any, changed: dict[Any, Any]) -> Any:
+    """Return a copy of `tree` in which the children under these keys are replaced."""
     if isinstance(tree, (list, tuple)):
         items = [changed.get(key, child) for key, child in _children(tree)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)

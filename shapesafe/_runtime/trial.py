@@ -70,12 +70,12 @@ def own_draws(generator: torch.Generator) -> AbstractContextManager[Any]:
 
 
 def is_in_trial() -> bool:
-    """True if this thread is running a trial."""
+    """Return True if this thread is running a trial."""
     return any(isinstance(mode, _Isolation) for mode in dispatch.dispatch_modes())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """True if `error` says nothing about the model. The CPU's allocator raises a RuntimeError."""
+    """Return True if `error` means that memory ran out, which says nothing about the model."""
     return (
         isinstance(error, (MemoryError, torch.OutOfMemoryError))
         or any(x in str(error) for x in ("can't allocate memory", "bad_alloc", "out of memory"))
@@ -121,17 +121,19 @@ class _Isolation(dispatch.QuietMode):
         return func(*args, **kwargs)
 
     def _move(self, x: Tensor) -> None:
+        """Copy the memory of `x`, and point the trial's parameters at the copy."""
         self._moved[storage_identity(x)] = x.untyped_storage().clone()
         for parameter in self._parameters:
             if (current := self._current(parameter)) is not parameter:
                 parameter.data = current
 
     def _current(self, x: Tensor) -> Tensor:
-        """A view that was taken before the move still points at the real memory."""
+        """Return `x` in the copied memory. A view from before the copy points at the real one."""
         moved = self._moved.get(storage_identity(x)) if has_storage(x) else None
         return x if moved is None else view_on(moved, x)
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a random operator with the trial's own generator."""
         tensors = nested(Tensor, args)
         device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
         if device.type == "meta":
@@ -160,6 +162,7 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 @functools.cache
 def _written_places(func: Any) -> list[tuple[int, str]]:
+    """Return the position and name of each argument whose values an operator writes."""
     if torch.Tag.inplace_view in func.tags:
         return []
     return [

@@ -17,9 +17,10 @@ from .torch_private.shortcuts import raw_stream
 
 
 class Variant(NamedTuple):
-    """One compilation. The kernel takes each call's arguments, the plan's numbers, then constants.
+    """One compilation of a Triton kernel.
 
-    The first argument is the output's address, which must be a multiple of 16.
+    The kernel takes each call's arguments, then the plan's numbers, then constants. The first
+    argument is the output's address, which must be a multiple of 16.
     """
 
     kernel: Any
@@ -40,7 +41,7 @@ _compiled: dict[tuple[Variant, torch.device], CompiledKernel] = {}
 def prepare(
     variant: Variant, device: torch.device, programs: int, *numbers: Any
 ) -> Callable[..., None]:
-    """The launch on `device`'s current stream, as a function of the call's arguments.
+    """Return a function that launches the kernel on `device`'s current stream.
 
     `device` must be the current one. `numbers` may be in tuples, named or not, and their form must
     be the same for every launch of one variant.
@@ -75,6 +76,7 @@ def _compile(variant: Variant, numbers: tuple[Any, ...]) -> CompiledKernel:
 
 
 def _types(numbers: Any, integer: str) -> Any:
+    """Return the Triton type of each number, nested as the numbers are."""
     if isinstance(numbers, tuple):
         return getattr(numbers, "_make", tuple)([_types(x, integer) for x in numbers])
     return {int: integer, Long: "i64", float: "fp32"}[type(numbers)]
@@ -83,7 +85,7 @@ def _types(numbers: Any, integer: str) -> Any:
 def _interpret(
     variant: Variant, programs: int, arguments: tuple[Any, ...], numbers: tuple[Any, ...]
 ) -> None:
-    """Left to itself, the interpreter would choose each argument's type by its value."""
+    """Run the kernel in Triton's interpreter, which would otherwise choose types by value."""
     from triton.runtime.interpreter import TensorHandle
 
     def typed(value: Any, kind: Any) -> Any:

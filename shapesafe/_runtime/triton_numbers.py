@@ -10,7 +10,7 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def widen(bits: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
-    """The value, in at least float32, of the bits of a `NUMBER`, such as "bfloat16"."""
+    """Return the value, in at least float32, of the bits of a `NUMBER`, such as "bfloat16"."""
     if NUMBER == "bfloat16":
         value = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif NUMBER == "float16":
@@ -22,7 +22,7 @@ def widen(bits: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
-    """The bits of the nearest `NUMBER`, with ties to even."""
+    """Return the bits of the nearest `NUMBER`, with ties to even."""
     if NUMBER == "bfloat16" and _IS_INTERPRETED:  # Its own cast truncates.
         wide = value.to(tl.int32, bitcast=True)
         rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
@@ -43,7 +43,7 @@ def unsigned(index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def addresses_of(pointer: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """Of single elements, or of rows of LANES that the caller knows to start on 16 bytes."""
+    """Return the addresses of single elements, or of rows of LANES that start on 16 bytes."""
     if LANES == 1:
         addresses = pointer + offset
     else:
@@ -63,7 +63,7 @@ class Divisor(NamedTuple):
 
 
 def divisor(size: int, bits: int) -> Divisor:
-    """For dividends that are signed integers of this many bits."""
+    """Return the `Divisor` that divides signed integers of this many bits by `size`."""
     if size == 1:  # No multiplier of this width divides by one, so take (n + 1) * (2^bits - 1).
         return Divisor(-1, -1, 0)
     shift = (size - 1).bit_length() - 1
@@ -73,7 +73,7 @@ def divisor(size: int, bits: int) -> Divisor:
 
 @triton.jit
 def divide(dividend: tl.tensor, by: Divisor, MAY_BE_ONE: tl.constexpr = True) -> tl.tuple:
-    """The quotient and the remainder of a dividend that is not negative.
+    """Return the quotient and the remainder of a dividend that is not negative.
 
     Without MAY_BE_ONE it saves an instruction, and only zero may be divided by one.
     """

@@ -1,7 +1,6 @@
 """Pickles that releases wrote. They must load in every later version, so never rewrite one."""
 
 import pickle
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -65,19 +64,8 @@ def test_masks_packings_and_reports():
     assert repr(report) == printed
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "_align.padding:Padding",
-        "_align.rule:SizeRule",
-        "_runtime.errors:ShapeError",
-        "_runtime.errors:FallbackWarning",
-        "_masks.attention:AttentionMask",
-        "_masks.packing:Packing",
-        "_weights.errors:LoadWarning",
-        "_weights.errors:MaterializeError",
-        "_weights.report:Report",
-    ],
-)
-def test_a_public_class_is_found_where_pickles_name_it(path):
-    assert pkgutil.resolve_name(f"shapesafe.{path}") is getattr(shapesafe, path.split(":")[1])
+def test_the_public_names_of_0_1():
+    stored = load("names_0_1")
+    assert all(value is getattr(shapesafe, name) for name, value in stored["names"].items())
+    model = stored["partial"](Join())
+    assert model(torch.ones(1, 1, 2, 3))[0, 0].tolist() == [[1, 1, 0.5]] * 2

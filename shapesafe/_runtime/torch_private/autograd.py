@@ -25,13 +25,13 @@ def running_node_number() -> int:
 
 
 def is_in_custom_forward() -> bool:
-    """Whether the `forward` of an `autograd.Function` is running.
+    """Return True if the `forward` of an `autograd.Function` is running.
 
-    Unlike `no_grad`, it stops both modes.
+    Unlike `no_grad`, such a `forward` turns forward-mode gradients off too.
     """
     return not _forward_mode_is_enabled() and not torch.is_inference_mode_enabled()
 
 
 def base_of(x: Tensor) -> Tensor:
-    """The tensor of which `x` is a view, or itself."""
+    """Return the tensor of which `x` is a view, or `x` itself."""
     return x if x._base is None else x._base

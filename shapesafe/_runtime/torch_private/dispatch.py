@@ -15,7 +15,7 @@ with suppress(ImportError):  # Torch itself may wait until a default device is s
 
 
 def _as_class(found: Any) -> Any:
-    """In place of a lost class, one that gives `private`'s error when it is made or asked about."""
+    """Return the class that torch has, or one that raises `private`'s error when it is used."""
 
     class Lost(type):
         __call__ = __instancecheck__ = found
@@ -59,6 +59,7 @@ class QuietMode(DispatchMode):  # type: ignore[misc, valid-type]
 
 
 def dispatch_modes() -> list[Any]:
+    """Return this thread's dispatch modes, outermost first."""
     return [_dispatch_mode_at(place) for place in range(dispatch_mode_count())]
 
 
@@ -125,13 +126,13 @@ def schema_of(operator: Any) -> Any:
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether `operator` is only a way of calling others."""
+    """Return True if `operator` only calls other operators."""
     return _has_kernel(operator.name(), "CompositeImplicitAutograd")
 
 
 @functools.lru_cache(maxsize=256)
 def overload_with_generator(operator: Any) -> Any:
-    """The overload that is `operator` with a `generator` keyword, if torch has one."""
+    """Return the overload that is `operator` with a `generator` keyword, or None."""
 
     def arguments(overload: Any) -> list[tuple[str, str, bool]]:
         schema = schema_of(overload)

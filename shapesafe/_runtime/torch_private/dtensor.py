@@ -23,12 +23,15 @@ def when_sharded(state: Any, call: Callable[[Tensor], None]) -> None:
 
 
 def shard_state(tensor: Any) -> dict[str, Any]:
-    """What a DTensor keeps in slots, where swapping `__dict__` does not reach."""
+    """Return what a DTensor keeps in slots, which swapping its `__dict__` does not reach."""
     return {"_local_tensor": tensor._local_tensor, "_spec": tensor._spec}
 
 
 def with_local_shard(like: Any, local: Tensor) -> Tensor:
-    """A DTensor laid out as `like`. `from_local` would move an offloaded shard to the GPU."""
+    """Return a DTensor that is laid out as `like`, and holds `local`.
+
+    `DTensor.from_local` would move an offloaded shard to the GPU.
+    """
     spec = like._spec
     described = spec.tensor_meta._replace(dtype=local.dtype)
     spec = type(spec)(spec.mesh, spec.placements, tensor_meta=described)

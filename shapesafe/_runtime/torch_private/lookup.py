@@ -7,7 +7,7 @@ import torch
 
 
 def private(path: str, fallback: Any = None) -> Any:
-    """`torch.<path>`. If torch has none, `fallback`, or else a function that says so when called.
+    """Return `torch.<path>`. If torch lacks it, return `fallback`, or a function that raises.
 
     A name that only buys speed must have a fallback.
     """

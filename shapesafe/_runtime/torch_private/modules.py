@@ -17,7 +17,7 @@ RNN_CACHES = frozenset(
     {"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"}
 )
 
-# Each of a module. The first gives its own parameters, buffers and children, by name.
+# Each of these takes a module. The first returns its own parameters, buffers and children.
 tables_of = attrgetter("_parameters", "_buffers", "_modules")
 unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 pre_load_hooks = attrgetter("_load_state_dict_pre_hooks")
@@ -30,12 +30,12 @@ _OTHER_HOOKS = (
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
 )
-# Of a pruning hook.
+# The name of the tensor that a pruning hook computes.
 pruned_name = attrgetter("_tensor_name")
 
 _Norms = private("nn.modules.batchnorm._NormBase", (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d))
 _IncompatibleKeys = private("nn.modules.module._IncompatibleKeys")
-# Batch norm's only supplies the count that `is_counter` names.
+# Batch norm has its own step, but that only supplies a missing count of batches.
 _USUAL_LOADING = (
     private("nn.Module._load_from_state_dict"),
     private("nn.BatchNorm1d._load_from_state_dict"),
@@ -47,7 +47,7 @@ def global_forward_hooks() -> tuple[dict[int, Any], ...]:
 
 
 def has_hooks(module: nn.Module, apart_from: Container[Any] = ()) -> bool:
-    """Whether a call of it runs any hook, its own or a global one."""
+    """Return True if a call of `module` runs a hook, its own or a global one."""
     shared = nn.modules.module
     before, after = module._forward_pre_hooks, module._forward_hooks
     return bool(
@@ -120,7 +120,7 @@ def uncompiled(function: Any) -> Any:
 
 
 def call_without_global_hooks(module: nn.Module) -> None:
-    """From now on, a call of `module` runs only the forward hooks that are registered on it."""
+    """Make each later call of `module` run only the forward hooks that are registered on it."""
     vars(module)["_compiled_call_impl"] = _OwnHooksCall(module)
 
 
@@ -136,7 +136,7 @@ class _OwnHooksCall:
 
 
 def compiled_original(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile` was given, if it made this one."""
+    """Return the module that `torch.compile` wrapped to make this one, or `module` itself."""
     original = module._modules.get("_orig_mod")
     return module if original is None else original
 
@@ -147,27 +147,29 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
+    """Return True if FSDP manages the module."""
     return "_is_fsdp_managed_module" in module.__dict__
 
 
 def overrides_loading(kind: type[nn.Module]) -> bool:
+    """Return True if the class has its own step of `load_state_dict`."""
     return kind._load_from_state_dict not in _USUAL_LOADING
 
 
 def is_counter(module: nn.Module, leaf: str) -> bool:
-    """Whether this is the batch count that old checkpoints lack, and that starts at zero."""
+    """Return True for a norm's count of batches, which old checkpoints lack."""
     return leaf == "num_batches_tracked" and isinstance(module, _Norms)
 
 
 def load_own_state(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
 ) -> list[str]:
-    """Run the module's step of `load_state_dict`; gives the errors that it reports."""
+    """Run the module's step of `load_state_dict`, and return the errors that it reports."""
     errors: list[str] = []
     module._load_from_state_dict(state, prefix, metadata, True, [], [], errors)
     return errors
 
 
 def load_result(unexpected: list[str]) -> Any:
-    """What a post-load hook is given."""
+    """Return the result of `load_state_dict` that a post-load hook is given."""
     return _IncompatibleKeys([], unexpected)

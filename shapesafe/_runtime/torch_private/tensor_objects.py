@@ -25,12 +25,12 @@ PARAMETER_FLAG = "_is_param"
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its class handles operators itself, as DTensor and quantised tensors do."""
+    """Return True if the tensor's class handles operators itself, as DTensor's does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def reattach_gradient_hooks(tensor: Any) -> None:
-    """After `swap_impl` the Python object still lists its hooks, but autograd does not."""
+    """Give autograd the tensor's hooks again, which `swap_impl` makes it forget."""
     if tensor._backward_hooks is not None:
         tensor._backward_hooks = tensor._backward_hooks
     if tensor._post_accumulate_grad_hooks is not None:

@@ -23,7 +23,7 @@ _KNOWS_EXPORTS = torch.__version__ >= "2.11" and hasattr(torch.compiler, "_is_ex
 
 
 def is_tracing() -> bool:
-    """Whether something records or transforms torch's operations. Sizes may then be symbolic."""
+    """Return True if something records, watches or transforms torch's operations."""
     return (
         is_compiling()
         or jit_is_tracing()
@@ -35,7 +35,7 @@ def is_tracing() -> bool:
 
 
 def is_recording() -> bool:
-    """As `is_tracing`, but a mode that only counts or watches operators is no tracer."""
+    """Return True if a tracer or transform is at work, and not only a mode that watches."""
     if not is_tracing():
         return False
     modes = map(_dispatch_mode_at, range(0 if is_compiling() else dispatch_mode_count()))
@@ -49,22 +49,25 @@ def is_recording() -> bool:
 
 
 def is_transforming() -> bool:
-    """Whether torch.func or forward-mode autograd is at work."""
+    """Return True if torch.func or forward-mode autograd is at work."""
     return functorch_is_active() or forward_ad._current_level >= 0
 
 
 def may_be_exporting() -> bool:
-    """In the Dynamo of torch 2.11, the public `is_exporting()` is always True."""
+    """Return True unless it is known that the graph being traced is not for an export.
+
+    The public `is_exporting()` is always True in the Dynamo of torch 2.11.
+    """
     return not _KNOWS_EXPORTS or torch.compiler._is_exporting_flag
 
 
 def without_transforms(x: Tensor) -> Tensor:
-    """The tensor that torch.func's wrappers hide. It has an axis more for each vmap."""
+    """Return the tensor inside torch.func's wrappers. It has one more axis for each vmap."""
     while _is_wrapped(x):
         x = _unwrapped(x)
     return x
 
 
 def version_of(x: Tensor) -> int:
-    """A count that every in-place operation on `x` raises."""
+    """Return a count that every in-place operation on `x` raises."""
     return x._version
