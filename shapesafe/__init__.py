@@ -11,9 +11,9 @@ from ._masks import (
     document_mask,
     length_mask,
 )
-from ._models.any_size.api import any_size, size_rule
-from ._models.patch.api import patch
-from ._models.skip_padding.api import skip_padding
+from ._models.any_size import any_size, size_rule
+from ._models.patch import patch
+from ._models.skip_padding import skip_padding
 from ._models.wrap import unpatch
 from ._runtime.backends import available_backends, use_backend
 from ._runtime.errors import FallbackWarning, ShapeError

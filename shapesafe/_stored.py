@@ -24,20 +24,20 @@ from ._align.size_rule import Scale
 from ._explain.api import explain
 from ._kernels.span.plan import Pattern, Rows
 from ._masks import AttentionMask, Packing
-from ._models.any_size.api import any_size, size_rule
-from ._models.any_size.calls import Follower
-from ._models.any_size.growth import Output, OutputAxis
-from ._models.any_size.layer import AnySize
-from ._models.any_size.other_methods import OtherMethod
-from ._models.any_size.probed import ProbedRule
-from ._models.any_size.unpadded import Unpadded
-from ._models.any_size.value_checks import Cause, Fault
-from ._models.patch.api import patch
-from ._models.patch.layer import Settings, Suspension
-from ._models.skip_padding.api import skip_padding
-from ._models.skip_padding.call import Skipping
-from ._models.skip_padding.hooks import InsideHooks, OutsideHooks
-from ._models.skip_padding.layer import Skipper
+from ._models.any_size import any_size, size_rule
+from ._models.any_size import Follower
+from ._models.any_size import Output, OutputAxis
+from ._models.any_size import AnySize
+from ._models.any_size import OtherMethod
+from ._models.any_size import ProbedRule
+from ._models.any_size import Unpadded
+from ._models.any_size import Cause, Fault
+from ._models.patch import patch
+from ._models.patch import Settings, Suspension
+from ._models.skip_padding import skip_padding
+from ._models.skip_padding import Skipping
+from ._models.skip_padding import InsideHooks, OutsideHooks
+from ._models.skip_padding import Skipper
 from ._models.wrap import subclass, unpatch, unwrap, wrap, wrapped_module
 
 FORMAT = 1
