@@ -24,20 +24,21 @@ from ._align.size_rule import Scale
 from ._explain.api import explain
 from ._kernels.span.plan import Pattern, Rows
 from ._masks import AttentionMask, Packing
-from ._models.any_size import any_size, size_rule
-from ._models.any_size import Follower
-from ._models.any_size import Output, OutputAxis
-from ._models.any_size import AnySize
-from ._models.any_size import OtherMethod
-from ._models.any_size import ProbedRule
-from ._models.any_size import Unpadded
-from ._models.any_size import Cause, Fault
-from ._models.patch import patch
-from ._models.patch import Settings, Suspension
-from ._models.skip_padding import skip_padding
-from ._models.skip_padding import Skipping
-from ._models.skip_padding import InsideHooks, OutsideHooks
-from ._models.skip_padding import Skipper
+from ._models.any_size import (
+    AnySize,
+    Cause,
+    Fault,
+    Follower,
+    OtherMethod,
+    Output,
+    OutputAxis,
+    ProbedRule,
+    Unpadded,
+    any_size,
+    size_rule,
+)
+from ._models.patch import Settings, Suspension, patch
+from ._models.skip_padding import InsideHooks, OutsideHooks, Skipper, Skipping, skip_padding
 from ._models.wrap import subclass, unpatch, unwrap, wrap, wrapped_module
 
 FORMAT = 1

@@ -92,7 +92,8 @@ def test_the_changelog_has_this_version():
 def test_the_layout_shown_exists():
     (shown,) = blocks(ROOT / "docs/architecture.md", "text")
     inner = {name.rstrip("/") for name in re.findall(r"^  (\S+)", shown, re.M)}
-    assert inner == {p.parent.name for p in ROOT.glob("shapesafe/*/__init__.py")} | {"__init__.py"}
+    folders = {p.parent.name for p in ROOT.glob("shapesafe/*/__init__.py")}
+    assert inner == folders | {"__init__.py", "_stored.py"}
 
 
 def test_links_lead_somewhere():

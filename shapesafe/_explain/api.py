@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 
 from .._align.options import Axes
-from .._models.any_size import prober_for
-from .._models.any_size import Follow
-from .._models.any_size import AnySize
-from .._models.any_size import ProbedRule, follow_hint
-from .._models.any_size import Outcome, Prober, Sizes, run
+from .._models.any_size import (
+    AnySize,
+    Follow,
+    Outcome,
+    ProbedRule,
+    Prober,
+    Sizes,
+    follow_hint,
+    prober_for,
+    run,
+)
 from .._models.wrap import wrap
 from .._runtime.errors import ShapeError
 from .._runtime.frames import LIBRARY_FOLDERS

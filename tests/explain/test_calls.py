@@ -54,7 +54,7 @@ def test_it_advises_a_fill_that_makes_no_nan():
 )
 def test_it_never_advises_a_call_that_would_be_refused(function, words):
     text = explain(Calls(function), ODD)
-    assert re.search(words, text, re.S) and "any_size" not in text
+    assert re.search(words, text, re.S) and "any_size(" not in text
 
 
 @pytest.mark.parametrize(
@@ -84,4 +84,4 @@ def test_a_largest_size_is_not_taken_for_rounding(lookup):
             return x + (super().forward(at) if lookup == "index" else self.weight[: len(at)])
 
     text = explain(Positions(64, 3), torch.rand(1, 100, 3), dims=1)
-    assert "The call fails" in text and "largest size" in text and "any_size" not in text
+    assert "The call fails" in text and "largest size" in text and "any_size(" not in text

@@ -1,6 +1,6 @@
 """Makes a whole model take any size: `size_rule`, `any_size` and `explain`."""
 
-from .api import any_size, size_rule, prober_for
+from .api import any_size, prober_for, size_rule
 from .calls import Follow, Follower
 from .growth import Output, OutputAxis
 from .layer import AnySize
@@ -10,4 +10,23 @@ from .probes import Outcome, Prober, Sizes, run
 from .unpadded import Unpadded
 from .value_checks import Cause, Fault
 
-__all__ = ['AnySize', 'Cause', 'Fault', 'Follow', 'Follower', 'OtherMethod', 'Outcome', 'Output', 'OutputAxis', 'ProbedRule', 'Prober', 'Sizes', 'Unpadded', 'any_size', 'follow_hint', 'prober_for', 'run', 'size_rule']
+__all__ = [
+    "AnySize",
+    "Cause",
+    "Fault",
+    "Follow",
+    "Follower",
+    "OtherMethod",
+    "Outcome",
+    "Output",
+    "OutputAxis",
+    "ProbedRule",
+    "Prober",
+    "Sizes",
+    "Unpadded",
+    "any_size",
+    "follow_hint",
+    "prober_for",
+    "run",
+    "size_rule",
+]

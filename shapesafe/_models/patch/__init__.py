@@ -3,4 +3,4 @@
 from .api import patch
 from .layer import Settings, Suspension
 
-__all__ = ['Settings', 'Suspension', 'patch']
+__all__ = ["Settings", "Suspension", "patch"]

@@ -5,4 +5,4 @@ from .call import Skipping
 from .hooks import InsideHooks, OutsideHooks
 from .layer import Skipper
 
-__all__ = ['InsideHooks', 'OutsideHooks', 'Skipper', 'Skipping', 'skip_padding']
+__all__ = ["InsideHooks", "OutsideHooks", "Skipper", "Skipping", "skip_padding"]
