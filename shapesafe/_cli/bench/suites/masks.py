@@ -20,6 +20,7 @@ _SIZES = [(16, 214), (32, 512), (16, 2048), (8, 4096)]
 _GPU_SIZES = [(32, 4096)]  # Four times the L2 of an L20, even as bool.
 _COMPILED = [(16, 214, "bool"), (32, 512, "bool"), (32, 512, "fp16")]
 _FIRST = [(16, 2048, "bool"), (8, 2048, "fp32")]
+_SMALL = [(8, 47), (16, 64), (32, 100), (64, 128)]  # A tagger's batches.
 _WINDOW, _DOCUMENTS = 128, 8
 
 
@@ -42,6 +43,10 @@ def cases(settings: Settings) -> Iterator[Case]:
             moved = batch * width * (4 if form == "additive" else 1)
             measure = partial(race, settings, partial(_padding, settings, form, batch, width))
             yield Case(f"{form} {batch}x{width}", "padding masks", moved, measure)
+    for batch, width in _SMALL[::3] if settings.quick else _SMALL:
+        for form in "length_mask", "sdpa", "key_padding", "additive":
+            measure = partial(race, settings, partial(_padding, settings, form, batch, width))
+            yield Case(f"{form} {batch}x{width}", "small padding masks", 0, measure)
     for (batch, width), dtype in itertools.product(sizes[:3], ["bool", "fp32"]):
         moved = batch * width * width * DTYPES[dtype].itemsize
         measure = partial(race, settings, partial(_holes, settings, batch, width, DTYPES[dtype]))
@@ -255,6 +260,10 @@ def _padding(settings: Settings, form: str, batch: int, width: int) -> Contest:
         "sdpa": (
             lambda: attention_mask(lengths, width).sdpa(),
             lambda n: torch.arange(width, device=device) < n[:, None, None, None],
+        ),
+        "key_padding": (
+            lambda: attention_mask(lengths, width).key_padding(),
+            lambda n: torch.arange(width, device=device) >= n[:, None],
         ),
         "additive": (
             lambda: attention_mask(lengths, width).additive(torch.float32),
