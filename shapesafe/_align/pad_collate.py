@@ -1,6 +1,5 @@
 """`pad` and `collate` bring tensors to a valid size, and `Padding` undoes that."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,9 @@ from torch import Tensor
 from .._runtime.errors import ShapeError
 from .._runtime.fills import Number
 from .._runtime.symbolic import known
-from .api import cat, fit
+from .._runtime.trees import map_values, tensors_of
+from .api import fit
+from .collator import Collator, Fills, Ints, Members
 from .options import Axes
 from .size_rule import (
     Ratio,
@@ -27,10 +28,10 @@ Ratios = Ratio | Sequence[Ratio]
 
 
 class Padding:
-    """What `pad` or `collate` added. Only they make one.
+    """A record of what `pad` or `collate` added. Only they make one.
 
     Attributes:
-        sizes: The sizes before padding. After `collate`, a list with those of each tensor.
+        sizes: The sizes before padding. After `collate`, a list with those of each sample.
 
     Examples:
         >>> padded, padding = pad(torch.ones(1, 3, 50, 70), 32)
@@ -38,50 +39,58 @@ class Padding:
         torch.Size([1, 3, 13, 18])
     """
 
-    def __init__(self, sizes: Any, padded: Tensor, axes: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        sizes: Ints | list[Ints],
+        shape: Sequence[int],
+        device: torch.device,
+        axes: Ints,
+        members: Members | None = None,
+    ) -> None:
         self.sizes = sizes
-        self._shape, self._device, self._axes = tuple(padded.shape), padded.device, axes
+        self._shape, self._device, self._axes = tuple(shape), device, axes
+        self._members = members or {}
 
-    def crop(
-        self, y: Tensor, scale: Ratios = 1, offset: Ratios = 0, dims: Axes | None = None
-    ) -> Any:
-        """The part of an output that belongs to the real input. After `collate`, a list of them.
+    def crop(self, y: Any, scale: Ratios = 1, offset: Ratios = 0, dims: Axes | None = None) -> Any:
+        """Return the part of an output that belongs to the real input.
+
+        After `collate`, a tensor becomes a list with one tensor for each sample.
 
         Args:
-            y: What a model made of the padded tensor.
+            y: What a model made of the padded tensor, or a tuple, list or dict of such tensors.
+                The result has the same structure. A member stays as it is if `collate` did not
+                pad it, or if it has too few axes to be padded, as a loss has.
             scale: Its scale. Its size is `ceil(scale * n + offset)` for an input of size `n`.
             offset: The constant in that formula.
             dims: Its axes. The default is the input's, or its last ones if its rank differs.
 
         Raises:
-            ShapeError: `y` does not have that size.
+            ShapeError: A tensor does not have that size.
         """
-        _check_tensor("crop", y)
-        scales = self._scales(scale, offset)
-        if dims is None:
-            axes = matching_axes(self._axes, len(self._shape), y.dim()) or ()
-        else:
-            axes = axes_of(y.shape, parse_dims(dims))
-        expected = [s.at(self._shape[axis]) for s, axis in zip(scales, self._axes, strict=True)]
-        if len(axes) != len(expected) or any(
-            known(y.shape[axis] != size) for axis, size in zip(axes, expected, strict=True)
-        ):
-            raise ShapeError(
-                f"crop got shape {tuple(y.shape)}, but with scale={scale} and offset={offset} the "
-                f"padded {self._shape} gives {tuple(expected)} on axes {axes}. Pass this output's "
-                "own scale= and offset=, and dims= if its axes are elsewhere."
-            )
-        if not isinstance(self.sizes, list):
-            return crop_end(y, axes, scales, self.sizes)
-        if 0 in axes or y.shape[0] != len(self.sizes):
-            raise ShapeError(
-                f"crop got shape {tuple(y.shape)}, but axis 0 must be a batch of {len(self.sizes)}."
-            )
-        inner = [axis - 1 for axis in axes]
-        return [crop_end(x, inner, scales, n) for x, n in zip(y, self.sizes, strict=True)]
+        if isinstance(y, Tensor):
+            return self._crop_tensor(y, scale, offset, dims, "shape")
+        if not tensors_of(y):
+            raise TypeError(f"crop() takes tensors, and this {type(y).__name__} holds none.")
+        least_rank = len(self._axes) + isinstance(self.sizes, list)
+
+        def crop_member(path: str, x: Any) -> Any:
+            if getattr(x, "ndim", 0) < least_rank:
+                return x
+            _check_tensor("crop", x)
+            shape, axes = self._members.get(path, ((), ()))
+            if shape != x.shape:
+                return self._crop_tensor(x, scale, offset, dims, f"member {path} of shape")
+            if not axes:
+                return x
+            return self._crop_tensor(x, scale, offset, axes, f"member {path} of shape")
+
+        return map_values(crop_member, y)
 
     def mask(self, scale: Ratios = 1, offset: Ratios = 0) -> Tensor:
-        """`(batch, *sizes)`, True on real positions, for an output of that `scale` and `offset`."""
+        """Return a `(batch, *sizes)` mask that is True on the real positions of an output.
+
+        `scale` and `offset` are the output's, as in `crop`.
+        """
         batch, count = 1 if 0 in self._axes else self._shape[0], len(self._axes)
         rows = self.sizes if isinstance(self.sizes, list) else [self.sizes]
         mask = torch.ones([batch] + [1] * count, dtype=torch.bool, device=self._device)
@@ -98,6 +107,33 @@ class Padding:
                 len(rows), *[width if i == place else 1 for i in range(count)]
             )
         return mask
+
+    def _crop_tensor(
+        self, y: Tensor, scale: Ratios, offset: Ratios, dims: Axes | None, title: str
+    ) -> Tensor | list[Tensor]:
+        scales = self._scales(scale, offset)
+        if dims is None:
+            axes = matching_axes(self._axes, len(self._shape), y.dim()) or ()
+        else:
+            axes = axes_of(y.shape, parse_dims(dims))
+        expected = [s.at(self._shape[axis]) for s, axis in zip(scales, self._axes, strict=True)]
+        if len(axes) != len(expected) or any(
+            known(y.shape[axis] != size) for axis, size in zip(axes, expected, strict=True)
+        ):
+            raise ShapeError(
+                f"crop got {title} {tuple(y.shape)}, but with scale={scale} and offset={offset} "
+                f"the padded {self._shape} gives {tuple(expected)} on axes {axes}. Pass this "
+                "output's own scale= and offset=, and dims= if its axes are elsewhere."
+            )
+        if not isinstance(self.sizes, list):
+            return crop_end(y, axes, scales, self.sizes)
+        if 0 in axes or y.shape[0] != len(self.sizes):
+            raise ShapeError(
+                f"crop got {title} {tuple(y.shape)}, but axis 0 must be a batch of "
+                f"{len(self.sizes)}."
+            )
+        inner = [axis - 1 for axis in axes]
+        return [crop_end(x, inner, scales, n) for x, n in zip(y, self.sizes, strict=True)]
 
     def _scales(self, scale: Ratios, offset: Ratios) -> tuple[Scale, ...]:
         parsed = parse_ratios("scale", scale), parse_ratios("offset", offset)
@@ -134,80 +170,63 @@ def pad(
     axes = axes_of(x.shape, rule.dims if dims is None else parse_dims(dims))
     sizes = tuple([x.shape[axis] for axis in axes])
     padded = fit(x, rule.next(sizes), dims=axes, anchor="start", fill=fill)
-    return padded, Padding(sizes, padded, axes)
+    return padded, Padding(sizes, padded.shape, padded.device, axes)
 
 
 def collate(
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Any],
     rule: SizeRule | int | Sequence[int] = 1,
     *,
     dims: Axes | None = None,
-    fill: Number | str = 0,
-) -> tuple[Tensor, Padding]:
-    """Stack tensors of different sizes, each padded at its end to one valid size.
+    fill: Fills = 0,
+) -> tuple[Any, Padding]:
+    """Stack samples of different sizes, each padded at its end to one valid size.
+
+    It can be a `DataLoader`'s `collate_fn`. A sample is a tensor, or a tuple, list or dict, and the
+    batch has the same structure. A sample's first tensor gives its sizes. Other tensors that end
+    in those sizes are padded alike, and the other members go to torch's `default_collate`.
 
     Args:
-        tensors: They have no batch axis.
+        tensors: The samples. They have no batch axis.
         rule: A `SizeRule`, whose own `dims` count the batch axis, or a multiple.
-        dims: The tensors' axes to pad. The default is the rule's, or else all but the first, or
-            the only one.
-        fill: A number, "replicate" or "reflect".
+        dims: The first tensor's axes to pad. The default is the rule's, or else all but the first,
+            or the only one.
+        fill: A number, "replicate" or "reflect", or a tuple or dict with one for each member.
+            An integer or bool member that needs padding must have its own, since 0 is a class.
 
     Raises:
-        ShapeError: The tensors differ on another axis, or the rule does not fit them.
+        ShapeError: The samples differ in a way that padding does not fix, or the rule does not
+            fit them.
+        ValueError: A member needs its own fill, or `fill` does not match the samples.
 
     Examples:
         >>> batch, padding = collate([torch.ones(3, 5, 7), torch.ones(3, 9, 4)], 4)
         >>> batch.shape, padding.sizes
         (torch.Size([2, 3, 12, 8]), [(5, 7), (9, 4)])
+        >>> pairs = [(torch.ones(3, 1, n), torch.full((1, n), 7)) for n in (1, 2)]
+        >>> (images, labels), padding = collate(pairs, fill=(0, -100))
+        >>> labels.tolist()
+        [[[7, -100]], [[7, 7]]]
     """
     if not isinstance(tensors, (list, tuple)) or not tensors:
-        raise TypeError("collate() takes a list of one or more tensors.")
-    for x in tensors:
-        _check_tensor("collate", x)
+        raise TypeError("collate() takes a list of one or more tensors, tuples or dicts.")
     rule = rule if isinstance(rule, SizeRule) else SizeRule(rule)
-    shapes = [x.shape for x in tensors]
-    axes = _collated_axes(shapes, rule, parse_dims(dims))
-    columns = [[shape[axis] for shape in shapes] for axis in axes]
-    sizes, target = list(zip(*columns, strict=True)), rule.next([max(each) for each in columns])
-    outer = tuple([axis + 1 for axis in axes])
-    rows = [x.unsqueeze(0) for x in tensors]
-    if not isinstance(fill, str):  # The align kernel makes no data of an empty tensor.
-        rows = [x if x.numel() else _filled(x, outer, fill) for x in rows]
-    batch = cat(rows, 0, size=target, dims=outer, anchor="start", fill=fill, tolerance=math.inf)
-    return batch, Padding(sizes, batch, outer)
-
-
-def _collated_axes(
-    shapes: Sequence[torch.Size], rule: SizeRule, dims: tuple[int, ...] | None
-) -> tuple[int, ...]:
-    first = shapes[0]
-    if dims is None and rule.dims is not None:
-        dims = tuple([axis - (axis > 0) for axis in rule.dims])
-    axes = axes_of(first, dims or tuple(range(1, len(first))) or (0,))
-    kept = [axis for axis in range(len(first)) if axis not in axes]
-    for i, shape in enumerate(shapes):
-        differs = len(shape) != len(first)
-        for axis in kept:
-            differs = differs or shape[axis] != first[axis]
-        if differs:
-            raise ShapeError(
-                f"Tensors 0 and {i} have shapes {tuple(first)} and {tuple(shape)}, but may differ "
-                f"only on axes {axes}. To pad other axes, name them: dims=0 for (T, C)."
-            )
-    return axes
-
-
-def _filled(x: Tensor, axes: tuple[int, ...], fill: Number) -> Tensor:
-    """Return one position of fill that still leads back to the empty `x`, for its gradient."""
-    filled = x.new_full([1 if axis in axes else n for axis, n in enumerate(x.shape)], fill)
-    return torch.cat([x.flatten(), filled.flatten()]).view(filled.shape)
+    collator = Collator(rule, parse_dims(dims), fill)
+    batch = collator.collate(tensors, (), fill)
+    first = collator.first
+    if first is None:
+        raise TypeError(
+            f"collate() takes tensors, and found none with an axis to pad in a sample of type "
+            f"{type(tensors[0]).__name__}. Make the dataset return tensors."
+        )
+    shape, axes = collator.members[first.name]
+    return batch, Padding(first.sizes, shape, first.device, axes, collator.members)
 
 
 def crop_end(
-    y: Tensor, axes: Sequence[int], scales: Sequence[Scale], sizes: Sequence[Any]
+    y: Tensor, axes: Sequence[int], scales: Sequence[Scale], sizes: Sequence[int]
 ) -> Tensor:
-    """`y` at the sizes that an input of `sizes` gives."""
+    """Crop `y` to the sizes of the output for an input of `sizes`."""
     kept = [scale.at(size) for scale, size in zip(scales, sizes, strict=True)]
     if any(
         known(size < 0) or (known(size == 0) and known(n > 0))
@@ -220,6 +239,6 @@ def crop_end(
     return fit(y, kept, dims=tuple(axes), anchor="start")
 
 
-def _check_tensor(function: str, x: Any) -> None:
+def _check_tensor(function: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{function}() takes tensors, not {type(x).__name__}.")
