@@ -25,6 +25,8 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
 
 set(module ${SHAPESAFE_MODULE})
 pybind11_add_module(${module} NO_EXTRAS ${cpp_sources})
+# The generator expression stops Visual Studio from adding a folder for the configuration.
+set_target_properties(${module} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "$<1:${CMAKE_BINARY_DIR}>")
 target_include_directories(${module} PRIVATE csrc)
 target_compile_definitions(${module} PRIVATE SHAPESAFE_MODULE=${module})
 set_property(SOURCE csrc/module.cpp PROPERTY
@@ -47,13 +49,6 @@ endif()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Keeps the static CUDA runtime's symbols from meeting torch's own.
   target_link_options(${module} PRIVATE "LINKER:--exclude-libs,ALL")
-  # Only GCC's OpenMP shares torch's thread pool. A second pool would fight it for the cores.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    find_package(OpenMP COMPONENTS CXX)
-    if(OpenMP_CXX_FOUND)
-      target_link_libraries(${module} PRIVATE OpenMP::OpenMP_CXX)
-    endif()
-  endif()
 endif()
 
 if(SHAPESAFE_CUDA_ON_HOST)

@@ -53,7 +53,6 @@ class CMakeBuild(build_ext):
         path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
         env = {**os.environ, "PATH": path}
         options = {
-            "CMAKE_MAKE_PROGRAM": shutil.which("ninja", path=path),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "SHAPESAFE_STRICT": int(STRICT),
@@ -63,10 +62,13 @@ class CMakeBuild(build_ext):
             **({"CMAKE_CUDA_COMPILER": nvcc} if nvcc else {}),
         }
         defines = [f"-D{name}={value}" for name, value in options.items()]
-        subprocess.run(
-            ["cmake", "-S", ROOT, "-B", folder, "-GNinja", *defines], check=True, env=env
-        )
-        subprocess.run(["cmake", "--build", folder], check=True, env=env)
+        # Ninja needs the compiler on the path. Outside a developer prompt, Windows has none there,
+        # and CMake's default generator finds Visual Studio by itself.
+        if os.name != "nt" or shutil.which("cl") or shutil.which("g++"):
+            defines += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja', path=path)}"]
+        cmake = shutil.which("cmake", path=path) or "cmake"
+        subprocess.run([cmake, "-S", ROOT, "-B", folder, *defines], check=True, env=env)
+        subprocess.run([cmake, "--build", folder, "--config", "Release"], check=True, env=env)
         return folder / Path(self.get_ext_filename("_C")).name
 
 

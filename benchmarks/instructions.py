@@ -20,8 +20,7 @@ import torch
 from torch import Tensor
 
 import shapesafe
-from shapesafe._cli.bench.suites.align import JOINS, LINEAR
-from shapesafe._cli.bench.suites.joins import Join
+from shapesafe._cli.bench.suites.align import JOINS, LINEAR, Join
 from tests.support.emulation import measure
 
 Call = Callable[[], Tensor]
@@ -67,7 +66,7 @@ def _align_call(join: Join, call: str) -> Call:
 
 
 def resize_cases() -> Iterator[Case]:
-    """Of the first operand that each join resizes. The budget follows the bytes that are moved."""
+    """Return a case for the first operand that each join resizes, budgeted by its bytes."""
     quick = {(LINEAR[6], "gradient"), (LINEAR[9], "cat")}  # Planes and chunks.
     for join in LINEAR:
         source, *_, skip = map(math.prod, join.input_shapes())
@@ -92,7 +91,7 @@ KERNELS = {"align": align_cases, "resize": resize_cases, "span": span_cases}
 
 
 def report(kernel: str, backends: Sequence[str], quick: bool = False) -> bool:
-    """Prints a kernel's table, and says whether every count is within its budget."""
+    """Print a kernel's table, and return True if every count is within its budget."""
     rows: dict[str, dict[str, str]] = {}
     for case in KERNELS[kernel]():
         for backend in backends if case.is_quick or not quick else ():

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModel, AutoModelForTokenClassification
 
-from shapesafe._cli.bench import command, stored, table
+from shapesafe._cli.bench import command, report, stored
 from shapesafe._cli.bench.case import Case, Settings
 from shapesafe._cli.bench.suites.padding import BATCH, from_config, inference, lengths_of, training
 from shapesafe._runtime.backends import resolve_device
@@ -89,7 +89,7 @@ def main():
     chosen = [c for c in cases(settings) if re.search(arguments.pattern, f"{c.group}: {c.name}")]
     save = partial(stored.save, path=arguments.json) if arguments.json else None
     run = command.measure([("padding", case) for case in chosen], settings, save)
-    table.show(run, every_contender=True)
+    report.show(run, every_contender=True)
     return int(any(result.failed for result in run.results))
 
 

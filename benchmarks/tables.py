@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shapesafe._cli.bench import plot, stored, table
+from shapesafe._cli.bench import plot, report, stored
 from shapesafe._cli.bench.case import Result
 
 ROOT = Path(__file__).parents[1]
@@ -38,36 +38,36 @@ def markdown(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def chosen(run: stored.Run, subject: str) -> list[tuple[str, list[Result]]]:
-    groups = dict(table.groups(run))
+    groups = dict(report.groups(run))
     return [(title, groups[title]) for title in subject.split("; ")]
 
 
 def summary(run: stored.Run, subject: str) -> str:
-    """One row for each group."""
+    """Return a table with one row for each group."""
     return markdown(
-        table.SUMMARY_COLUMNS, [table.summary(*group) for group in chosen(run, subject)]
+        report.SUMMARY_COLUMNS, [report.summary(*group) for group in chosen(run, subject)]
     )
 
 
 def cases(run: stored.Run, subject: str) -> str:
-    """One row for each case: the best backend, the fastest peer, and what stands aside."""
+    """Return a table of cases: the best backend, the fastest peer, and what stands aside."""
     rows = []
     for result in (result for _, results in chosen(run, subject) for result in results):
-        asides = [f"{t.name}: {table.seconds(t.median)}" for t in result.with_role("aside")]
-        rows.append([*table.line(result), "; ".join(asides)])
-    return markdown([*table.COLUMNS, "Apart"], rows)
+        asides = [f"{t.name}: {report.seconds(t.median)}" for t in result.with_role("aside")]
+        rows.append([*report.line(result), "; ".join(asides)])
+    return markdown([*report.COLUMNS, "Apart"], rows)
 
 
 def against(run: stored.Run, subject: str) -> str:
-    """One row for each case, with every other contender's time over ours."""
+    """Return a table of cases, with every other contender's time over ours."""
     rows = []
     for result in (result for _, results in chosen(run, subject) for result in results):
         ours, *others = result.timings
-        row = {"Case": result.name, ours.name: f"{table.seconds(ours.median)} ±{ours.spread:.0%}"}
+        row = {"Case": result.name, ours.name: f"{report.seconds(ours.median)} ±{ours.spread:.0%}"}
         for other in others:
-            row[other.name] = f"{table.seconds(other.median)} ({other.median / ours.median:.2f}×)"
+            row[other.name] = f"{report.seconds(other.median)} ({other.median / ours.median:.2f}×)"
         row["Peak"] = " against ".join(
-            table.size(t.peak_bytes) for t in result.timings if t.peak_bytes
+            report.size(t.peak_bytes) for t in result.timings if t.peak_bytes
         )
         rows.append(row)
     return markdown(list(rows[0]), [list(row.values()) for row in rows])
@@ -80,13 +80,13 @@ def headline_groups(run: stored.Run) -> Iterator[tuple[str, list[Result]]]:
 
 
 def headlines(run: stored.Run, subject: str) -> str:
-    """As `summary`, for the groups of `HEADLINES`, under titles that need no explanation."""
-    rows = [table.summary(*group) for group in headline_groups(run)]
-    return markdown([subject, *table.SUMMARY_COLUMNS[1:]], rows)
+    """Return the summary of the groups in `HEADLINES`, under their plain titles."""
+    rows = [report.summary(*group) for group in headline_groups(run)]
+    return markdown([subject, *report.SUMMARY_COLUMNS[1:]], rows)
 
 
 def draw_headlines(run: stored.Run) -> None:
-    rows = [(title.replace("`", ""), table.speedups(x)) for title, x in headline_groups(run)]
+    rows = [(title.replace("`", ""), report.speedups(x)) for title, x in headline_groups(run)]
     plot.draw_rows(rows, f"shapesafe on {run.heading()}", ROOT / "docs/headlines.png")
 
 

@@ -74,7 +74,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "skip_padding model": (Skipping, "mask check weights modules"),
     "inside hooks": (InsideHooks, ""),
     "outside hooks": (OutsideHooks, ""),
-    "padding": (Padding, "sizes _shape _device _axes"),
+    "padding": (Padding, "sizes _shape _device _axes _members"),
     "attention mask": (
         AttentionMask,
         "_batch _keys _device _for_kernel _rows _pattern _dtype _q_size _queries _placed _holes",
@@ -191,6 +191,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_align.patching": {"_new_patched": _patched_module_of_0_1, "patch": patch, "unpatch": unpatch},
     "_align.rule": {"Scale": Scale, "SizeRule": SizeRule},
     "_masks.attention": {"AttentionMask": AttentionMask},
+    "_masks.plan": {"Pattern": Pattern},
     "_models.joins.mender": {"Settings": Settings, "Suspension": Suspension},
     "_models.joins.patching": {"patch": patch},
     "_models.padding.api": {"skip_padding": skip_padding},

@@ -10,7 +10,7 @@ namespace {
 // Up to here, a tile program takes longer to compile than it saves in one call.
 constexpr int64_t kUntiledBytes = 32 << 10;
 
-// As `_SETTINGS` in shapesafe/_align/joining.py.
+// As `_SETTINGS` in shapesafe/_align/dispatch.py.
 struct Setting {
   enum { kTypes, kMostOperands, kFreed, kNewOutput, kRecordsGradients };
 };
@@ -67,8 +67,6 @@ bool sizes_agree(py::handle constants, py::handle sequence, py::handle dim, py::
   }
   return true;
 }
-
-bool has_flag(py::handle x, PyObject* name) { return attribute(x, name).ptr() == Py_True; }
 
 // A resize, or a constant but zero, is left to Python.
 bool is_simple(const Items& rule) {

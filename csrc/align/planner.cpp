@@ -65,7 +65,7 @@ int64_t target_size(const Call& call, int64_t axis, int64_t place) {
   return limited && std::max(most - target, target - least) > tolerance ? -1 : target;
 }
 
-// The default tolerance with a target, as `_check_is_border` in shapesafe/_align/target.py.
+// The default tolerance with a target, as `_check_is_border` in shapesafe/_align/shapes.py.
 bool is_border(const Sizes& shape, const Sizes& aligned, const Sizes& places) {
   int64_t least = kLargestSize, most = 0;
   for (int64_t axis = 0; axis < shape.size(); ++axis) {
@@ -150,8 +150,7 @@ py::object plan_of(py::handle plan_type, py::handle rule, const Call& call, cons
   const py::tuple fields =
       py::make_tuple(op, dim, rule, aligned, one[Description::kDtype], one[Description::kDevice],
                      described, to_tuple(output.shape), to_tuple(output.strides), py::dict());
-  auto* const type = reinterpret_cast<PyTypeObject*>(plan_type.ptr());
-  return owned(PyTuple_Type.tp_new(type, py::make_tuple(fields).ptr(), nullptr));
+  return named_tuple(plan_type, fields);
 }
 
 // Reads the shapes of operands that are of one dtype, device and rank, and are not empty.

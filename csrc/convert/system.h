@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#if __has_include(<unistd.h>)
+#if __has_include(<sys/mman.h>)  // MinGW has unistd.h, but neither this nor pread.
 #include <sys/mman.h>
 #include <unistd.h>
 #define SHAPESAFE_READS_FILES 1

@@ -9,7 +9,7 @@ Axis to_axis(py::handle fields) {
   return {sizes[0], sizes[1], sizes[2], sizes[3]};
 }
 
-// The places of the fields of `Plan` in shapesafe/_kernels/resize/plan.py.
+// The places of the fields of `ResizePlan` in shapesafe/_kernels/resize/plan.py.
 enum Field { kTransposed, kAlignCorners, kOffset, kBatch, kResized, kLanes, kDtype };
 
 Plan to_plan(const Items& fields, int32_t number) {

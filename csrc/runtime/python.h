@@ -35,6 +35,33 @@ inline int64_t to_integer(py::handle number) {
   return value;
 }
 
+// Past this, sums and products of two sizes might overflow.
+constexpr int64_t kLargestSize = int64_t{1} << 30;
+
+// The value of a small int. Anything else gives a negative number.
+inline int64_t small(py::handle number) {
+  int overflow = 0;
+  const int64_t value =
+      PyLong_CheckExact(number.ptr()) ? PyLong_AsLongLongAndOverflow(number.ptr(), &overflow) : -1;
+  return value > kLargestSize ? -1 : value;
+}
+
+// The axis counted from the front, or -1 if there is no such axis.
+inline int64_t normal_axis(py::handle given, int64_t rank) {
+  int overflow = 0;
+  if (!PyLong_CheckExact(given.ptr())) return -1;
+  const int64_t axis = PyLong_AsLongLongAndOverflow(given.ptr(), &overflow);
+  return overflow || axis < -rank || axis >= rank ? -1 : (axis + rank) % rank;
+}
+
+inline bool has_flag(py::handle x, PyObject* name) { return attribute(x, name).ptr() == Py_True; }
+
+// Makes a NamedTuple without running its constructor, which is written in Python.
+inline py::object named_tuple(py::handle type, const py::tuple& fields) {
+  auto* const kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+  return owned(PyTuple_Type.tp_new(kind, py::make_tuple(fields).ptr(), nullptr));
+}
+
 inline bool is_text(py::handle object, const char* text) {
   return PyUnicode_Check(object.ptr()) && !PyUnicode_CompareWithASCIIString(object.ptr(), text);
 }

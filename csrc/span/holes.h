@@ -5,7 +5,7 @@
 
 namespace shapesafe::span {
 
-// As `Kept` in shapesafe/_masks/bounds.py.
+// As `KeptSpans` in shapesafe/_masks/spans.py.
 struct Kept {
   int64_t *lengths, *start;
   uint8_t* holes;

@@ -1,4 +1,4 @@
-"""cat, add, align and fit. Each checks its options, plans, and runs the plan."""
+"""cat, add, align and fit. Each checks its options, makes a plan, and runs the plan."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from .._runtime.fills import Number
-from .execute import run
-from .joining import cat_at_once, plan_cat, run_cat
+from .dispatch import cat_at_once, plan_cat, run, run_cat
 from .options import Axes, Options, Size, parse_integers, parse_options
-from .planning import plan_call
+from .plans import plan_call
 
 
 def cat(
@@ -27,7 +26,7 @@ def cat(
     out: Tensor | None = None,
     axis: int | None = None,
 ) -> Tensor:
-    """`torch.cat` that crops or pads tensors whose sizes differ by rounding.
+    """Concatenate as `torch.cat` does, but crop or pad tensors whose sizes differ by rounding.
 
     Args:
         tensors: The tensors to concatenate.
@@ -59,8 +58,8 @@ def cat(
         if dim != 0:
             raise TypeError("cat() takes dim or axis, not both.")
         dim = axis
-    if out is None and (joined := cat_at_once(tensors, dim, like, options)) is not None:
-        return joined
+    if out is None and (result := cat_at_once(tensors, dim, like, options)) is not None:
+        return result
     plan = plan_cat(tensors, dim, like, options)
     return run_cat(plan, tensors, dim, like, options, out)
 
@@ -78,7 +77,7 @@ def add(
     align_corners: bool = False,
     tolerance: float | None = None,
 ) -> Tensor:
-    """`a + b`, after cropping or padding them to one size.
+    """Return `a + b`, after cropping or padding them to one size.
 
     A size of one broadcasts, as in `torch.add`, except on the axes that a target sets.
 

@@ -1,10 +1,10 @@
-"""The gradient of a change, as views and further changes. It needs none of the data."""
+"""Computes the gradient of a change, as views and further changes. It needs none of the data."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from .._kernels.align.plan import Change, Plan, Rule, front_of, is_passed_over
+from .._kernels.align.plan import AlignPlan, AxisRule, Change, front_of, is_passed_over
 from .._runtime.symbolic import changed_axes, known
 from .._runtime.tensors import Shape
 
@@ -12,13 +12,13 @@ Run = Callable[[Change, Sequence[Tensor]], Tensor]
 
 
 def gradients_of(
-    change: Change | Plan,
+    change: Change | AlignPlan,
     shapes: Sequence[Shape],
     needed: Sequence[bool],
     gradient: Tensor,
     run: Run,
 ) -> list[Tensor | None]:
-    """One for each operand, of these shapes. `run` makes a change."""
+    """Return the gradient of each operand, given their shapes. `run` makes a change."""
     rule, dim = change.rule, change.dim
     if change.op == "fold":
         return [run(Change("copy", None, rule, (shapes[0],), change.dtype), (gradient,))]
@@ -33,8 +33,8 @@ def gradients_of(
     ]
 
 
-def _undo(gradient: Tensor, aligned: Shape, shape: Shape, rule: Rule, run: Run) -> Tensor:
-    """The gradient of an operand of `shape`, from that of its aligned form."""
+def _undo(gradient: Tensor, aligned: Shape, shape: Shape, rule: AxisRule, run: Run) -> Tensor:
+    """Return the gradient of an operand of `shape`, from the gradient of its aligned form."""
     if any(known(size == 0) for size in aligned):
         return gradient.new_zeros(shape)
     if not changed_axes(shape, aligned):
@@ -44,7 +44,7 @@ def _undo(gradient: Tensor, aligned: Shape, shape: Shape, rule: Rule, run: Run) 
     if rule.mode in ("nearest", "linear") or not (rule.mode == "constant" or only_crops):
         return run(Change("fold", None, rule, (shape,), gradient.dtype), (gradient,))
     if not all(known(gap >= 0) for gap in gaps):
-        zeros = Rule(rule.anchor, "constant")
+        zeros = AxisRule(rule.anchor, "constant")
         return run(Change("copy", None, zeros, (shape,), gradient.dtype), (gradient,))
     for axis, gap in enumerate(gaps):  # A view.
         if not known(gap == 0):

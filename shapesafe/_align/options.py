@@ -9,21 +9,38 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.align.plan import Rule
+from .._kernels.align.plan import AxisRule
 from .._runtime.fills import as_number
 
 Size = int | Sequence[int] | str
 Axes = int | Sequence[int]
+Sizes = tuple[Any, ...]  # Under a tracer they may be symbolic.
 
 
 class Options(NamedTuple):
-    """csrc/align/fields.h reads the fields by their places."""
+    """The checked options of a call. csrc/align/fields.h reads the fields by their places."""
 
-    rule: Rule
+    rule: AxisRule
     size: Any = None  # None, "min", "max", a size for every axis, or a tuple of sizes
     dims: tuple[int, ...] | None = None
     tolerance: Any = None  # None, a number, or `A_THIRD`
     multiple: Any = None  # None, one for every axis, or a tuple
+
+
+class AlignCall(NamedTuple):
+    """One call of `cat`, `add`, `align` or `fit`, without its data."""
+
+    function: str  # "cat", "add", "align" or "fit"
+    shapes: tuple[Sizes, ...]
+    dim: int | None  # The axis of a cat, not negative.
+    like: Sizes | None
+    options: Options
+    margins: list[Any]  # Symbolic numbers that must not be negative when the graph runs.
+    places: tuple[int, ...] = ()  # In the caller's list, where a cat has passed over some.
+
+    def has_target(self) -> bool:
+        options = self.options
+        return self.like is not None or options.size is not None or options.multiple is not None
 
 
 class _Tolerance(enum.Enum):
@@ -31,14 +48,15 @@ class _Tolerance(enum.Enum):
 
 
 A_THIRD = _Tolerance.A_THIRD  # What models that 0.1 and 0.2 patched were stored with.
-DEFAULTS = Options(Rule("center", "replicate"))
+DEFAULTS = Options(AxisRule("center", "replicate"))
 _ZERO = 0
-# By `fill` and `resize`, where no other option is given.
+# By `fill` and `resize`, where no other option is given. Making these anew would add a fifth to
+# the time of a small call.
 _USUAL = {
     ("replicate", None): DEFAULTS,
-    (0, None): Options(Rule("center", "constant")),
-    ("replicate", "nearest"): Options(Rule("start", "nearest")),
-    ("replicate", "linear"): Options(Rule("start", "linear")),
+    (0, None): Options(AxisRule("center", "constant")),
+    ("replicate", "nearest"): Options(AxisRule("start", "nearest")),
+    ("replicate", "linear"): Options(AxisRule("start", "linear")),
 }
 
 
@@ -52,6 +70,7 @@ def parse_options(
     tolerance: Any,
     align_corners: Any,
 ) -> Options:
+    """Check the options, and return them in one form."""
     if like is not None:
         if not isinstance(like, Tensor):
             raise TypeError(f"like= takes a tensor, not {_kind(like)}. For sizes, pass size=.")
@@ -80,7 +99,7 @@ def parse_options(
 
 
 def parse_integers(name: str, given: Any, least: int | None = None) -> Any:
-    """An integer, or a tuple of them. A traced size stays as it is."""
+    """Return an integer, or a tuple of integers. A traced size stays as it is."""
     if isinstance(given, (list, tuple)):
         return tuple([_parse_integer(name, item, least) for item in given])
     if not isinstance(given, (int, str, bytes)) and getattr(given, "ndim", 0) == 1:
@@ -95,8 +114,8 @@ def _parse_integer(name: str, given: Any, least: int | None) -> Any:
         ):
             return given
         if isinstance(given, bool) or not hasattr(given, "__index__"):
-            cure = " For a tensor's sizes, pass like=." if name == "size" else ""
-            raise TypeError(f"{name} takes integers, not {_kind(given)}.{cure}")
+            fix = " For a tensor's sizes, pass like=." if name == "size" else ""
+            raise TypeError(f"{name} takes integers, not {_kind(given)}.{fix}")
         if isinstance(given, Tensor) and given.dim() > 1:
             raise TypeError(f"{name} takes integers. For a tensor's sizes, pass like=.")
         given = operator.index(given)
@@ -105,20 +124,20 @@ def _parse_integer(name: str, given: Any, least: int | None) -> Any:
     return given
 
 
-def _parse_rule(anchor: Any, fill: Any, resize: Any, align_corners: Any) -> Rule:
+def _parse_rule(anchor: Any, fill: Any, resize: Any, align_corners: Any) -> AxisRule:
     if not isinstance(anchor, str) or anchor not in ("start", "center", "end"):
         raise ValueError(f'anchor must be "start", "center" or "end", not {anchor!r}.')
     if isinstance(fill, str):
         if fill not in ("replicate", "reflect"):
             raise ValueError(f'fill must be a number, "replicate" or "reflect", not {fill!r}.')
-        rule = Rule(anchor, fill)
+        rule = AxisRule(anchor, fill)
     else:
         value = as_number(fill)
         if value is None:
             raise TypeError(f'fill must be a number, "replicate" or "reflect", not {_kind(fill)}.')
         # Under dynamic compilation a float has no repr, and no cache is used.
         exact = isinstance(value, int) or torch.compiler.is_compiling()
-        rule = Rule(anchor, "constant", value, "" if exact else repr(value))
+        rule = AxisRule(anchor, "constant", value, "" if exact else repr(value))
     if resize is not None and (not isinstance(resize, str) or resize not in ("nearest", "linear")):
         fix = "For other kinds of resizing, call torch.nn.functional.interpolate first."
         if isinstance(resize, str) and resize in ("bilinear", "trilinear"):
@@ -130,7 +149,7 @@ def _parse_rule(anchor: Any, fill: Any, resize: Any, align_corners: Any) -> Rule
         raise ValueError(
             'align_corners=True needs resize="linear". Pass that too, or leave it out.'
         )
-    return rule if resize is None else Rule("start", resize, 0, "", bool(align_corners))
+    return rule if resize is None else AxisRule("start", resize, 0, "", bool(align_corners))
 
 
 def _parse_tolerance(tolerance: Any, has_target: bool) -> float:

@@ -39,6 +39,8 @@ class Padding:
         torch.Size([1, 3, 13, 18])
     """
 
+    _members: Members | None = None  # After a `collate` of tuples or dicts.
+
     def __init__(
         self,
         sizes: Ints | list[Ints],
@@ -49,7 +51,7 @@ class Padding:
     ) -> None:
         self.sizes = sizes
         self._shape, self._device, self._axes = tuple(shape), device, axes
-        self._members = members or {}
+        self._members = members
 
     def crop(self, y: Any, scale: Ratios = 1, offset: Ratios = 0, dims: Axes | None = None) -> Any:
         """Return the part of an output that belongs to the real input.
@@ -77,7 +79,7 @@ class Padding:
             if getattr(x, "ndim", 0) < least_rank:
                 return x
             _check_tensor("crop", x)
-            shape, axes = self._members.get(path, ((), ()))
+            shape, axes = (self._members or {}).get(path, ((), ()))
             if shape != x.shape:
                 return self._crop_tensor(x, scale, offset, dims, f"member {path} of shape")
             if not axes:

@@ -15,7 +15,7 @@ Ratio = int | float | Fraction
 
 
 class Scale(NamedTuple):
-    """`ceil(scale * n + offset)`, in integers, so that a tracer can follow it."""
+    """An output's size `ceil(scale * n + offset)`, in integers so that a tracer can follow it."""
 
     times: int
     plus: int
@@ -35,7 +35,8 @@ class Scale(NamedTuple):
     def __str__(self) -> str:
         scale, offset = Fraction(self.times, self.over), Fraction(self.plus, self.over)
         term = "n" if scale.numerator == 1 else f"{scale.numerator}n"
-        term += f"/{scale.denominator}" * (scale.denominator > 1)
+        if scale.denominator > 1:
+            term += f"/{scale.denominator}"
         return term + (f" {'+' if offset > 0 else '-'} {abs(offset)}" if offset else "")
 
 
@@ -100,7 +101,7 @@ class SizeRule:
         self._scales = scales_for(self.scale, self.offset, self._count or 1)
 
     def next(self, sizes: Any) -> Any:
-        """The smallest valid sizes that are no smaller than `sizes`: one, or one for each axis.
+        """Return the smallest valid sizes that are no smaller than `sizes`: one, or one per axis.
 
         Raises:
             ShapeError: The rule has another number of axes, or a fixed size that is smaller.
@@ -140,7 +141,7 @@ class SizeRule:
         return tuple(valid)
 
     def _surely_takes(self, sizes: tuple[Any, ...]) -> bool:
-        """A quick test for the usual rule at real sizes. If it says no, `next` decides."""
+        """Return True if these real sizes are plainly valid. Otherwise `next` must decide."""
         if self._fixed or self._tied or self._count not in (None, len(sizes)):
             return False
         for size, (multiple, remainder, minimum) in zip(
@@ -151,6 +152,7 @@ class SizeRule:
         return True
 
     def _classes(self, count: int) -> list[tuple[int, int, int]]:
+        """Return the multiple, remainder and minimum of each axis."""
         fields = self.multiple, self.remainder, self.minimum
         return list(zip(*[for_each(value, count) for value in fields], strict=True))
 
@@ -166,19 +168,24 @@ class SizeRule:
     def _sizes_in_words(self) -> str:
         words = []
         for place, (multiple, remainder, minimum) in enumerate(self._classes(self._count or 1)):
-            form = "any" if multiple == 1 else f"{multiple}k" + f"+{remainder}" * bool(remainder)
-            form += f" from {minimum}" * (minimum > (remainder or multiple))
+            form = "any" if multiple == 1 else f"{multiple}k"
+            if remainder:
+                form += f"+{remainder}"
+            if minimum > (remainder or multiple):
+                form += f" from {minimum}"
             words.append(f"only {minimum}" if place in self._fixed else form)
         axes = (
             f" on {'axes' if len(self.dims) > 1 else 'axis'} {_listed(self.dims)}"
             if self.dims
             else ""
         )
-        return f"Valid sizes{axes}: {in_words(words)}." + " They must be square." * bool(self._tied)
+        square = " They must be square." if self._tied else ""
+        return f"Valid sizes{axes}: {in_words(words)}.{square}"
 
     def __str__(self) -> str:
         output = in_words([str(scale) for scale in self._scales])
-        return self._sizes_in_words() + f"\nThe output has size {output}." * (output != "n")
+        sizes = self._sizes_in_words()
+        return sizes if output == "n" else f"{sizes}\nThe output has size {output}."
 
     def __repr__(self) -> str:
         usual = {"remainder": 0, "minimum": 1, "scale": 1, "offset": 0, "dims": None}
@@ -196,7 +203,7 @@ class SizeRule:
 
 
 def in_words(each: Sequence[str]) -> str:
-    """One for each axis, or one for all where they agree."""
+    """Join the words for each axis, or give them once where all axes agree."""
     return each[0] if len(set(each)) == 1 else " by ".join(each)
 
 
@@ -209,7 +216,7 @@ def for_each(value: Any, count: int) -> tuple[Any, ...]:
 
 
 def scales_for(scale: Any, offset: Any, count: int) -> tuple[Scale, ...]:
-    """Of parsed ratios."""
+    """Return a `Scale` for each axis, from a parsed scale and offset."""
     scales, offsets = for_each(scale, count), for_each(offset, count)
     if len(scales) != count or len(offsets) != count:
         raise ValueError(f"scale and offset take one value, or one for each of the {count} axes.")
@@ -219,7 +226,7 @@ def scales_for(scale: Any, offset: Any, count: int) -> tuple[Scale, ...]:
 
 
 def parse_ratios(name: str, given: Any) -> Any:
-    """An int or a fraction, or a tuple of them."""
+    """Return an int or a fraction, or a tuple of them."""
     if isinstance(given, (list, tuple)):
         return tuple([_parse_ratio(name, item) for item in given])
     return _parse_ratio(name, given)
@@ -239,15 +246,14 @@ def parse_dims(dims: Axes | None) -> tuple[int, ...] | None:
 
 
 def axes_of(shape: Sequence[Any], dims: tuple[int, ...] | None) -> tuple[int, ...]:
-    """The axes that follow a rule, none of them negative."""
+    """Return the axes that follow a rule, none of them negative."""
     rank = len(shape)
     if dims is None:
         if rank < 4:
             raise ShapeError(
                 f"The input has shape {tuple(shape)}, which does not show the axes that may "
-                f"change. "
-                "Name them: dims=-1 for (B, C, T), dims=1 for (B, T, C), or dims=(-2, -1) for an "
-                "image with no batch axis."
+                "change. Name them: dims=-1 for (B, C, T), dims=1 for (B, T, C), or dims=(-2, -1) "
+                "for an image with no batch axis."
             )
         return tuple(range(2, rank))
     axes = tuple([axis % rank for axis in dims if -rank <= axis < rank])
@@ -260,7 +266,7 @@ def axes_of(shape: Sequence[Any], dims: tuple[int, ...] | None) -> tuple[int, ..
 
 
 def matching_axes(axes: Sequence[int], rank: int, other_rank: int) -> tuple[int, ...] | None:
-    """Those axes in a tensor of another rank.
+    """Return the same axes in a tensor of another rank, or None if it has no such axes.
 
     The last axes stay last, and others keep their place.
     """

@@ -40,12 +40,12 @@ def _describe_extension() -> str:
     module = extension.module
     if module is None:
         return "not loaded"
-    features = {"CUDA": module.has_cuda, "threads": module.has_threads, "AVX2": module.has_avx2()}
+    features = {"CUDA": module.has_cuda, "threads": module.has_threads(), "AVX2": module.has_avx2()}
     return ", ".join(f"{'with' if has else 'without'} {name}" for name, has in features.items())
 
 
 def _examine(backend: str, device: torch.device) -> tuple[bool, str]:
-    """A backend that is missing is no failure. One that is there must be right."""
+    """Return whether a backend is healthy, and a verdict. A missing backend is no failure."""
     if reason := why_unavailable(backend, device):
         return True, f"unavailable: {reason}."
     working, failures = [], []

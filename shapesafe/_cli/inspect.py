@@ -105,7 +105,7 @@ def _components(tensors: Sequence[_Tensor], depth: int) -> Table:
 def _component_rows(
     tensors: Sequence[_Tensor], depth: int, most: int, indent: str
 ) -> Iterator[tuple[str, ...]]:
-    """A row for each name at `depth`; at the top level, each is followed by its own parts."""
+    """Return a row for each name at `depth`. At the top level its own parts follow it."""
     groups = _largest_first(_split(tensors, depth))
     for _, group in groups[:most]:
         prefix = _shared_prefix(group, depth)
@@ -136,7 +136,7 @@ def _split(tensors: Sequence[_Tensor], depth: int) -> dict[str, list[_Tensor]]:
 
 
 def _shared_prefix(tensors: Sequence[_Tensor], depth: int) -> tuple[str, ...]:
-    """The modules that all of `tensors` lie under, given that they share the first `depth`."""
+    """Return the modules that all `tensors` lie under, given that they share the first `depth`."""
     if not tensors:
         return ()
     first = tensors[0].path

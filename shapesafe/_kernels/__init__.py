@@ -7,7 +7,7 @@ from .._runtime.kernel import Kernel, registry
 
 
 def all_kernels() -> list[Kernel]:
-    """Importing a kernel's package registers it, so nothing else lists the kernels."""
+    """Return every kernel, after importing each folder's package."""
     for package in pkgutil.iter_modules(__path__):
         if package.ispkg:
             importlib.import_module(f"{__name__}.{package.name}")

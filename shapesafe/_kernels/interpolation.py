@@ -17,7 +17,7 @@ _FEWEST_PIECES, _LEAST_PIECE_BYTES, _PIECE_BYTES = 4, 128 << 10, 2 << 20
 
 
 def interpolate(x: Tensor, shape: Sequence[Any], mode: str, align_corners: bool | None) -> Tensor:
-    """`mode` is "linear", or "nearest" with no `align_corners`. Sizes may be symbolic."""
+    """Resize `x` to `shape`, which may be symbolic. Only "linear" takes `align_corners`."""
 
     def resize(images: Tensor, sizes: list[Any]) -> Tensor:
         name = _LINEAR_MODES[len(sizes)] if mode == "linear" else mode
@@ -29,7 +29,7 @@ def interpolate(x: Tensor, shape: Sequence[Any], mode: str, align_corners: bool 
 def interpolate_transposed(
     gradient: Tensor, shape: Sequence[int], mode: str, align_corners: bool | None
 ) -> Tensor:
-    """The gradient of `interpolate` from `shape`."""
+    """Return the gradient of `interpolate` from `shape`."""
 
     def resize(images: Tensor, sizes: list[int]) -> Tensor:
         name = _LINEAR_MODES[len(sizes)] if mode == "linear" else mode
@@ -43,7 +43,7 @@ def interpolate_transposed(
 def _as_images(
     resize: Callable[[Tensor, list[Any]], Tensor], x: Tensor, shape: Sequence[Any]
 ) -> Tensor:
-    """Torch wants a batch and a channel axis, and then the axes that change."""
+    """Call `resize` with a batch axis, a channel axis, and then the axes that change."""
     axes = changed_axes(x.shape, shape)
     if axes[0] >= 2 and x.dim() <= 5:
         return resize(x, [(shape if a in axes else x.shape)[a] for a in range(2, x.dim())])
@@ -55,7 +55,7 @@ def _as_images(
 
 
 def gather_transposed(gradient: Tensor, axis: int, sources: Tensor, size: int, most: int) -> Tensor:
-    """The gradient of `index_select(axis, sources)` from `size`, with no atomics.
+    """Return the gradient of `index_select(axis, sources)` from `size`, with no atomics.
 
     No index appears more than `most` times.
     """
@@ -71,9 +71,11 @@ def gather_transposed(gradient: Tensor, axis: int, sources: Tensor, size: int, m
 
 
 def write_in_pieces(out: Tensor, x: Tensor, resize: Callable[[Tensor, Any], Tensor]) -> None:
-    """`out.copy_(resize(x, out.shape))`, with temporaries of a fraction of the size."""
+    """Do `out.copy_(resize(x, out.shape))`, with temporaries of a fraction of the size."""
     count = min(out.nbytes // _LEAST_PIECE_BYTES, max(_FEWEST_PIECES, out.nbytes // _PIECE_BYTES))
-    if x.dim() > 3 and x.stride(1) == 1 and x.itemsize >= 4 and out.nbytes < FRESH_BYTES:
+    if not out.is_cpu:
+        count = 1  # Elsewhere each piece would cost launches, and no cache would hold it.
+    elif x.dim() > 3 and x.stride(1) == 1 and x.itemsize >= 4 and out.nbytes < FRESH_BYTES:
         count = 1  # In channels-last, torch's threads share out the batch.
     kept = [a for a in range(x.dim()) if count > 1 and x.shape[a] == out.shape[a] > 1]
     if not kept:

@@ -1,6 +1,6 @@
 """The functions that make masks."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +8,8 @@ from torch import Tensor
 from .._kernels.span.plan import Pattern, Rows, Values
 from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
-from .._runtime.tensors import describe
-from .._runtime.torch_private.tracing import is_tracing
 from .arguments import (
-    INTEGER_DTYPES,
+    PAD_RIGHT,
     Integers,
     Window,
     as_column,
@@ -25,9 +23,8 @@ from .arguments import (
     window_reach,
 )
 from .attention_mask import AttentionMask
-from .bounds import as_keep, check_lengths, is_readable, spans_of_keep
-from .placement import admit, send
-from .plan import PAD_RIGHT, Spans, build_dense
+from .dense import build_dense
+from .spans import Spans, admit, as_keep, copied, is_readable, send, spans_at_once, spans_of_keep
 
 _CAUSAL = Pattern(right=0), Pattern(pad_left=True, right=0)
 _REAL_TOKENS = Values(torch.bool, inside=True, outside=False, rescue=False)
@@ -46,7 +43,7 @@ def length_mask(
     invert: bool = False,
     keepdim: bool = False,
 ) -> Tensor:
-    """A `(batch, size)` mask that is True, or 1, on real tokens.
+    """Return a `(batch, size)` mask that is True, or 1, on real tokens.
 
     Args:
         lengths: One for each sequence: a list, an array or a tensor of integers.
@@ -72,7 +69,9 @@ def length_mask(
     if lengths is None:
         raise TypeError("lengths must be a list, an array or a tensor, not None.")
     values = _REAL_TOKENS if dtype is torch.bool and invert is False else _values(dtype, invert)
-    spans = _resolve_spans(lengths, size, like, dim, start)
+    spans = spans_at_once(lengths, size, like, dim, False) if start is None else None
+    if spans is None:
+        spans = _resolve_spans(lengths, size, like, dim, start)
     mask = build_dense(spans, pattern, values, (spans.batch, spans.keys))
     return mask if keepdim is False else _broadcastable(mask, like, dim, keepdim)
 
@@ -143,7 +142,15 @@ def attention_mask(
     elif lengths is None and start is not None:
         raise ValueError("start says where the real tokens begin, so it needs their lengths.")
     else:
-        spans = _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+        is_plain = start is q_start is prefix_length is None
+        found = spans_at_once(lengths, size, like, dim, True) if is_plain else None
+        spans = (
+            found
+            if found is not None
+            else copied(
+                _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
+            )
+        )
         holes = None
     placed = q_size is None or q_start is not None or known(q_size == spans.keys)
     mask = AttentionMask(
@@ -163,7 +170,7 @@ def document_mask(
     causal: bool = False,
     window: Window | None = None,
 ) -> AttentionMask:
-    """A mask for rows of packed documents, in which a query sees its own document only.
+    """Describe rows of packed documents, in which a query sees its own document only.
 
     Args:
         doc_lengths: `(rows, documents)`, padded with zeros.
@@ -186,7 +193,7 @@ def document_mask(
     lengths = as_integers(doc_lengths, "doc_lengths", rank=2)
     batch, documents = lengths.shape
     width = resolve_width(size, like, dim, batch)
-    spans = admit(Rows(lengths), batch, width, like)
+    spans = copied(admit(Rows(lengths), batch, width, like))
     pattern = Pattern(left=left, right=right, documents=documents)
     return AttentionMask(spans, pattern, None if like is None else like.dtype)
 
@@ -208,24 +215,7 @@ def _resolve_spans(
     q_start: int | Integers | None = None,
     prefix_length: int | Integers | None = None,
 ) -> Spans:
-    if lengths is not None and type(lengths) is not Tensor:
-        lengths = as_integers(lengths, "lengths")
-    # A small mask's time is all Python's, so lengths that need no other step are taken at once.
-    if (
-        start is q_start is prefix_length is None
-        and not is_tracing()
-        and (found := describe((lengths,)))
-    ):
-        shape, _, dtype, device, is_lazy = found[0]
-        if len(shape) == 1 and dtype in INTEGER_DTYPES and not is_lazy:
-            if like is not None or type(size) is not int or size < 0:
-                size = resolve_width(size, like, dim, shape[0], q_size)
-            if like is None or like.device == device:
-                tensor = cast(Tensor, lengths)
-                if tensor.is_cpu:
-                    check_lengths(tensor, size)
-                return Spans(Rows(tensor), shape[0], size, device, for_kernel=True)
-
+    """Return the spans for any arguments, and raise where they are wrong."""
     batch = 1
     if lengths is not None:
         lengths = as_integers(lengths, "lengths")
@@ -250,7 +240,7 @@ def _resolve_keep(
     q_start: int | Integers | None,
     prefix_length: int | Integers | None,
 ) -> tuple[Spans, Tensor | None]:
-    """The spans, and the holes in them."""
+    """Return the spans of a 0/1 mask, and the holes in them."""
     batch, width = keep.shape
     if size is not None and known(resolve_width(size, None, dim, None) != width):
         raise ShapeError(
@@ -263,11 +253,11 @@ def _resolve_keep(
         if like is None or like.is_cpu:  # What was read from `keep` fits, and needs no check.
             return Spans(Rows(lengths, start), batch, width, keep.device, for_kernel=True), holes
     spans = _resolve_spans(lengths, width, like, dim, start, q_size, q_start, prefix_length)
-    return spans, None if holes is None else send(holes, spans.device)
+    return copied(spans), None if holes is None else send(holes, spans.device)
 
 
 def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
-    """The size of the first column that has a value for each row. A scalar fits any batch."""
+    """Return the size of the first column that has a value for each row, or else 1."""
     for value, name in given:
         if isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0:
             return as_integers(value, name).shape[0]
@@ -275,7 +265,7 @@ def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
 
 
 def _counting_option(pattern: Pattern, prefix_length: Any) -> str | None:
-    """The option, if any, that counts tokens."""
+    """Return the name of the option that counts tokens, if there is one."""
     if prefix_length is not None:
         return "prefix_length"
     if pattern.chunk is not None:

@@ -13,10 +13,11 @@ from .._runtime.errors import ShapeError
 from .._runtime.symbolic import known
 from .._runtime.tensors import require_storage
 from .._runtime.torch_private.tracing import is_tracing
-from .plan import PAD_LEFT, PAD_RIGHT
 
 Integers = Tensor | numpy.ndarray | Sequence[Any]
 Window = tuple[int | None, int | None]
+
+PAD_RIGHT, PAD_LEFT = Pattern(), Pattern(pad_left=True)
 
 INTEGER_DTYPES = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -37,7 +38,7 @@ _WRONG_RANK = {
 
 
 def as_int(value: Any, name: str, least: int | None = 0) -> int:
-    """An int, or what a tracer puts in its place."""
+    """Return an int, or what a tracer puts in its place."""
     if type(value) is not int and not isinstance(value, torch.SymInt):
         if isinstance(value, Tensor):
             if torch.jit.is_tracing():  # It gives sizes as tensors.
@@ -71,7 +72,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
             return torch.as_tensor(values)
         if values.dtype.kind in "OSU":  # As a data frame's column may be.
             return as_tensor(values.tolist(), name)
-        # The copy also mends what torch refuses: negative strides, another byte order, read-only.
+        # The copy also fixes what torch refuses: negative strides, another byte order, read-only.
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     if not isinstance(values, (list, tuple, range)):
         raise TypeError(f"{name} must be a list, an array or a tensor, not {values!r}.")
@@ -87,9 +88,9 @@ def as_tensor(values: Any, name: str) -> Tensor:
             return torch.stack([_as_element(value, name) for value in values])
         tensor = torch.tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        cure = "Pad short rows with zeros." if name == "doc_lengths" else ""
+        fix = "Pad short rows with zeros." if name == "doc_lengths" else ""
         raise ValueError(
-            f"{name} is not a regular array of numbers ({error}). {cure}".strip()
+            f"{name} is not a regular array of numbers ({error}). {fix}".strip()
         ) from None
     return tensor.long() if known(tensor.numel() == 0) else tensor
 
@@ -108,18 +109,18 @@ def as_integers(values: Any, name: str, rank: int = 1) -> Tensor:
             f"{name} has shape {tuple(values.shape)}, but must be {rank}-D: {meaning}."
         )
     if values.dtype not in INTEGER_DTYPES:
-        cure = (
+        fix = (
             "If this is one row's mask, pass it as attention_mask(keep=mask[None])."
             if values.dtype == torch.bool
             else f"Pass {name}.long() if they are whole, or (fractions * width).round().long(). "
             "After a convolution, use conv_lengths."
         )
-        raise TypeError(f"{name} must be integers, not {values.dtype}. {cure}")
+        raise TypeError(f"{name} must be integers, not {values.dtype}. {fix}")
     return values
 
 
 def as_column(value: Any, name: str, batch: int) -> Column:
-    """An int, or one for each row."""
+    """Return one int for all rows, or a tensor with one for each."""
     if isinstance(value, numpy.ndarray) and value.ndim == 0:
         value = as_tensor(value, name)
     if isinstance(value, Tensor) and value.ndim == 0:
@@ -137,7 +138,7 @@ def as_column(value: Any, name: str, batch: int) -> Column:
 
 
 def axes_of(like: Any, dim: Any) -> tuple[int | None, int]:
-    """The batch axis, which is the first other one, and the time axis."""
+    """Return the batch axis and the time axis. The batch is the first axis that is not time."""
     if not isinstance(like, Tensor):
         raise TypeError(f"like must be a tensor, not {like!r}. Pass a number as size.")
     if like.is_nested:
@@ -156,7 +157,7 @@ def axes_of(like: Any, dim: Any) -> tuple[int | None, int]:
 def resolve_width(
     size: Any, like: Any, dim: Any, batch: int | None, q_size: int | None = None
 ) -> int:
-    """The width from `size` or `like`, which must suit each other and the batch."""
+    """Return the width from `size` or `like`, which must suit each other and the batch."""
     if like is None:
         if size is None:
             raise TypeError(
@@ -199,7 +200,7 @@ def padding_pattern(side: Any, start: Any = None) -> Pattern:
 
 
 def window_reach(causal: Any, window: Any) -> Window:
-    """How far a query sees to the left and to the right."""
+    """Return how far a query sees to the left and to the right."""
     left = right = None
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:

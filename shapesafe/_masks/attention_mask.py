@@ -1,6 +1,6 @@
-"""A mask's description, and its form for each consumer."""
+"""`AttentionMask`: a mask's description, and its form for each attention function."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,11 +9,11 @@ from .._kernels.span import reference
 from .._kernels.span.plan import UNLIMITED, Column, Pattern, Rows, Values
 from .._runtime.symbolic import known
 from .._runtime.torch_private.tracing import is_tracing
-from .arguments import as_int
-from .blocks import block_mask
+from .arguments import PAD_RIGHT, as_int
+from .dense import build_dense
+from .flex import block_mask
 from .picture import draw
-from .placement import admit, send
-from .plan import PAD_RIGHT, Spans, build_dense
+from .spans import Spans, admit, send
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -26,7 +26,7 @@ _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class AttentionMask:
-    """Which keys each query sees. `attention_mask` and `document_mask` make one.
+    """A description of the keys that each query sees, from `attention_mask` or `document_mask`.
 
     Name the consumer, and the method gives its shape and polarity. Only keys are masked.
 
@@ -50,9 +50,7 @@ class AttentionMask:
         placed: bool = True,
         holes: Tensor | None = None,
     ) -> None:
-        rows, self._batch, self._keys, self._device, self._for_kernel = spans
-        # The caller may go on to change the lengths in place, as a generation loop does.
-        self._rows = Rows(*[x.clone() if isinstance(x, Tensor) else x for x in rows])
+        self._rows, self._batch, self._keys, self._device, self._for_kernel = spans
         self._pattern = pattern
         self._dtype = dtype  # Of `like`.
         self._q_size = q_size
@@ -61,7 +59,7 @@ class AttentionMask:
         self._holes = holes
 
     def sdpa(self) -> Tensor:
-        """For `scaled_dot_product_attention`: bool, True attends.
+        """Return the mask for `scaled_dot_product_attention`: bool, and True attends.
 
         `(batch, 1, queries, keys)`, or `(batch, 1, 1, keys)` when all queries see the same keys.
         A padded query that has no key sees its own position. In cross-attention it has none, so an
@@ -70,7 +68,7 @@ class AttentionMask:
         return self._four_axes(_ATTENDS_SOMEWHERE if self._queries_are_keys() else _ATTENDS)
 
     def additive(self, dtype: torch.dtype | None = None) -> Tensor:
-        """To add to attention scores, and for transformers: 0 or `finfo(dtype).min`.
+        """Return the mask to add to scores, or to give to transformers: 0 or `finfo(dtype).min`.
 
         Shaped as `sdpa()`. `dtype` defaults to autocast's, else `like`'s, else torch's default.
         """
@@ -85,7 +83,7 @@ class AttentionMask:
         return self._four_axes(Values(dtype, 0, torch.finfo(dtype).min, rescue=True))
 
     def mha(self, num_heads: int) -> Tensor:
-        """For `nn.MultiheadAttention`'s `attn_mask`: bool, True ignores.
+        """Return the `attn_mask` for `nn.MultiheadAttention`: bool, and True ignores.
 
         `(batch * num_heads, queries, keys)`, with each sequence's heads together.
         """
@@ -94,7 +92,7 @@ class AttentionMask:
         return self._dense(_IGNORES, shape, heads, self._queries)
 
     def key_padding(self) -> Tensor:
-        """For torch's `key_padding_mask` arguments: bool, True ignores, `(batch, keys)`."""
+        """Return torch's `key_padding_mask`: bool `(batch, keys)`, and True ignores."""
         if not (self._is_uniform() or known(self._q_size == 1)):
             raise ValueError(
                 "key_padding() gives every query the same keys, so it would drop this mask's "
@@ -103,14 +101,14 @@ class AttentionMask:
         return self._dense(_IGNORES, (self._batch, self._keys))
 
     def flex(self) -> "BlockMask":
-        """For `flex_attention`'s `block_mask`. The dense mask is never made."""
+        """Return the `block_mask` for `flex_attention`. The dense mask is never made."""
         rows = self._checked_rows()
         shape = self._batch, self._queries
         lo, hi = reference.intervals(rows, self._pattern, shape[1], self._keys, self._device)
         return block_mask(lo.expand(shape), hi.expand(shape), self._keys, self._holes)
 
     def varlen(self) -> tuple[Tensor, int]:
-        """For variable-length kernels: `(cu_seqlens, max_len)`.
+        """Return `(cu_seqlens, max_len)`, for variable-length kernels.
 
         The int32 offsets index the real tokens with the padding removed, and `max_len` is the
         width. Pass `causal` and `window` to the kernel itself.
@@ -139,7 +137,7 @@ class AttentionMask:
         return offsets.int(), self._keys
 
     def position_ids(self, offset: int = 0) -> Tensor:
-        """int64 `(batch, queries)`, from `offset` at each sequence's or document's first token.
+        """Return int64 `(batch, queries)`, counting from `offset` in each sequence or document.
 
         Only real tokens count, and padding gets `offset`.
         """
@@ -161,7 +159,7 @@ class AttentionMask:
         return ids.expand(self._batch, self._queries).contiguous()
 
     def to(self, device: torch.device | str | int) -> "AttentionMask":
-        """The same mask on another device."""
+        """Return the same mask on another device."""
         if device is None or isinstance(device, (torch.dtype, Tensor)):
             raise TypeError("to() takes a device, as x.device. Pass a dtype to .additive().")
         there = torch.empty(0, device=device)
@@ -178,11 +176,6 @@ class AttentionMask:
             self._rows, self._pattern, self._batch, self._queries, self._keys, self._holes
         )
         return f"{title}\n{picture}"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_plain" in state:  # Version 0.1 stored this name.
-            state = {**state, "_for_kernel": state["_plain"]}
-        self.__dict__.update(state, _rows=Rows(*state["_rows"]))
 
     def _four_axes(self, values: Values) -> Tensor:
         queries = 1 if self._pattern is PAD_RIGHT or self._is_uniform() else self._queries
@@ -201,7 +194,7 @@ class AttentionMask:
         return build_dense(spans, self._pattern, values, shape, heads, queries, padded, self._holes)
 
     def _pads_rows(self) -> bool:
-        """GPU attention copies a mask whose rows are not aligned."""
+        """Return True if the rows must be aligned in memory, or GPU attention would copy them."""
         return self._device.type == "cuda"
 
     def _spans(self) -> Spans:
@@ -214,7 +207,7 @@ class AttentionMask:
         return left is None and right is None and chunk is None and documents is None
 
     def _queries_are_keys(self) -> bool:
-        """A mask of the padding alone does not show this, since cross-attention uses it too."""
+        """Return True for self-attention. A mask of the padding alone may serve cross-attention."""
         start = self._rows.q_start
         end = self._queries + (0 if isinstance(start, Tensor) else start)
         return not (self._is_uniform() or known(end > self._keys))
@@ -250,7 +243,7 @@ class AttentionMask:
         return reference.checked(rows, same, "q_size differs from the width, so pass q_start")
 
     def _checked_rows(self) -> Rows:
-        """Only rows on a GPU are still unchecked, having been left to the kernel."""
+        """Return the rows for use outside a kernel. Those on a GPU have not been checked yet."""
         if self._for_kernel and self._device.type != "cpu":
             return reference.checked_rows(self._rows, self._keys, self._device)
         return self._rows

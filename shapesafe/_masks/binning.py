@@ -13,7 +13,7 @@ class Bins(NamedTuple):
 
 
 def bin_sequences(lengths: ndarray, size: int) -> Bins:
-    """Longest first, each into the fullest row that has room. Empty sequences get no place."""
+    """Put each sequence, longest first, into the fullest row with room. Empty ones get no place."""
     order = numpy.argsort(-lengths, kind="stable")[: numpy.count_nonzero(lengths)]
     # Rows are grouped by the room that they have left, so a search looks at distinct amounts only.
     rooms: list[int] = []

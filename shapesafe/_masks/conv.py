@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._kernels.span.plan import UNLIMITED
+from .._kernels.span.plan import UNLIMITED, Rows
 from .._kernels.span.reference import checked
 from .._runtime.errors import ShapeError
 from .arguments import Integers, as_int, as_integers
-from .bounds import check_lengths, is_readable
+from .spans import check_rows, is_readable
 
 Layer = nn.Module | tuple[int, int, int]
 
@@ -37,7 +37,7 @@ _KEEPING = tuple(
 
 
 def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> Tensor:
-    """The int64 lengths that sequences have after these layers, as if each ran alone.
+    """Return the int64 lengths that sequences have after these layers, as if each ran alone.
 
     A sequence that is empty, or too short for a kernel, comes out with length 0.
 
@@ -59,7 +59,7 @@ def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> T
     if dim is not None:
         dim = as_int(dim, "dim", least=None)
     if is_readable(lengths):
-        check_lengths(lengths, UNLIMITED)
+        check_rows(Rows(lengths), len(lengths), UNLIMITED)
     else:
         lengths = checked(lengths.long(), lengths.long() >= 0, "a length is negative")
     lengths = lengths.to(torch.int64, copy=True)
@@ -77,7 +77,7 @@ def _flatten(layers: Any) -> Iterator[Any]:
 
 
 def _behaves_as(layer: Any, kind: type[nn.Module]) -> bool:
-    """A subclass with a forward of its own may pad or trim, as causal convolutions do."""
+    """Return True if `layer` is a `kind` with no forward of its own, which might pad or trim."""
     return isinstance(layer, kind) and all(
         getattr(type(layer), method, None) is getattr(kind, method, None)
         for method in ("forward", "_conv_forward")
@@ -112,7 +112,7 @@ def _length_after(layer: Any, lengths: Tensor, dim: int | None) -> Tensor:
 
 
 def _time_axis(layer: nn.Module, rank: int, dim: int | None) -> int:
-    """Among the layer's own axes."""
+    """Return the place of time among the axes that the layer slides along."""
     if rank == 1:
         return 0
     if dim is None:

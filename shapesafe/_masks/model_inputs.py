@@ -15,7 +15,7 @@ from .arguments import Window
 
 Arguments = dict[str, Any]
 # Packs these unpadded sequences' arguments, and gives them with the function that unpacks.
-Pack = Callable[[list[Arguments], "Setting"], tuple[Arguments, Callable[[Tensor], Tensor]]]
+Pack = Callable[[list[Arguments], "MaskSetting"], tuple[Arguments, Callable[[Tensor], Tensor]]]
 
 # The last two share a row with the first. Their parities differ, as a stride might notice.
 _SHORTEST_PROBE, _FURTHER_LENGTHS = 16, (7, 4)
@@ -23,14 +23,16 @@ _HALVES = (torch.float16, torch.bfloat16)
 _INSTEAD = "Pass it the padded batch instead. shapesafe.skip_padding(model) makes that cheaper."
 
 
-class Setting(NamedTuple):
+class MaskSetting(NamedTuple):
+    """The positions and the mask that one model needs for packed rows."""
+
     offset: int
     causal: bool
     window: Window | None
     shifts_labels: bool = False
 
 
-_found: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Setting]]" = (
+_found: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, MaskSetting]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -49,11 +51,11 @@ def library_model(model: Any) -> Any:
 
 
 def setting_for(
-    model: Any, tokens: Arguments, others: Arguments, longest: int, pack: Pack
-) -> Setting:
+    model: Any, tokens: Arguments, real: Tensor, others: Arguments, longest: int, pack: Pack
+) -> MaskSetting:
     """Return the setting that gives each sequence its own result.
 
-    `tokens` holds the batch's real tokens, one after another, for each argument that has them.
+    `tokens` holds the padded arguments that have a value for each token, and `real` is their mask.
     """
     config = model.config.get_text_config()
     # A window matters, and can be tested, only with a sequence that is longer.
@@ -64,19 +66,20 @@ def setting_for(
         length = max(_SHORTEST_PROBE, 2 * max(reaches, default=0) + 2)
         room = (getattr(config, "max_position_embeddings", None) or 2 * length) - _SHORTEST_PROBE
         length = max(min(length, room), max(reaches, default=0) + 2, 8)
-        known[key] = _Probe(model, tokens, others, length, pack).search(reaches)
+        unpadded = {name: x[real] for name, x in tokens.items()}
+        known[key] = _Search(model, unpadded, others, length, pack).search(reaches)
     return known[key]
 
 
 def _reaches(config: Any) -> list[int]:
-    """The lengths past which, by the config, some queries stop seeing some keys."""
+    """Return the lengths past which, by the config, some queries stop seeing some keys."""
     names = "sliding_window", "attention_chunk_size", "window_size"
     sizes = [getattr(config, name, None) for name in names]
     sizes.append((getattr(config, "local_attention", None) or 0) // 2)
     return sorted({n for n in sizes if isinstance(n, int) and n > 0})
 
 
-def _settings(model: nn.Module, reaches: tuple[int, ...]) -> Iterator[Setting]:
+def _settings(model: nn.Module, reaches: tuple[int, ...]) -> Iterator[MaskSetting]:
     tables = [m for name, m in model.named_modules() if "position" in name.rpartition(".")[2]]
     after_padding = {
         m.padding_idx + 1 for m in tables if getattr(m, "padding_idx", None) is not None
@@ -85,10 +88,10 @@ def _settings(model: nn.Module, reaches: tuple[int, ...]) -> Iterator[Setting]:
     for offset, window, causal in itertools.product(
         [*after_padding, 0], [*windows, None], [False, True]
     ):
-        yield Setting(offset, causal, window)
+        yield MaskSetting(offset, causal, window)
 
 
-class _Probe:
+class _Search:
     """Runs a few sequences of the batch's own tokens, alone and packed, on a copy of the model."""
 
     def __init__(
@@ -120,7 +123,7 @@ class _Probe:
             )
             row["input_ids"] = ids.to(row["input_ids"])
 
-    def search(self, reaches: tuple[int, ...]) -> Setting:
+    def search(self, reaches: tuple[int, ...]) -> MaskSetting:
         alone = self._outputs_alone()
         errors, failure = {}, None
         for setting in _settings(self._trial.model, reaches):
@@ -146,7 +149,7 @@ class _Probe:
         return best._replace(shifts_labels=self._has_labels and self._shifts_labels())
 
     def _outputs_alone(self) -> list[dict[str, Tensor]]:
-        """For each sequence, the outputs that have a value for each token."""
+        """Run each sequence alone, and return its outputs that have a value for each token."""
         try:
             outputs = [self._run(_batch_of_one(row)) for row in self._rows]
         except Exception as error:
@@ -163,8 +166,8 @@ class _Probe:
             )
         return [{path: y[path][0] for path in paths} for y in outputs]
 
-    def _error(self, setting: Setting, alone: list[dict[str, Tensor]]) -> float:
-        """The largest difference on any token, as a share of the outputs' spread."""
+    def _error(self, setting: MaskSetting, alone: list[dict[str, Tensor]]) -> float:
+        """Return the largest difference on any token, as a share of the outputs' largest value."""
         arguments, unpack = self._pack(self._rows, setting)
         packed, shares = self._run(arguments), []
         for path in alone[0]:
@@ -181,7 +184,7 @@ class _Probe:
         return 1e-2 if uses_tf32 else 1e-4
 
     def _shifts_labels(self) -> bool:
-        """True if the loss ignores the first label, as a language model's does."""
+        """Return True if the loss ignores the first label, as a language model's does."""
         row = _batch_of_one(self._rows[1])
         labels = torch.zeros(2, 1, self._lengths[1], dtype=torch.int64, device=self._device)
         labels[1, 0, 0] = -100
@@ -201,7 +204,7 @@ def _batch_of_one(row: Arguments) -> Arguments:
 
 
 class _InFloat32(TorchFunctionMode):
-    """Half precision would hide a small leak. This widens one operator's weights at a time."""
+    """Widens one operator's weights at a time, since half precision would hide a small leak."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(x: Any) -> Any:

@@ -26,9 +26,8 @@ from .arguments import (
 )
 from .attention_mask import AttentionMask
 from .binning import bin_sequences
-from .bounds import as_keep, real_of, refuse_value
-from .model_inputs import Arguments, Setting, library_model, setting_for
-from .placement import send
+from .model_inputs import Arguments, MaskSetting, library_model, setting_for
+from .spans import as_keep, out_of_range, real_of, send
 
 _CPU = torch.device("cpu")
 _IGNORED = -100  # By torch's losses.
@@ -90,7 +89,7 @@ class Packing:
             self._bin(lengths, size, side)
         elif _are_constant(lengths, size):
             # Only the compiler may import this module, whose decorator would import the compiler.
-            from .constant_bins import constant_bins
+            from .compile_op import constant_bins
 
             tables = constant_bins(tuple(lengths), size)
             values, first_slots, doc_lengths = (torch.tensor(x, device="cpu") for x in tables)
@@ -102,7 +101,7 @@ class Packing:
 
     @property
     def doc_lengths(self) -> Tensor:
-        """`(rows, documents)`, padded with zeros, as `document_mask` takes them."""
+        """The `(rows, documents)` lengths, padded with zeros, as `document_mask` takes them."""
         return cast(Tensor, self.mask._rows.lengths).clone()
 
     def _bin(self, lengths: Integers, size: int, side: str) -> None:
@@ -139,7 +138,7 @@ class Packing:
         self.mask = document_mask(doc_lengths, size, causal=self._causal, window=self._window)
 
     def pack(self, padded_or_list: Tensor | Sequence[Any], fill: float = 0) -> Tensor:
-        """`(rows, size, ...)`, from a padded `(batch, width, ...)` or a list of unpadded sequences.
+        """Return `(rows, size, ...)`, from a padded batch or a list of unpadded sequences.
 
         Slots that hold no token get `fill`.
         """
@@ -167,7 +166,7 @@ class Packing:
         return packed[:slot_count].view(self._rows, self._size, *features).to(dtype)
 
     def pack_labels(self, labels: Tensor | Sequence[Any]) -> Tensor:
-        """As `pack`, with -100 in the slots that hold no token.
+        """Pack labels as `pack` does, with -100 in the slots that hold no token.
 
         A causal packing also gives -100 to each sequence's first label. The model shifts its
         labels, and would predict that one from the sequence before.
@@ -214,9 +213,8 @@ class Packing:
                 "that equals the pad token, set its attention_mask to 1."
             )
         dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
-        real = {name: x[~padding] for name, x in tokens.items()}
         pack = functools.partial(_pack_probe, dtype)
-        setting = setting_for(model, real, others, self._longest, pack)
+        setting = setting_for(model, tokens, ~padding, others, self._longest, pack)
         return others | self._arguments(tokens, setting, dtype)
 
     def _split_arguments(self, padded: dict[str, Any]) -> tuple[Arguments, Arguments]:
@@ -237,7 +235,7 @@ class Packing:
                 )
         return tokens, {name: x for name, x in given.items() if name not in tokens}
 
-    def _arguments(self, tokens: Arguments, setting: Setting, dtype: torch.dtype) -> Arguments:
+    def _arguments(self, tokens: Arguments, setting: MaskSetting, dtype: torch.dtype) -> Arguments:
         packed = {
             name: self._labels(x, setting.shifts_labels and name == "labels")
             if "label" in name
@@ -265,7 +263,7 @@ class Packing:
         )
 
     def unpack(self, packed: Tensor, size: int | None = None, fill: float = 0) -> Tensor:
-        """`(batch, size, ...)` in the original order, with `fill` as the padding.
+        """Return `(batch, size, ...)` in the original order, with `fill` as the padding.
 
         `size` defaults to the width that `pack` was last given; after lists alone, the longest.
         """
@@ -297,7 +295,7 @@ class Packing:
         return f"Packing({count} sequences in {self._rows} rows of {self._size}, {full:.0%} full)"
 
     def _slots_of_padded(self, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The slot of each position of a padded batch, and which positions are padding."""
+        """Return the slot of each position of a padded batch, and which positions are padding."""
         if self._real is not None:
             if known(width != self._real.shape[1]):
                 raise ShapeError(
@@ -318,7 +316,7 @@ class Packing:
         return first[:, None] + torch.arange(width, device=device), padding
 
     def _slots_of_tokens(self, tokens: Tensor) -> Tensor:
-        """The slot of each token of the sequences laid end to end."""
+        """Return the slot of each token of the sequences laid end to end."""
         lengths, first = send(self._lengths, tokens.device), send(self._first_slots, tokens.device)
         shift, count = first - (lengths.cumsum(0) - lengths), tokens.shape[0]
         shifts = shift.repeat_interleave(lengths, output_size=count)
@@ -350,7 +348,7 @@ class Packing:
 
 
 def _pack_probe(
-    dtype: torch.dtype, sequences: list[Arguments], setting: Setting
+    dtype: torch.dtype, sequences: list[Arguments], setting: MaskSetting
 ) -> tuple[Arguments, Callable[[Tensor], Tensor]]:
     lengths = [len(next(iter(x.values()))) for x in sequences]
     packing = Packing(lengths, sum(lengths) + 1)
@@ -360,7 +358,7 @@ def _pack_probe(
 
 
 def _are_constant(lengths: Any, size: Any) -> bool:
-    """Whether these are valid, and the same in every run of the graph being compiled.
+    """Return True if the lengths are valid, and the same in every run of the compiled graph.
 
     Ints that change between calls become symbolic, so new batches do not each get a graph.
     """
@@ -385,19 +383,19 @@ def _read_lengths(lengths: Integers) -> tuple[list[int], torch.device]:
     else:
         values = tensor.tolist()
     if min(values, default=0) < 0:
-        refuse_value("lengths", f"lengths[{values.index(min(values))}]", min(values), 0)
+        raise out_of_range(f"lengths[{values.index(min(values))}]", min(values), 0)
     return values, tensor.device
 
 
 def _is_recording() -> bool:
-    """Whether a graph is being made, which would keep one batch's bins for every batch."""
+    """Return True if a graph is being made, which would keep one batch's bins for every batch."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def _indexable(tokens: Tensor, fill: float) -> tuple[Tensor, float]:
-    """In a dtype that holds every value, where torch cannot index or fill the tokens' own."""
+    """Return the tokens and the fill in a dtype that torch can index and fill, with no loss."""
     if tokens.dtype in (torch.uint16, torch.uint32, torch.uint64):
         return tokens.long(), (int(fill) + 2**63) % 2**64 - 2**63
     if tokens.dtype.is_floating_point and tokens.dtype.itemsize == 1:

@@ -13,7 +13,7 @@ _MOST_LINES, _MOST_COLUMNS, _MOST_SEQUENCES, _PAGE_WIDTH = 16, 32, 4, 80
 def draw(
     rows: Rows, pattern: Pattern, batch: int, queries: int, keys: int, holes: Tensor | None
 ) -> str:
-    """The first few sequences side by side. `#` is seen, `.` is hidden, and `+` is some of each."""
+    """Draw the first few sequences side by side: `#` is seen, `.` is hidden, and `+` is mixed."""
     tall, wide = -(-queries // _MOST_LINES), -(-keys // _MOST_COLUMNS)
     shown = min(batch, _MOST_SEQUENCES, _PAGE_WIDTH // (-(-keys // wide) + 2))
     rows = Rows(*(x[:shown].cpu() if isinstance(x, Tensor) else x for x in rows))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .digest import sources_digest
+from .torch_private.threads import thread_entries
 
 REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
 
@@ -15,7 +16,6 @@ REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
 def _load() -> tuple[Any, str | None]:
     """Return the extension, or None and why it is missing."""
     try:
-        # After torch, so that its OpenMP is the one that torch has already loaded.
         found = importlib.import_module("shapesafe._C")
     except ImportError as error:
         fix = REINSTALL.format("a C++ compiler and Python's headers")
@@ -27,6 +27,7 @@ def _load() -> tuple[Any, str | None]:
             "the native extension is stale: it was built from other C++ sources. Rebuild it, "
             f"with `make build` or `pip install -e .` in {csrc.parent}"
         )
+    found.use_threads(thread_entries())
     return found, None
 
 

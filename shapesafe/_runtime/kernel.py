@@ -33,7 +33,7 @@ class Backend:
 
 @dataclass(eq=False)
 class Kernel:
-    """Making one registers it.
+    """A kernel, its backends and its self-checks. Making one registers it.
 
     `package` holds reference.py, and native.py and triton.py for the other `backends`. Each of
     those two has `takes(plan)`; the reference takes every plan.
@@ -57,7 +57,7 @@ class Kernel:
         registry[self.name] = self
 
     def load(self, backend: str) -> Backend:
-        """Triton is imported here, on first use."""
+        """Return a backend, and import it on first use."""
         if backend not in self.loaded:
             file, function = _ENTRY_POINTS[backend]
             module = importlib.import_module(f"{self.package}.{file}")
@@ -66,7 +66,7 @@ class Kernel:
         return self.loaded[backend]
 
     def sample_on(self, backend: str, device: torch.device) -> list[Tensor]:
-        """The sample, brought to the host."""
+        """Return one backend's sample, on the host."""
         with torch.no_grad(), torch.cuda.device(device.index if device.type == "cuda" else -1):
             return [x.cpu() for x in self.sample(self.load(backend).run, device)]
 
@@ -77,7 +77,7 @@ class Kernel:
         )
 
     def passes_self_check(self, backend: str, device: torch.device) -> bool:
-        """True if it gives the known values, and the reference's result on the sample."""
+        """Return True if a backend gives the known values, and the reference's sample."""
         with torch.no_grad(), torch.cuda.device(device.index if device.type == "cuda" else -1):
             found, right = self.known(self.load(backend).run, device)
         return found.tolist() == right and self.agree(
@@ -86,7 +86,7 @@ class Kernel:
 
 
 def launches(kernel: str | None = None) -> dict[str, int]:
-    """How often each backend has really run, for one kernel or for all."""
+    """Return how often each backend has really run, for one kernel or for all."""
     counts = dict.fromkeys(_ENTRY_POINTS, 0)
     for each in list(registry.values()):
         if kernel in (None, each.name):

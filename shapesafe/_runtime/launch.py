@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import backends
+from . import backends, extension
 from .backends import forced_backend
 from .errors import FallbackWarning
 from .kernel import Backend, Kernel
@@ -67,8 +67,8 @@ def launch(kernel: Kernel, device: torch.device, plan: Any, *arguments: Any) -> 
 
 
 def cpu_backend(kernel: Kernel) -> Backend | None:
-    """Return the C++ backend, or None if another is forced. The caller counts the launch."""
-    if forced_backend.get() in (None, "cpu"):
+    """Return the C++ backend, or None if it may not run. The caller counts the launch."""
+    if forced_backend.get() in (None, "cpu") and extension.module is not None:
         return kernel.loaded.get("cpu") or kernel.load("cpu")
     return None
 

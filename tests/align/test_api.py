@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import shapesafe
 from shapesafe import add, align, cat, fit
-from shapesafe._align import joining
+from shapesafe._align import dispatch
 from tests.align.oracle import fitted, rand
 from tests.support.tensors import assert_identical
 
@@ -194,7 +194,7 @@ def test_a_default_device_does_not_move_the_result():
 
 @pytest.mark.parametrize("count", [2, 30_000])
 def test_tensors_of_one_shape_go_straight_to_torch(monkeypatch, count):
-    monkeypatch.setattr(joining, "plan_call", None)
+    monkeypatch.setattr(dispatch, "plan_call", None)
     tensors = list(rand(count, 2, 3))
     assert_identical(cat(tensors), torch.cat(tensors))
     assert_identical(cat(tensors, like=tensors[-1]), torch.cat(tensors))
@@ -236,7 +236,7 @@ def test_out_is_filled_and_its_version_bumped(make, kind):
 
 
 def test_the_fast_path_allocates_the_output_alone():
-    from shapesafe._cli.bench.memory import peak_bytes
+    from shapesafe._cli.bench.harness import peak_bytes
 
     up, skip = rand(2, 4, 33, 40)[..., 1:, 8:], rand(2, 4, 33, 33)
     with shapesafe.use_backend("cpu"):

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from shapesafe import add, align, cat, fit
-from shapesafe._cli.bench.memory import peak_bytes
+from shapesafe._cli.bench.harness import peak_bytes
 from tests.align.oracle import interpolated, rand
 
 LOW, SKIP = rand(2, 3, 4, 6), rand(2, 3, 9, 11)

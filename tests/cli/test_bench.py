@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import shapesafe
-from shapesafe._cli.bench import clocks, command, first_calls, stored, timing
+from shapesafe._cli.bench import command, first_calls, harness, stored
 from shapesafe._cli.bench.case import Case, Contest, Result, Settings, Timing, WrongResult
 from shapesafe._cli.bench.suites import padding
-from shapesafe._cli.bench.suites.joins import Join, contest
+from shapesafe._cli.bench.suites.align import Join, contest
 from shapesafe._cli.main import main
 from tests.support.host_build import ROOT
 
@@ -32,7 +32,7 @@ def a_run(ours=1e-3, name="crop"):
 
 
 def race(*args, settings=CPU, **options):
-    return timing.race(settings, lambda: Contest(*args, **options))
+    return harness.race(settings, lambda: Contest(*args, **options))
 
 
 def saved(run, path):
@@ -171,9 +171,9 @@ def test_a_run_that_is_short_of_time_takes_the_unknown_cases():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has huge pages")
 def test_where_we_use_huge_pages_the_peers_get_them_too():
     build = functools.partial(contest, CPU, Join("crop", (1, 1, 2**22)), "eager")
-    timings = timing.race(CPU, build)
+    timings = harness.race(CPU, build)
     assert [t.name for t in timings if t.role == "peer"] == ["eager", "eager, huge pages"]
-    assert timing._worker_with_huge_pages().call(os.getenv, "THP_MEM_ALLOC_ENABLE") == "1"
+    assert harness._worker_with_huge_pages().call(os.getenv, "THP_MEM_ALLOC_ENABLE") == "1"
 
 
 @pytest.mark.slow
@@ -329,7 +329,7 @@ def test_bad_input_is_one_line_and_a_failure(arguments, capsys):
 def test_the_padding_cases_take_a_clock_that_calls_twice_as_a_gpus_does(monkeypatch):
     def twice(call, count):
         call()
-        return clocks.cpu_clock(call, count)
+        return harness.cpu_clock(call, count)
 
     monkeypatch.setattr(padding, "cpu_clock", twice)
     calls = {("skip_padding", "ours"): lambda: 1, ("padded", "peer"): lambda: 1}
@@ -339,7 +339,7 @@ def test_the_padding_cases_take_a_clock_that_calls_twice_as_a_gpus_does(monkeypa
 
 @pytest.mark.gpu
 def test_the_gpu_clock_sees_the_devices_time_and_the_hosts_apart():
-    on_device, on_host = clocks.GpuClock(torch.device("cuda", 0))(
+    on_device, on_host = harness.GpuClock(torch.device("cuda", 0))(
         lambda: torch.cuda._sleep(10**8), 2
     )
     assert on_device > 0.01 and on_host < on_device

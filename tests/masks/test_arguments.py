@@ -4,7 +4,7 @@ import torch
 
 import shapesafe
 from shapesafe import attention_mask, length_mask
-from shapesafe._masks import placement
+from shapesafe._masks import spans
 
 
 @pytest.mark.parametrize(
@@ -76,9 +76,9 @@ def test_a_long_double_is_a_fill():
 
 
 def test_host_values_are_refused_while_a_cuda_graph_is_captured(monkeypatch):
-    monkeypatch.setattr(placement, "is_capturing", lambda device: True)
+    monkeypatch.setattr(spans, "is_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match=r"being captured.*GPU tensor before the capture"):
-        placement.send(torch.tensor([1]), torch.device("cuda", 0))
+        spans.send(torch.tensor([1]), torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from shapesafe._runtime.torch_private.threads import thread_entries
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -60,6 +62,7 @@ def load(sanitized):
     spec = importlib.util.spec_from_file_location(*build(sanitized))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.use_threads(thread_entries())
     return module
 
 

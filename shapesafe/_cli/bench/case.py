@@ -17,7 +17,7 @@ FAILED = "failed:"
 # A case whose spread is past this is measured again, and marked if it stays so.
 MOST_SPREAD = 0.25
 
-Call = Callable[[], Any]
+TimedCall = Callable[[], Any]
 
 DTYPES = {"bool": torch.bool, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -77,10 +77,10 @@ def assert_equal(result: Any, expected: Any) -> None:
 class Contest:
     """Functions to time against each other, with their inputs bound."""
 
-    ours: Call
-    peers: Mapping[str, Call]
-    limit: Call | None = None
-    asides: Mapping[str, Call] = field(default_factory=dict)
+    ours: TimedCall
+    peers: Mapping[str, TimedCall]
+    limit: TimedCall | None = None
+    asides: Mapping[str, TimedCall] = field(default_factory=dict)
     # Holds each backend and peer to the first peer's result.
     check: Callable[[Any, Any], None] = assert_equal
     backend: str = "every"  # Or "best", or one by name.
@@ -123,7 +123,7 @@ class Result:
 
     @property
     def spread(self) -> float:
-        """The larger of those of the two timings that make the speed-up."""
+        """The larger spread of the two timings that make the speed-up."""
         compared = [*self.with_role("ours")[:1], self.fastest_peer]
         return max((timing.spread for timing in compared if timing), default=0)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import math
@@ -17,20 +18,20 @@ from rich.progress import Progress
 
 from ..._runtime.backends import resolve_device
 from .. import machine
-from . import compare, stored, table
+from . import report, stored
 from .case import FAILED, MOST_SPREAD, Case, Result, Settings
-from .memory import free_bytes
+from .harness import free_bytes
 
 _MOST_TRIES = 3
 
 
 def run(arguments: argparse.Namespace, suites: Sequence[str], seconds: float = math.inf) -> int:
-    """No case is begun after `seconds`."""
+    """Run the command, and return its exit status. No case begins after `seconds`."""
     if arguments.compare:
         given = [k for k, v in vars(arguments).items() if v and k not in ("command", "compare")]
         if given:
             raise ValueError(f"--compare reads two stored runs, and takes no {given[0]}.")
-        compare.show(*(stored.load(Path(path)) for path in arguments.compare))
+        report.show_changes(*(stored.load(Path(path)) for path in arguments.compare))
         return 0
     settings = _settings(arguments)
     # Whatever can be wrong with the outputs is found before the minutes of measuring.
@@ -42,16 +43,13 @@ def run(arguments: argparse.Namespace, suites: Sequence[str], seconds: float = m
     # The device's own file gathers runs. A file that is named holds this run alone.
     gathers = json_path and json_path != Path(arguments.json) and json_path.is_file()
     earlier = stored.load(json_path) if gathers else None
-
-    def save(so_far: stored.Run) -> None:
-        stored.save(so_far.added_to(earlier) if earlier else so_far, json_path)
-
+    save = functools.partial(save_run, json_path, earlier)
     modules = {name: importlib.import_module(f"{__package__}.suites.{name}") for name in suites}
     cases = [(name, case) for name, module in modules.items() for case in module.cases(settings)]
     known = {r.key for r in earlier.results if r.timings and not r.earlier} if earlier else set()
     is_file = json_path and (json_path.is_file() or not json_path.exists())  # Not /dev/stdout.
     finished = measure(cases, settings, save if is_file else None, known, seconds)
-    table.show(finished, arguments.all)
+    report.show(finished, arguments.all)
     if len(finished.results) < len(cases):
         print(f"{len(cases) - len(finished.results)} cases did not fit in the time. Run it again.")
     if json_path:
@@ -62,6 +60,11 @@ def run(arguments: argparse.Namespace, suites: Sequence[str], seconds: float = m
 
         plot.draw(finished, Path(arguments.plot))
     return int(any(result.failed for result in finished.results))
+
+
+def save_run(path: Path, earlier: stored.Run | None, run: stored.Run) -> None:
+    """Store a run, with those results of the `earlier` one that it has not measured."""
+    stored.save(run.added_to(earlier) if earlier else run, path)
 
 
 def measure(
@@ -98,7 +101,7 @@ def _urgency(suite: str, case: Case, known: Container[tuple[str, str, str]]) -> 
 
 
 def _measure_steadily(suite: str, case: Case, settings: Settings) -> Result:
-    """Of a few tries, the first that is steady, or else the steadiest. Speed plays no part."""
+    """Return the first steady try of a few, or else the steadiest. Speed plays no part."""
     tries = [_measure_case(suite, case, settings.device)]
     while tries[-1].spread > MOST_SPREAD and len(tries) < (1 if settings.quick else _MOST_TRIES):
         tries.append(_measure_case(suite, case, settings.device))

@@ -10,14 +10,13 @@ import torch
 from ..._runtime.kernel import launches
 from . import processes
 from .case import Case, Contest, Settings, Timing, WrongResult
-from .rounds import interleave
-from .timing import working_backends
+from .harness import interleave, working_backends
 
 _ROUNDS = 5
 
 
 def first_call_case(settings: Settings, name: str, build: Callable[[], Contest], size: int) -> Case:
-    """`build` must pickle, and its contest has the one peer "eager"."""
+    """Return a case that times one call. `build` must pickle, and give the one peer "eager"."""
     skipped = None if sys.platform == "linux" else "it needs Linux, to start processes quickly"
     measure = functools.partial(_measure, settings, build)
     return Case(name, "first call", 0, measure, 6 * size, skipped, headline=True)
@@ -36,7 +35,7 @@ def _worker() -> processes.Worker:
 
 
 def _call_once(build: Callable[[], Contest], backend: str | None) -> float:
-    """Our call on the backend that is chosen by default, or with None the peer's."""
+    """Time one call: ours, which must run on `backend`, or with None the peer's."""
     torch.manual_seed(0)
     contest = build()
     call = contest.ours if backend else contest.peers["eager"]

@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from .report import groups, speedups
 from .stored import Run
-from .table import groups, speedups
 
 _FASTER, _SLOWER, _INK = "#2a78b8", "#d1603d", "#222222"
 

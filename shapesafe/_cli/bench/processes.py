@@ -38,7 +38,7 @@ _SETTINGS = {
 
 
 class Worker:
-    """`imports` are modules, or "module:name" for a name that its module imports lazily."""
+    """A process that has imported `imports`: modules, or "module:name" for a lazy name."""
 
     def __init__(self, imports: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         # The worker must find this copy of the package, installed or not.
@@ -54,7 +54,7 @@ class Worker:
         self.close = weakref.finalize(self, _end, self._process)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """In the worker itself. Never mix this with `call_in_new_process`."""
+        """Run a task in the worker itself. Never mix this with `call_in_new_process`."""
         return self._ask(False, function, args)
 
     def call_in_new_process(self, function: Callable[..., T], *args: Any) -> T:

@@ -37,7 +37,7 @@ class Run:
         return f"{described}, torch {self.versions['torch']}{', quick run' * self.quick}"
 
     def added_to(self, old: "Run") -> "Run":
-        """This run's results, and those of `old` that it has not measured."""
+        """Return this run's results, and those of `old` that it has not measured."""
         same = (old.quick, old.machine, old.versions) == (self.quick, self.machine, self.versions)
         origin = f"{old.heading()}, shapesafe {old.versions.get('shapesafe')}, {old.date[:10]}"
         merged = {

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..._runtime.tensors import Shape
-from .plan import Plan, front_of
+from .plan import AlignPlan, front_of
 
 
 class Axis(NamedTuple):
@@ -18,7 +18,7 @@ class Axis(NamedTuple):
         return self.size == self.source_size
 
 
-class Source(NamedTuple):
+class OperandLayout(NamedTuple):
     """In each period of the output, an operand owns [begin, begin + length). Gaps may be left."""
 
     operand: int
@@ -27,13 +27,13 @@ class Source(NamedTuple):
     axes: tuple[Axis, ...]  # In the output's memory order, merged where they can be.
 
 
-def period_of(plan: Plan) -> int:
+def period_of(plan: AlignPlan) -> int:
     if plan.dim is None:
         return math.prod(plan.shape)
     return plan.shape[plan.dim] * plan.strides[plan.dim]
 
 
-def sources_of(plan: Plan) -> list[Source]:
+def sources_of(plan: AlignPlan) -> list[OperandLayout]:
     sources, begin = [], 0
     for i, shape in enumerate(plan.aligned):
         if 0 in shape:
@@ -41,13 +41,13 @@ def sources_of(plan: Plan) -> list[Source]:
         length = period_of(plan) if plan.dim is None else shape[plan.dim] * plan.strides[plan.dim]
         if plan.writes(i):
             sources.append(
-                Source(i, begin, length, _merged_axes(plan, *plan.operands[i][:2], shape))
+                OperandLayout(i, begin, length, _merged_axes(plan, *plan.operands[i][:2], shape))
             )
         begin += 0 if plan.dim is None else length
     return sources
 
 
-def _merged_axes(plan: Plan, old: Shape, strides: Shape, new: Shape) -> tuple[Axis, ...]:
+def _merged_axes(plan: AlignPlan, old: Shape, strides: Shape, new: Shape) -> tuple[Axis, ...]:
     axes: list[Axis] = []
     # Of two axes with one stride, the one of size 1 lies outside.
     for i in sorted(range(len(new)), key=lambda i: (-plan.strides[i], plan.shape[i])):

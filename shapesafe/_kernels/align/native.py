@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..._runtime import extension
 from ..._runtime.tensors import FLOAT_CODES, current_stream
-from .plan import Plan
+from .plan import AlignPlan
 
 
-def takes(plan: Plan) -> Any:
-    """The extension's form of the plan, or None. csrc/align/layout.cpp says what it leaves."""
+def takes(plan: AlignPlan) -> Any:
+    """Return the extension's form of the plan, or None for one that layout.cpp leaves out."""
     module = extension.module
     if module not in plan.prepared:
         number = FLOAT_CODES.get(plan.dtype, -1)
@@ -19,9 +19,9 @@ def takes(plan: Plan) -> Any:
     return plan.prepared[module]
 
 
-def run_cpu(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def run_cpu(plan: AlignPlan, out: Tensor, tensors: Sequence[Tensor]) -> None:
     extension.module.align_cpu(takes(plan), out, tensors, extension.cpu_threads())
 
 
-def run_cuda(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def run_cuda(plan: AlignPlan, out: Tensor, tensors: Sequence[Tensor]) -> None:
     extension.module.align_cuda(takes(plan), out, tensors, current_stream(out))

@@ -13,7 +13,7 @@ from ..._runtime.tensors import Description, Shape
 PASSED_OVER = (0,)
 
 
-class Rule(NamedTuple):
+class AxisRule(NamedTuple):
     """How an axis gets its new size."""
 
     anchor: str
@@ -28,13 +28,13 @@ class Change(NamedTuple):
 
     op: str  # "copy" (side by side on `dim`, or one alone), "add", or "fold" (a copy's gradient)
     dim: int | None
-    rule: Rule
+    rule: AxisRule
     aligned: tuple[Shape, ...]  # The shape that each operand is brought to.
     dtype: torch.dtype
     check: torch.Tensor | None = None  # In a graph: whether the sizes are within the tolerance.
 
 
-class Plan(NamedTuple):
+class AlignPlan(NamedTuple):
     """A change, for operands that have its dtype and that a kernel can read as they are.
 
     csrc/align/fields.h reads the fields by their places.
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
     op: str
     dim: int | None
-    rule: Rule
+    rule: AxisRule
     aligned: tuple[Shape, ...]
     dtype: torch.dtype
     device: torch.device
@@ -52,20 +52,20 @@ class Plan(NamedTuple):
     prepared: dict[Any, Any]  # Each backend's own form of this plan.
 
     def writes(self, operand: int) -> bool:
-        """The place of an operand that is resized linearly is left for the resize kernel."""
+        """Return True if this kernel writes the operand, and not the resize kernel."""
         aligned = self.aligned[operand]
         is_resized = self.rule.mode == "linear" and aligned != self.operands[operand][0]
         return not is_resized and 0 not in aligned
 
     def fill_bytes(self) -> bytes:
-        """One element of the constant."""
+        """Return the bytes of one element of the constant."""
         if self.rule.spelling or self.rule.value:
             return element_bytes(self.dtype, self.rule.value)
         return bytes(self.dtype.itemsize)
 
 
-def lay_out(change: Change, operands: tuple[Description, ...]) -> Plan:
-    """The output is dense, and channels-last where torch's would be."""
+def lay_out(change: Change, operands: tuple[Description, ...]) -> AlignPlan:
+    """Plan a change. The output is dense, and channels-last where torch's would be."""
     shape = list(next(x for x in change.aligned if not is_passed_over(change.dim, x)))
     if change.dim is not None:
         shape[change.dim] = sum(
@@ -74,20 +74,21 @@ def lay_out(change: Change, operands: tuple[Description, ...]) -> Plan:
     deciding = operands[:1] if change.op == "add" else operands
     channels_last = all(is_channels_last(*operand[:2]) for operand in deciding)
     strides = _dense_strides(shape, memory_order(len(shape), channels_last))
-    return Plan(*change[:5], operands[0][3], operands, tuple(shape), strides, {})
+    return AlignPlan(*change[:5], operands[0][3], operands, tuple(shape), strides, {})
 
 
 def is_passed_over(dim: int | None, aligned: Shape) -> bool:
+    """Return True for an empty 1-D operand, which torch.cat skips."""
     return dim is not None and len(aligned) == 1 and known(aligned[0] == 0)
 
 
 def front_of(anchor: str, gap: Any) -> Any:
-    """How much of a gap that is not negative lies in front."""
+    """Return how much of a gap that is not negative lies in front."""
     return gap // 2 if anchor == "center" else gap if anchor == "end" else 0
 
 
 def memory_order(rank: int, channels_last: bool) -> Shape:
-    """The axes, from the outermost in memory to the innermost."""
+    """Return the axes, from the outermost in memory to the innermost."""
     return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
 
 
@@ -100,7 +101,7 @@ def _dense_strides(shape: Sequence[int], order: Shape) -> Shape:
 
 
 def is_channels_last(shape: Shape, strides: Shape) -> bool:
-    """Whether torch takes these strides for channels-last. It settles doubt for contiguous."""
+    """Return True if torch takes these strides for channels-last, and not for contiguous."""
     if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:
         return False
     floor = strides[1]

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._runtime.tensors import FLOATS, FRESH_BYTES, Shape
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..interpolation import interpolate, interpolate_transposed, write_in_pieces
-from .plan import Plan, Rule, front_of
+from .plan import AlignPlan, AxisRule, front_of
 from .remap import fold, remap
 
 _SHORT_ROW = 64
@@ -34,7 +34,7 @@ class _View:
         return view
 
     def cropped(self, shape: Shape, anchor: str) -> "_View":
-        """No larger than `shape` on any axis."""
+        """Return the view, cropped to no more than `shape` on any axis."""
         view = self
         for axis, (own, size) in enumerate(zip(self.shape, shape, strict=True)):
             if own > size:
@@ -49,14 +49,14 @@ class _View:
 Step = Callable[[Tensor, Sequence[Tensor]], object]
 
 
-def run(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def run(plan: AlignPlan, out: Tensor, tensors: Sequence[Tensor]) -> None:
     if __name__ not in plan.prepared:
         plan.prepared[__name__] = _steps(plan) if out.numel() else []
     for step in plan.prepared[__name__]:
         step(out, tensors)
 
 
-def _steps(plan: Plan) -> list[Step]:
+def _steps(plan: AlignPlan) -> list[Step]:
     if plan.op == "fold":
         return [partial(_fold, plan.rule)]
     if plan.op == "add":
@@ -84,7 +84,7 @@ def _steps(plan: Plan) -> list[Step]:
     return steps
 
 
-def _steps_for(operand: int, source: _View, place: _View, rule: Rule) -> list[Step]:
+def _steps_for(operand: int, source: _View, place: _View, rule: AxisRule) -> list[Step]:
     if rule.mode in ("nearest", "reflect") and source.shape != place.shape:
         return [partial(_remap, operand, place, rule)]
     source = source.cropped(tuple(place.shape), rule.anchor)
@@ -107,7 +107,7 @@ def _steps_for(operand: int, source: _View, place: _View, rule: Rule) -> list[St
 
 
 def _has_short_rows(filled: _View, place: _View) -> bool:
-    """Then one fill of the whole place is quicker than one for each margin."""
+    """Return True if one fill of the whole place is quicker than one for each margin."""
     rows = zip(place.strides, filled.shape, place.shape, strict=True)
     return any(stride == 1 and size < whole <= _SHORT_ROW for stride, size, whole in rows)
 
@@ -121,9 +121,9 @@ def _concatenate(
 
 
 def _concatenate_remapped(
-    aligned: Sequence[Shape], rule: Rule, dim: int, out: Tensor, tensors: Sequence[Tensor]
+    aligned: Sequence[Shape], rule: AxisRule, dim: int, out: Tensor, tensors: Sequence[Tensor]
 ) -> None:
-    """For channels-last, where `cat` copies faster than `copy_`."""
+    """Resize and then concatenate. In channels-last, `cat` copies faster than `copy_`."""
     pairs = zip(tensors, aligned, strict=True)
     parts = [x if x.shape == shape else _remapped(x, shape, rule) for x, shape in pairs]
     torch_cat(parts, dim, out=out)
@@ -135,11 +135,11 @@ def _copy(
     to.of(out).copy_(source.of(out if operand is None else tensors[operand]))
 
 
-def _fill(to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def _fill(to: _View, rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> None:
     to.of(out).fill_(rule.value)
 
 
-def _remap(operand: int, to: _View, rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def _remap(operand: int, to: _View, rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> None:
     x, place = tensors[operand].detach(), to.of(out)
     if x.is_cpu and x.dim() > 3 and x.shape[:2] == place.shape[:2] and _gathers_well(x, place):
         order = torch.arange(x[0, 0].numel(), dtype=torch.float32, device=x.device)
@@ -153,31 +153,31 @@ def _remap(operand: int, to: _View, rule: Rule, out: Tensor, tensors: Sequence[T
 
 
 def _gathers_well(x: Tensor, place: Tensor) -> bool:
-    """Whether many dense planes can share one index, which float32 holds exactly."""
+    """Return True if many dense planes can share one index, which float32 holds exactly."""
     planes = x.shape[0] * x.shape[1]
     is_dense = x.is_contiguous() and place[0, 0].is_contiguous()
     return is_dense and x.dtype in FLOATS and planes >= 16 and x.numel() < planes << 24
 
 
-def _add(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def _add(rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> None:
     a, b = (_remapped(x, out.shape, rule) for x in tensors)
     torch.add(a, b, out=out)
 
 
-def _remapped(x: Tensor, shape: Shape, rule: Rule) -> Tensor:
+def _remapped(x: Tensor, shape: Shape, rule: AxisRule) -> Tensor:
     if _torch_interpolates(x, shape, rule):
         return interpolate(x, shape, "nearest", None)
     return remap(x.detach(), shape, rule)
 
 
-def _torch_interpolates(x: Tensor, shape: Shape, rule: Rule) -> bool:
-    """Its kernels are quicker than indexing. Autocast may round, and float64 picks otherwise."""
+def _torch_interpolates(x: Tensor, shape: Shape, rule: AxisRule) -> bool:
+    """Return True if `F.interpolate`, which is quicker than indexing, gives the exact result."""
     changed = sum(old != new for old, new in zip(x.shape, shape, strict=True))
     is_exact = x.dtype in FLOATS[:3] and not torch.is_autocast_enabled(x.device.type)
     return rule.mode == "nearest" and 1 <= changed <= 3 and is_exact and x.is_cpu
 
 
-def _fold(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def _fold(rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> None:
     (gradient,) = tensors
     gaps = [grown - size for grown, size in zip(gradient.shape, out.shape, strict=True)]
     has_long_rows = any(step == 1 and not gap for step, gap in zip(out.stride(), gaps, strict=True))
@@ -187,8 +187,8 @@ def _fold(rule: Rule, out: Tensor, tensors: Sequence[Tensor]) -> None:
         write_in_pieces(out, gradient, partial(_folded, rule=rule))
 
 
-def _fold_edges(out: Tensor, gradient: Tensor, gaps: list[int], rule: Rule) -> None:
-    """The gradient of a replicating pad is a crop, but for the faces that were repeated."""
+def _fold_edges(out: Tensor, gradient: Tensor, gaps: list[int], rule: AxisRule) -> None:
+    """Write the gradient of a replicating pad: a crop, but for the faces that were repeated."""
     whole = _View(gradient.shape, gradient.stride())
     out.copy_(whole.cropped(out.shape, rule.anchor).of(gradient))
     for axis, gap in enumerate(gaps):
@@ -200,7 +200,7 @@ def _fold_edges(out: Tensor, gradient: Tensor, gaps: list[int], rule: Rule) -> N
                 face.copy_(fold(gradient.narrow(axis, start, repeats + 1), face.shape, rule))
 
 
-def _folded(gradient: Tensor, shape: Shape, rule: Rule) -> Tensor:
+def _folded(gradient: Tensor, shape: Shape, rule: AxisRule) -> Tensor:
     if _torch_interpolates(gradient, shape, rule):
         return interpolate_transposed(gradient, shape, "nearest", None)
     gaps = [grown - size for grown, size in zip(gradient.shape, shape, strict=True)]

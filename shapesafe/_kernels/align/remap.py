@@ -11,11 +11,11 @@ from ..._runtime.symbolic import changed_axes, failing_unless, known
 from ..._runtime.tensors import FLOATS
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..interpolation import gather_transposed
-from .plan import Rule, front_of
+from .plan import AxisRule, front_of
 
 
-def remap(x: Tensor, shape: Sequence[Any], rule: Rule, check: Tensor | None = None) -> Tensor:
-    """`x` at another shape. The result may be a view. Computing it fails unless `check` holds."""
+def remap(x: Tensor, shape: Sequence[Any], rule: AxisRule, check: Tensor | None = None) -> Tensor:
+    """Return `x` at another shape, perhaps as a view. Computing it fails unless `check` holds."""
     axes = changed_axes(x.shape, shape)
     sliced = axes if check is None else axes[1:]  # The first axis's indices carry the check.
     crops = [a for a in sliced if rule.mode != "nearest" and known(x.shape[a] > shape[a])]
@@ -38,8 +38,8 @@ def remap(x: Tensor, shape: Sequence[Any], rule: Rule, check: Tensor | None = No
     return (x.movedim(-1, 1) if last else x).to(dtype)
 
 
-def source_indices(old: Any, new: Any, rule: Rule, device: torch.device) -> Tensor:
-    """For each new index, the old one. With a constant fill, those of the pad lie outside."""
+def source_indices(old: Any, new: Any, rule: AxisRule, device: torch.device) -> Tensor:
+    """Return the old index for each new one. Those of a constant pad lie out of range."""
     index = torch.arange(new, device=device)
     zero = torch.zeros((), dtype=torch.int64, device=device)
     if rule.mode == "nearest":
@@ -57,13 +57,13 @@ def source_indices(old: Any, new: Any, rule: Rule, device: torch.device) -> Tens
 
 
 def nearest_scale(old: Any, new: Any) -> Any:
-    """`old / new`, with each size rounded to float32 first, which matters only past 2^24."""
+    """Return `old / new`, with each size rounded to float32 first, which matters past 2^24."""
     if known(old + new > 1 << 24):
         old, new = struct.unpack("2f", struct.pack("2f", old, new))
     return old / new
 
 
-def _remap_axis(x: Tensor, axis: int, new: Any, rule: Rule, check: Tensor | None) -> Tensor:
+def _remap_axis(x: Tensor, axis: int, new: Any, rule: AxisRule, check: Tensor | None) -> Tensor:
     old = x.shape[axis]
     if rule.mode in ("constant", "replicate") and check is None and known(new > old):
         return _pad(x, axis, new - old, rule)
@@ -83,7 +83,7 @@ def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
     return x.index_select(axis, index)
 
 
-def _pad(x: Tensor, axis: int, gap: Any, rule: Rule) -> Tensor:
+def _pad(x: Tensor, axis: int, gap: Any, rule: AxisRule) -> Tensor:
     def margin(edge: Any, width: Any) -> Any:  # Torch 2.6 cannot trace `list[Tensor]`.
         shape = [*x.shape[:axis], width, *x.shape[axis + 1 :]]
         if known(width == 0):
@@ -100,7 +100,7 @@ def _pad(x: Tensor, axis: int, gap: Any, rule: Rule) -> Tensor:
 
 
 def concatenate(parts: list[Tensor], dim: int) -> Tensor:
-    """`torch.cat`, out of the reach of autocast, which on the CPU refuses the other half type."""
+    """Call `torch.cat` outside autocast, which on the CPU rejects the other half type."""
     kind = parts[0].device.type
     if kind == "cpu" and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
@@ -108,7 +108,7 @@ def concatenate(parts: list[Tensor], dim: int) -> Tensor:
     return torch_cat(parts, dim)
 
 
-def _constant(x: Tensor, shape: list[Any], rule: Rule) -> Tensor:
+def _constant(x: Tensor, shape: list[Any], rule: AxisRule) -> Tensor:
     return torch.full(shape, rule.value, dtype=x.dtype, device=x.device)
 
 
@@ -116,8 +116,8 @@ def _clamp(index: Tensor, size: Any) -> Tensor:
     return torch.minimum(index.clamp(min=0), index.new_zeros(()) + (size - 1))
 
 
-def fold(gradient: Tensor, shape: Sequence[int], rule: Rule) -> Tensor:
-    """The gradient of `remap` from `shape`. Each element gathers its own copies: no atomics."""
+def fold(gradient: Tensor, shape: Sequence[int], rule: AxisRule) -> Tensor:
+    """Return the gradient of `remap` from `shape`. Each element gathers, with no atomics."""
     total = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     for axis, size in enumerate(shape):
         if total.shape[axis] != size:
@@ -125,10 +125,10 @@ def fold(gradient: Tensor, shape: Sequence[int], rule: Rule) -> Tensor:
     return total.to(gradient.dtype)
 
 
-def _fold_axis(gradient: Tensor, axis: int, size: int, rule: Rule) -> Tensor:
+def _fold_axis(gradient: Tensor, axis: int, size: int, rule: AxisRule) -> Tensor:
     grown = gradient.shape[axis]
     if rule.mode != "nearest" and grown < size:
-        return _pad(gradient, axis, size - grown, Rule(rule.anchor, "constant"))
+        return _pad(gradient, axis, size - grown, AxisRule(rule.anchor, "constant"))
     if rule.mode == "replicate":
         if size == 1:
             return gradient.sum(axis, keepdim=True)
@@ -141,8 +141,8 @@ def _fold_axis(gradient: Tensor, axis: int, size: int, rule: Rule) -> Tensor:
     return gather_transposed(gradient, axis, sources, size, most_copies(size, grown, rule))
 
 
-def most_copies(old: int, new: int, rule: Rule) -> int:
-    """How often the most repeated element of an axis appears. It never waits for a GPU."""
+def most_copies(old: int, new: int, rule: AxisRule) -> int:
+    """Return how often the most repeated element of an axis appears, with no wait for a GPU."""
     if rule.mode == "replicate":
         return max(new - old, 0) + 1
     if rule.mode == "reflect":

@@ -11,8 +11,8 @@ from ..._runtime.tensors import FLOATS
 from ..._runtime.triton_launch import Variant, prepare
 from ..._runtime.triton_numbers import divisor
 from . import triton_device
-from .layout import Axis, Source, period_of, sources_of
-from .plan import Plan
+from .layout import Axis, OperandLayout, period_of, sources_of
+from .plan import AlignPlan
 from .remap import most_copies, nearest_scale
 
 _MOST_AXES = 5
@@ -30,13 +30,13 @@ _WIDE_FROM = 1 << 30
 _Launch = tuple[Callable[..., None], tuple[int, ...]]
 
 
-def takes(plan: Plan) -> bool:
+def takes(plan: AlignPlan) -> bool:
     if __name__ not in plan.prepared:
         plan.prepared[__name__] = _can_run(plan)
     return plan.prepared[__name__]
 
 
-def run(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
+def run(plan: AlignPlan, out: Tensor, tensors: Sequence[Tensor]) -> None:
     addresses = [*map(Tensor.data_ptr, tensors), out.data_ptr()]
     key = __name__, tuple([address % 16 == 0 for address in addresses])
     if key not in plan.prepared:
@@ -45,7 +45,7 @@ def run(plan: Plan, out: Tensor, tensors: Sequence[Tensor]) -> None:
         launch(addresses[-1], *map(addresses.__getitem__, reads))
 
 
-def _can_run(plan: Plan) -> bool:
+def _can_run(plan: AlignPlan) -> bool:
     sources = sources_of(plan)
     # Triton has no type as wide as complex128.
     if plan.dtype.itemsize > 8 or any(len(source.axes) > _MOST_AXES for source in sources):
@@ -64,8 +64,8 @@ def _can_run(plan: Plan) -> bool:
 
 
 class _Launcher:
-    def __init__(self, plan: Plan, is_aligned: Sequence[bool]) -> None:
-        """`is_aligned` says of each operand whether it starts on 16 bytes."""
+    def __init__(self, plan: AlignPlan, is_aligned: Sequence[bool]) -> None:
+        """Prepare the launches. `is_aligned` says of each operand whether it starts on 16 bytes."""
         self.plan, self.sources, self.is_aligned = plan, sources_of(plan), is_aligned
         reach = max([math.prod(plan.shape), *map(_reach, self.sources)])
         self.bits = 64 if reach >= _WIDE_FROM else 32
@@ -88,7 +88,7 @@ class _Launcher:
             yield self._gather(mapped, sums=True), (mapped.operand, dense_operand)
 
     def _gather(
-        self, mapped: Source, dense: Source | None = None, sums: bool = False
+        self, mapped: OperandLayout, dense: OperandLayout | None = None, sums: bool = False
     ) -> Callable[..., None]:
         places = self._place(mapped), self._place(dense)
         chunks = min(_MOST_CHUNKS, _MOST_ELEMENTS // self.lanes)
@@ -97,7 +97,7 @@ class _Launcher:
         variant = self._variant(triton_device.gather, 3, sums, chunks)
         return prepare(variant, self.plan.device, programs, self._source(mapped), fill, *places)
 
-    def _fold(self, source: Source) -> Callable[..., None]:
+    def _fold(self, source: OperandLayout) -> Callable[..., None]:
         described, total = self._source(source), math.prod(self.plan.shape)
         unchanged = filter(Axis.is_unchanged, source.axes)
         axis = max(unchanged, key=lambda axis: axis.size, default=Axis(1, 1, 0, 1, 0))
@@ -116,7 +116,7 @@ class _Launcher:
         constants = "replicate" if mode == "linear" else mode, number, block, self.lanes
         return Variant(kernel, (f"*i{8 * dtype.itemsize}",) * addresses, f"i{self.bits}", constants)
 
-    def _source(self, source: Source) -> triton_device.Source:
+    def _source(self, source: OperandLayout) -> triton_device.OperandLayout:
         *outer, row = source.axes
         has_chunks = (
             self.is_aligned[source.operand]
@@ -126,7 +126,9 @@ class _Launcher:
         )
         inward = sorted(source.axes, key=lambda axis: axis.size != 1)
         axes = tuple(map(self._axis, reversed(inward)))
-        return triton_device.Source((axes * _MOST_AXES)[:_MOST_AXES], len(axes), int(has_chunks))
+        return triton_device.OperandLayout(
+            (axes * _MOST_AXES)[:_MOST_AXES], len(axes), int(has_chunks)
+        )
 
     def _axis(self, axis: Axis) -> triton_device.Axis:
         new, old = axis.size, axis.source_size
@@ -136,7 +138,7 @@ class _Launcher:
         stride = axis.source_stride if old > 1 else 0  # That of one element may be any number.
         return triton_device.Axis(divisor(new, self.bits), old, stride, how)
 
-    def _place(self, source: Source | None) -> triton_device.Place:
+    def _place(self, source: OperandLayout | None) -> triton_device.Place:
         period = period_of(self.plan)
         pieces = math.prod(self.plan.shape) // period
         begin, length = (source.begin, source.length) if source else (0, 0)
@@ -145,8 +147,8 @@ class _Launcher:
         piece = divisor(length, self.bits)
         return triton_device.Place(pieces * length, begin, piece, period - length)
 
-    def _is_dense(self, source: Source) -> bool:
-        """Whether it is unchanged and aligned, and lies side by side in the output's order."""
+    def _is_dense(self, source: OperandLayout) -> bool:
+        """Return True if the operand is unchanged, aligned, and in the output's order."""
         stride = 1
         for axis in reversed(source.axes):
             if not axis.is_unchanged() or axis.source_stride != stride:
@@ -155,6 +157,6 @@ class _Launcher:
         return self.is_aligned[source.operand]
 
 
-def _reach(source: Source) -> int:
+def _reach(source: OperandLayout) -> int:
     extent = 1 + sum((axis.source_size - 1) * axis.source_stride for axis in source.axes)
     return max(extent, *(axis.source_size for axis in source.axes))

@@ -25,7 +25,7 @@ class Axis(NamedTuple):
     map: Any  # The shift. For nearest the scale, and in a fold the scale and its inverse.
 
 
-class Source(NamedTuple):
+class OperandLayout(NamedTuple):
     axes: tuple[Axis, ...]  # From the innermost out, then those of size 1, then any past `rank`.
     rank: Any
     has_chunks: int  # Whether each aligned 16 bytes of its output come from an aligned 16.
@@ -52,7 +52,7 @@ class Groups(NamedTuple):
 
 @triton.jit
 def _map(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
-    """The source index of output index `i`. Where the constant goes, it lies outside."""
+    """Return the source index of output index `i`. It is out of range where the constant goes."""
     last = axis.source_size - 1
     if MODE == "nearest":
         j = tl.minimum((i.to(tl.float32) * axis.map).to(i.dtype), last)
@@ -68,8 +68,8 @@ def _map(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate(element: tl.tensor, source: Source, MODE: tl.constexpr) -> tl.tensor:
-    """An element's offset in the source, or a negative number for the constant."""
+def _locate(element: tl.tensor, source: OperandLayout, MODE: tl.constexpr) -> tl.tensor:
+    """Return an element's offset in the source, or a negative number for the constant."""
     offset = tl.zeros_like(element)
     for a in tl.static_range(len(source.axes)):
         axis = source.axes[a]
@@ -90,7 +90,7 @@ def _locate(element: tl.tensor, source: Source, MODE: tl.constexpr) -> tl.tensor
 def _read(
     mapped: tl.tensor,
     dense: tl.tensor,
-    source: Source,
+    source: OperandLayout,
     fill: tl.tuple,
     element: tl.tensor,
     MODE: tl.constexpr,
@@ -125,7 +125,7 @@ def _write(
     out: tl.tensor,
     mapped: tl.tensor,
     dense: tl.tensor,
-    source: Source,
+    source: OperandLayout,
     fill: tl.tuple,
     place: Place,
     start: tl.tensor,
@@ -134,7 +134,7 @@ def _write(
     CHUNKS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Writes one program's elements: of `mapped`, or with no MODE of `dense`, or their sum."""
+    """Write one program's elements: of `mapped`, or with no MODE of `dense`, or their sum."""
     first = start + tl.arange(0, CHUNKS) * LANES
     stores_chunks = (place.begin | place.piece.minus_size | place.gap) & LANES - 1 == 0
     stores_chunks &= start + CHUNKS * LANES <= place.elements
@@ -159,7 +159,7 @@ def gather(
     out: tl.tensor,
     mapped: tl.tensor,
     dense: tl.tensor,
-    source: Source,
+    source: OperandLayout,
     fill: tl.tuple,
     mapped_place: Place,
     dense_place: Place,
@@ -168,7 +168,7 @@ def gather(
     CHUNKS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Takes one source through its maps, and one that lies as its part of the output does.
+    """Read one source through its maps, and one that lies as its part of the output does.
 
     The first programs copy the one, and the rest the other. With a NUMBER, each adds the two.
     """
@@ -195,8 +195,8 @@ def _first_copy(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _find_box(element: tl.tensor, source: Source, MODE: tl.constexpr) -> tl.tuple:
-    """Where an output's copies start, and their count and stride on the three axes that change."""
+def _find_box(element: tl.tensor, source: OperandLayout, MODE: tl.constexpr) -> tl.tuple:
+    """Return where an output's copies start, and their count and stride on three axes."""
     origin = tl.zeros_like(element)
     counts = origin + 1, origin + 1, origin + 1
     strides = source.rank * 0, source.rank * 0, source.rank * 0
@@ -218,12 +218,12 @@ def _sum_boxes(
     data: tl.tensor,
     element: tl.tensor,
     members: tl.tensor,
-    source: Source,
+    source: OperandLayout,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """Each thread walks its own box, for as long as the program's largest takes.
+    """Sum each thread's own box, in as many steps as the program's largest takes.
 
     `members` has the shape of the sums. Without chunks, it holds their offsets from the box.
     """
@@ -253,7 +253,7 @@ def _sum_boxes(
 def _fold_planes(
     out: tl.tensor,
     data: tl.tensor,
-    source: Source,
+    source: OperandLayout,
     groups: Groups,
     group: tl.tensor,
     MODE: tl.constexpr,
@@ -274,14 +274,14 @@ def _fold_planes(
 def fold(
     out: tl.tensor,
     data: tl.tensor,
-    source: Source,
+    source: OperandLayout,
     groups: Groups,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
     GROUPS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Each output sums the box of inputs that were its copies. A group finds one box for all."""
+    """Sum, for each output, the box of inputs that were its copies. A group shares one box."""
     group = tl.program_id(0).to(source.rank.dtype) * GROUPS + tl.arange(0, GROUPS)
     group = tl.minimum(group, groups.total - 1)  # Spare threads write what the last one does.
     if source.has_chunks != 0:

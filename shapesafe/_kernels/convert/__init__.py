@@ -14,7 +14,7 @@ from .plan import Job, Scale, plans_for
 
 
 def _sample(run: Run, device: torch.device) -> list[Tensor]:
-    """The outputs and flags of a copy, a cast that overflows and a scaled cast, as bytes."""
+    """Return the outputs and flags of a copy, an overflowing cast and a scaled cast, as bytes."""
     length = 2048 + 37  # Past one Triton block, with a tail that is no whole chunk.
     noise = (torch.arange(4 * length, device="cpu") * 167 % 256).to(device, torch.uint8)
     grid = torch.arange(1, 41, dtype=torch.float32, device="cpu").to(device) / 7

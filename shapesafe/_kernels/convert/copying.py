@@ -16,7 +16,7 @@ _SHARE_BYTES = 2 << 20
 
 
 def reader_threads() -> Executor:
-    """They start on their first read, and end with the `with` block."""
+    """Return a pool whose threads start on their first read, and end with the `with` block."""
     return ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="shapesafe-read")
 
 

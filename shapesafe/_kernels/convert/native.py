@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime import extension
 from ..._runtime.tensors import current_stream
-from .plan import BYTES, COPY, FILE, FORMATS, RARE_CAST, SAME_DEVICE, Plan, ReadError
+from .plan import BYTES, COPY, FILE, FORMATS, RARE_CAST, SAME_DEVICE, ConvertPlan, ReadError
 
 _NO_SCALE = (0, 0, 0, 0, 0)
 
@@ -18,24 +18,24 @@ def advise_outputs(tensors: Sequence[Tensor]) -> None:
         extension.module.convert_advise([(x.data_ptr(), x.nbytes) for x in tensors])
 
 
-def takes(plan: Plan) -> bool:
+def takes(plan: ConvertPlan) -> bool:
     reads_it = plan.location == FILE and extension.module.convert_reads_files
     return plan.work != RARE_CAST and (plan.location == SAME_DEVICE or reads_it)
 
 
-def run_cpu(plan: Plan, flags: Tensor) -> None:
+def run_cpu(plan: ConvertPlan, flags: Tensor) -> None:
     threads = extension.cpu_threads()
     failed, code = extension.module.convert_cpu(_table(plan), flags.data_ptr(), threads)
     if failed >= 0:
         raise ReadError(plan.jobs[failed].tag, code)
 
 
-def run_cuda(plan: Plan, flags: Tensor) -> None:
+def run_cuda(plan: ConvertPlan, flags: Tensor) -> None:
     extension.module.convert_cuda(_table(plan), flags.data_ptr(), current_stream(flags))
 
 
-def _table(plan: Plan) -> list[int]:
-    """The fields of geometry.h's `Job`, end to end."""
+def _table(plan: ConvertPlan) -> list[int]:
+    """Return the fields of geometry.h's `Job` for each job, end to end."""
     table: list[int] = []
     for job in plan.jobs:
         source: Any = job.source

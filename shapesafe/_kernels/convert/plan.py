@@ -75,11 +75,11 @@ class Job(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of the source's values."""
+        """The size of the source's values, in bytes."""
         return self.length * self.dtype.itemsize
 
     def part(self, skip: int, length: int) -> "Job":
-        """The job for `length` of the values, after the first `skip`."""
+        """Return the job for `length` of the values, after the first `skip`."""
         offset, start = self.offset + skip * self.dtype.itemsize, self.start + skip
         return self._replace(offset=offset, start=start, length=length, first=self.first + skip)
 
@@ -97,7 +97,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-class Plan(NamedTuple):
+class ConvertPlan(NamedTuple):
     """Jobs that are alike in what decides which backend can do them."""
 
     work: str
@@ -105,8 +105,8 @@ class Plan(NamedTuple):
     jobs: list[Job]
 
 
-def plans_for(jobs: Iterable[Job]) -> list[Plan]:
-    """One for each kind of job, with its jobs in their order."""
+def plans_for(jobs: Iterable[Job]) -> list[ConvertPlan]:
+    """Return one plan for each kind of job, with its jobs in their order."""
     kinds = defaultdict(list)
     for job in jobs:
         source, dtype = job.source, job.out.dtype
@@ -119,11 +119,11 @@ def plans_for(jobs: Iterable[Job]) -> list[Plan]:
         else:
             location = FILE
         kinds[work, location].append(job)
-    return [Plan(*kind, group) for kind, group in kinds.items()]
+    return [ConvertPlan(*kind, group) for kind, group in kinds.items()]
 
 
 def batches(jobs: Iterable[Job], capacity: int) -> Iterator[tuple[list[Job], int]]:
-    """Lists of jobs whose sources, each aligned, fit in `capacity` bytes; and the bytes used."""
+    """Yield lists of jobs whose aligned sources fit in `capacity` bytes, and the bytes used."""
     batch: list[Job] = []
     used = 0
     for job in jobs:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .copying import copy, gather, reader_threads
-from .plan import BITS, COPY, FILE, NAN_BITS, Job, Plan, Scale, batches
+from .plan import BITS, COPY, FILE, NAN_BITS, ConvertPlan, Job, Scale, batches
 
 # What is read from a file before it is cast.
 BUFFER_BYTES = 8 << 20
@@ -16,7 +16,7 @@ _CPU_STEP, _GPU_STEP = 1 << 18, 1 << 23
 _WITH_INFINITY = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2)
 
 
-def run(plan: Plan, flags: Tensor) -> None:
+def run(plan: ConvertPlan, flags: Tensor) -> None:
     with reader_threads() as threads:
         if plan.work == COPY:
             copy(plan.jobs, threads)
@@ -56,7 +56,7 @@ def _convert(job: Job) -> Tensor | None:
 
 
 def _scales(job: Job, scale: Scale) -> Tensor:
-    """The scale of each of the job's values."""
+    """Return the scale of each of the job's values."""
     if scale.values.numel() == 1:
         return scale.values.reshape(1)
     width = -(-scale.columns // scale.block_columns)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .plan import BITS, CAST, NAN_BITS, SAME_DEVICE, Job, Plan
+from .plan import BITS, CAST, NAN_BITS, SAME_DEVICE, ConvertPlan, Job
 
 # With four warps, every thread stores at least 16 bytes of the narrowest format.
 BLOCK = 2048
@@ -29,7 +29,7 @@ _UNSCALED, _ONE_SCALE, _GRID = 0, 1, 2
 
 @triton.jit
 def _decode(raw: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
-    """The bits of the float32 that equals `raw`."""
+    """Return the bits of the float32 that equals `raw`."""
     bits = raw.to(tl.int32)
     if EXPONENT == 8:
         wide = bits << (23 - MANTISSA)
@@ -49,7 +49,7 @@ def _decode(raw: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> t
 
 @triton.jit
 def _round(magnitude: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
-    """The code nearest to a float32 magnitude that is in range, with ties to even."""
+    """Return the code nearest to a float32 magnitude that is in range, with ties to even."""
     if MANTISSA == 23:
         code = magnitude
     else:
@@ -73,7 +73,7 @@ def _scale_index(
     block_rows: tl.int32,
     block_columns: tl.int32,
 ) -> tl.tensor:
-    """Where value `first + within` finds its scale. Only `first` needs 64-bit division."""
+    """Return where value `first + within` finds its scale. Only `first` needs 64-bit division."""
     first_row = first // columns
     position = (first - first_row * columns).to(tl.int32) + within
     first_block = first_row // block_rows
@@ -140,19 +140,19 @@ def _convert(
 
 
 def _scaling(job: Job) -> tuple[int, tuple[int, ...]]:
-    """The kind of scale, and the `columns`, `block_rows` and `block_columns` that it needs."""
+    """Return the kind of scale, and its `columns`, `block_rows` and `block_columns`."""
     if job.scale is not None and job.scale.values.numel() > 1:
         return _GRID, job.scale[1:]
     return _UNSCALED if job.scale is None else _ONE_SCALE, (1, 1, 1)
 
 
-def takes(plan: Plan) -> bool:
-    """A copy needs no kernel: the device's own is as fast as its memory."""
+def takes(plan: ConvertPlan) -> bool:
+    """Return False for a plain copy, which the device already does at its memory's speed."""
     is_cast = plan.work == CAST and plan.location == SAME_DEVICE
     return is_cast and all(max(_scaling(job)[1]) <= _WIDEST_GRID for job in plan.jobs)
 
 
-def run(plan: Plan, flags: Tensor) -> None:
+def run(plan: ConvertPlan, flags: Tensor) -> None:
     for job in plan.jobs:
         scaling, blocks = _scaling(job)
         dtype = job.out.dtype

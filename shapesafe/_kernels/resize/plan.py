@@ -20,7 +20,7 @@ class Axis(NamedTuple):
     out_stride: int
 
 
-class Plan(NamedTuple):
+class ResizePlan(NamedTuple):
     """csrc/resize/bindings.cpp reads the fields by their places.
 
     The axes are in the output's memory order, and merged where they can be, so channels-last needs
@@ -51,7 +51,7 @@ def plan_resize(
     offset: int,
     transposed: bool,
     align_corners: bool,
-) -> Plan:
+) -> ResizePlan:
     """Neither shape is empty, and they differ on one to three axes."""
     batch: list[Axis] = []
     resized: list[Axis] = []
@@ -68,10 +68,10 @@ def plan_resize(
             is_in_batch = True
     lanes = batch.pop() if is_in_batch and batch[-1].out_stride == 1 else _ONE_LANE
     axes_of_plan = tuple(batch), tuple(resized), lanes
-    return Plan(transposed, align_corners, offset, *axes_of_plan, dtype, shape, strides, {})
+    return ResizePlan(transposed, align_corners, offset, *axes_of_plan, dtype, shape, strides, {})
 
 
-def fits_kernels(plan: Plan) -> bool:
+def fits_kernels(plan: ResizePlan) -> bool:
     return len(plan.batch) <= MOST_BATCH_AXES and all(
         max(axis.size, axis.source_size) < _LONGEST_AXIS for axis in plan.resized
     )

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from ..interpolation import gather_transposed, interpolate, interpolate_transposed, write_in_pieces
-from .plan import Plan
+from .plan import ResizePlan
 
 
-def run(plan: Plan, out: Tensor, source: Tensor) -> None:
+def run(plan: ResizePlan, out: Tensor, source: Tensor) -> None:
     place = out.as_strided(plan.shape, plan.strides, out.storage_offset() + plan.offset)
     resize = transposed if plan.transposed else resized
     write_in_pieces(place, source.detach(), partial(resize, align_corners=plan.align_corners))
 
 
 def resized(x: Tensor, shape: Sequence[Any], align_corners: bool) -> Tensor:
-    """In at least float32, since torch's own half-precision kernels round their weights too."""
+    """Resize in at least float32, since torch's half-precision kernels round their weights."""
     return interpolate(_widened(x), shape, "linear", align_corners)
 
 
 def transposed(gradient: Tensor, shape: Sequence[int], align_corners: bool) -> Tensor:
-    """The gradient of resizing from `shape`, in at least float32."""
+    """Return the gradient of resizing from `shape`, in at least float32."""
     total = _widened(gradient)
     if not total.is_cuda:  # There torch's own scatters, with atomics.
         return interpolate_transposed(total, shape, "linear", align_corners)
@@ -31,6 +31,7 @@ def transposed(gradient: Tensor, shape: Sequence[int], align_corners: bool) -> T
 
 
 def gathered(total: Tensor, shape: Sequence[int], align_corners: bool) -> Tensor:
+    """Return the same gradient with no atomics, so that a GPU gives the same bits each time."""
     for axis, (n, m) in enumerate(zip(shape, total.shape, strict=True)):
         if n == m:
             continue

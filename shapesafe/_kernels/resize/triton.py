@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime.triton_launch import Variant, prepare
 from ..._runtime.triton_numbers import divisor
 from . import triton_device
-from .plan import MOST_AXES, MOST_BATCH_AXES, Axis, Plan, fits_kernels
+from .plan import MOST_AXES, MOST_BATCH_AXES, Axis, ResizePlan, fits_kernels
 
 takes = fits_kernels
 
@@ -19,7 +19,7 @@ _WIDE_FROM = 1 << 30  # From here up, indices take 64 bits.
 _NO_AXIS = Axis(1, 1, 0, 0)
 
 
-def run(plan: Plan, out: Tensor, source: Tensor) -> None:
+def run(plan: ResizePlan, out: Tensor, source: Tensor) -> None:
     address = source.data_ptr()
     key = __name__, address % 16 == 0
     if key not in plan.prepared:
@@ -27,7 +27,7 @@ def run(plan: Plan, out: Tensor, source: Tensor) -> None:
     plan.prepared[key](out.data_ptr(), address)
 
 
-def _prepare(plan: Plan, out: Tensor, is_aligned: bool) -> Callable[..., None]:
+def _prepare(plan: ResizePlan, out: Tensor, is_aligned: bool) -> Callable[..., None]:
     bits, lanes = 64 if _reach(plan) >= _WIDE_FROM else 32, 16 // plan.dtype.itemsize
     has_chunks = is_aligned and _has_chunks(plan, lanes)
     along = plan.lanes if has_chunks else max(plan.batch, default=_NO_AXIS)
@@ -58,7 +58,7 @@ def _prepare(plan: Plan, out: Tensor, is_aligned: bool) -> Callable[..., None]:
     return prepare(variant, out.device, -(-total // _GROUPS), plan.offset, groups)
 
 
-def _resized(plan: Plan, axis: Axis, bits: int) -> triton_device.Resized:
+def _resized(plan: ResizePlan, axis: Axis, bits: int) -> triton_device.Resized:
     n, m = (axis.size, axis.source_size) if plan.transposed else (axis.source_size, axis.size)
     step, origin, unit = (2 * n, n - m, 2 * m)
     if plan.align_corners:
@@ -73,17 +73,17 @@ def _resized(plan: Plan, axis: Axis, bits: int) -> triton_device.Resized:
     )
 
 
-def _axes(plan: Plan) -> tuple[Axis, ...]:
+def _axes(plan: ResizePlan) -> tuple[Axis, ...]:
     return *plan.batch, *plan.resized, plan.lanes
 
 
-def _has_chunks(plan: Plan, lanes: int) -> bool:
+def _has_chunks(plan: ResizePlan, lanes: int) -> bool:
     strides = [stride for axis in _axes(plan)[:-1] for stride in axis[2:]]
     offsets = plan.offset, plan.lanes.size, *strides
     return plan.lanes.source_stride == 1 and all(n % lanes == 0 for n in offsets)
 
 
-def _planes_in_group(plan: Plan, along: Axis) -> int:
+def _planes_in_group(plan: ResizePlan, along: Axis) -> int:
     reads = math.prod(axis.source_size for axis in _axes(plan))
     fewest_threads = min(_ENOUGH_THREADS, reads // _FEW_READS)
     for planes in triton_device.MANY_PLANES.value, triton_device.FEW_PLANES.value:
@@ -92,8 +92,8 @@ def _planes_in_group(plan: Plan, along: Axis) -> int:
     return 1
 
 
-def _reach(plan: Plan) -> int:
-    """The largest offset, or position in a map."""
+def _reach(plan: ResizePlan) -> int:
+    """Return the largest offset, or position in a map, that the kernel will compute."""
     return max(
         sum((axis.source_size - 1) * axis.source_stride for axis in _axes(plan)),
         sum((axis.size - 1) * axis.out_stride for axis in _axes(plan)) + plan.offset,

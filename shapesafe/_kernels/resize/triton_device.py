@@ -65,7 +65,7 @@ def _count_below(at: tl.tensor, axis: Resized) -> tl.tensor:
 
 @triton.jit
 def _find_side(i: tl.tensor, axis: Resized, TRANSPOSED: tl.constexpr) -> tl.tuple:
-    """The first tap, and the side: how many taps, and the position that they are weighed from."""
+    """Return the first tap, the number of taps, and the position that they are weighed from."""
     unit = -axis.unit.minus_size
     if TRANSPOSED:
         own = i * unit
@@ -99,7 +99,7 @@ def _sum_boxes(
     TRANSPOSED: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """Every thread walks the plan's largest box. `members` has the shape of the sums."""
+    """Sum each thread's box, in as many steps as the plan's largest. `members` has the shape."""
     origin, firsts, counts, owns = box
     total = widen(tl.zeros_like(members).to(data.dtype.element_ty), NUMBER)
     i = tl.zeros_like(axes[2].most_taps)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.kernel import Kernel, Run
-from .plan import Pattern, Plan, Rows, Values
+from .plan import Pattern, Rows, SpanPlan, Values
 
 
 def _sample(run: Run, device: torch.device) -> list[Tensor]:
@@ -20,14 +20,14 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     for pattern, given, dtype in checks:
         values = Values(dtype, inside=0, outside=1, rescue=True)
         results.append(torch.zeros(6, 21, 21, dtype=dtype, device=device))
-        run(Plan(3, 2, 21, 21, 21, pattern, values), Rows(given), results[-1])
+        run(SpanPlan(3, 2, 21, 21, 21, pattern, values), Rows(given), results[-1])
     return results
 
 
 def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
-    """A causal mask of two tokens and a pad."""
+    """Write a causal mask of two tokens and a pad."""
     out = torch.zeros(3, 3, dtype=torch.uint8, device=device)
-    plan = Plan(1, 1, 3, 3, 3, Pattern(right=0), Values(out.dtype, 1, 0, rescue=False))
+    plan = SpanPlan(1, 1, 3, 3, 3, Pattern(right=0), Values(out.dtype, 1, 0, rescue=False))
     run(plan, Rows(torch.tensor([2], device=device)), out)
     return out, [[1, 0, 0], [1, 1, 0], [1, 1, 0]]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._runtime import extension
 from ..._runtime.tensors import current_stream
-from .plan import Plan, Rows, constants_of, fits_kernels
+from .plan import Rows, SpanPlan, constants_of, fits_kernels
 
 # `Integer` in csrc/span/geometry.h. A uint64 that int64 cannot hold reads as negative, and fails.
 INTEGER_CODES = {
@@ -22,12 +22,11 @@ INTEGER_CODES = {
 takes = fits_kernels
 
 
-def run_cpu(plan: Plan, rows: Rows, out: Tensor, holes: Tensor | None = None) -> None:
-    """This backend alone can hide `holes`, a contiguous bool `(batch, keys)`, as it writes."""
+def run_cpu(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
     constants, threads = constants_of(plan.pattern, plan.values), extension.cpu_threads()
-    extension.module.span_cpu(plan, constants, rows, INTEGER_CODES, out, holes, threads)
+    extension.module.span_cpu(plan, constants, rows, INTEGER_CODES, out, threads)
 
 
-def run_cuda(plan: Plan, rows: Rows, out: Tensor) -> None:
+def run_cuda(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
     constants = constants_of(plan.pattern, plan.values)
     extension.module.span_cuda(plan, constants, rows, INTEGER_CODES, out, current_stream(out))

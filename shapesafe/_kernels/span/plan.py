@@ -48,7 +48,7 @@ class Values(NamedTuple):
     rescue: bool  # Whether a query with no key is given one.
 
 
-class Plan(NamedTuple):
+class SpanPlan(NamedTuple):
     """A dense mask of `(batch, heads, queries, keys)`. csrc/span/bindings.cpp reads the sizes."""
 
     batch: int
@@ -75,8 +75,8 @@ class Constants(NamedTuple):
     rescue: int
 
 
-def fits_kernels(plan: Plan) -> bool:
-    """False for the rare plans that the C++, CUDA and Triton kernels leave to the reference."""
+def fits_kernels(plan: SpanPlan) -> bool:
+    """Return False for the rare plans that the other backends leave to the reference."""
     _, heads, queries, keys, _, pattern, values = plan
     return (
         keys <= _MOST_POSITIONS

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from ..._runtime.symbolic import failing_unless, graph_may_drop_assertions
 from ..._runtime.torch_private.tracing import assert_in_graph, without_transforms
-from .plan import UNLIMITED, Column, Pattern, Plan, Rows
+from .plan import UNLIMITED, Column, Pattern, Rows, SpanPlan
 
 Checked = TypeVar("Checked", Tensor, Rows)
 
+# Others, such as MPS, may have no assert of their own.
+_ASSERTING_DEVICES = ("cpu", "cuda", "meta")
 
-def run(plan: Plan, rows: Rows, out: Tensor) -> None:
+
+def run(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
     checked_rows(rows, plan.keys, out.device)
     out = out.view(plan.batch, plan.heads, plan.queries, plan.stride)
     out[..., : plan.keys] = dense(plan, rows, out.device)
@@ -24,8 +27,8 @@ def run(plan: Plan, rows: Rows, out: Tensor) -> None:
         out[..., plan.keys :] = plan.values.outside
 
 
-def dense(plan: Plan, rows: Rows, device: torch.device) -> Tensor:
-    """It broadcasts to `(batch, heads, queries, keys)`."""
+def dense(plan: SpanPlan, rows: Rows, device: torch.device) -> Tensor:
+    """Return the mask, in a shape that broadcasts to `(batch, heads, queries, keys)`."""
     _, _, queries, keys, _, pattern, (dtype, inside, outside, rescue) = plan
     lo, hi = intervals(rows, pattern, queries, keys, device)
     if rescue:
@@ -45,7 +48,7 @@ def dense(plan: Plan, rows: Rows, device: torch.device) -> Tensor:
 def intervals(
     rows: Rows, pattern: Pattern, queries: int, keys: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Each query's keys as `[lo, hi)`, empty if `hi <= lo`. Both broadcast to (batch, queries)."""
+    """Return each query's keys as `[lo, hi)`. Both broadcast to `(batch, queries)`."""
     position = positions(rows, queries, device)
     first, end = real_spans(rows, pattern, position, keys)
     lo, hi = first, end
@@ -66,12 +69,12 @@ def intervals(
 
 
 def positions(rows: Rows, queries: int, device: torch.device) -> Tensor:
-    """Each query's position among the keys."""
+    """Return each query's position among the keys."""
     return as_int64(rows.q_start, device) + torch.arange(queries, device=device)
 
 
 def real_spans(rows: Rows, pattern: Pattern, position: Tensor, keys: int) -> tuple[Tensor, Tensor]:
-    """Where each query's sequence or document begins and ends."""
+    """Return where each query's sequence or document begins and ends."""
     device = position.device
     lengths = as_int64(rows.lengths, device)
     if pattern.documents is None:
@@ -90,7 +93,7 @@ def real_spans(rows: Rows, pattern: Pattern, position: Tensor, keys: int) -> tup
 
 
 def as_int64(column: Column, device: torch.device) -> Tensor:
-    """With two axes, the first for the batch."""
+    """Return a column as int64 with two axes, the first for the batch."""
     if not isinstance(column, Tensor):
         return torch.full((1, 1), column, dtype=torch.int64, device=device)
     column = column.to(device=device, dtype=torch.int64)
@@ -98,7 +101,7 @@ def as_int64(column: Column, device: torch.device) -> Tensor:
 
 
 def checked_rows(rows: Rows, keys: int, device: torch.device) -> Rows:
-    """The kernels' own check, for where none runs. It does not wait for a GPU."""
+    """Make the kernels' check of the rows where no kernel runs. It does not wait for a GPU."""
     lengths, start, q_start, prefix = (as_int64(column, device) for column in rows)
     ends = lengths.cumsum(1)  # One that has wrapped round is negative.
     fits = ((lengths >= 0) & (ends >= 0) & (ends <= keys)).all(1, keepdim=True)
@@ -112,6 +115,8 @@ def checked(value: Checked, condition: Tensor, message: str) -> Checked:
     if not torch.compiler.is_compiling():
         condition = without_transforms(condition)  # vmap has no rule for an assert.
     condition = condition.all()
+    if condition.device.type not in _ASSERTING_DEVICES:
+        condition = condition.cpu()
     assert_in_graph(condition, f"shapesafe: {message}")
     if not graph_may_drop_assertions():
         return value

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._runtime.triton_launch import Long, Variant, prepare
 from ..._runtime.triton_numbers import Divisor, divide, divisor
-from .plan import Column, Constants, Plan, Rows, constants_of, fits_kernels
+from .plan import Column, Constants, Rows, SpanPlan, constants_of, fits_kernels
 
 # With four warps a thread writes eight chunks, which share its 64-bit divisions.
 _CHUNKS = 1024
@@ -43,7 +43,7 @@ class _Sizes(NamedTuple):
     by_chunk: Divisor
 
 
-def run(plan: Plan, rows: Rows, out: Tensor) -> None:
+def run(plan: SpanPlan, rows: Rows, out: Tensor) -> None:
     lengths, start, q_start, prefix = rows
     if isinstance(prefix, int):
         prefix = min(prefix, plan.keys)
@@ -60,7 +60,7 @@ def _describe(column: Column) -> tuple[int, int, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _prepare(plan: Plan, device: torch.device) -> Callable[..., None]:
+def _prepare(plan: SpanPlan, device: torch.device) -> Callable[..., None]:
     constants = constants_of(plan.pattern, plan.values)
     row_bytes, sequence_rows = plan.stride << constants.shift, plan.heads * plan.queries
     total_bytes = plan.batch * sequence_rows * row_bytes
@@ -87,7 +87,7 @@ def _load(column: _Column, index: tl.tensor, INTEGER: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _read(column: _Column, index: tl.tensor) -> tl.tensor:
-    """A column's type is not compiled in. A uint64 that int64 cannot hold reads as negative."""
+    """Read a column whose type is not compiled in. A uint64 past int64 reads as negative."""
     size = tl.abs(column.size)
     if size == 0:
         value = tl.zeros_like(index) + column.source
@@ -144,7 +144,7 @@ def _find_documents(
     own_row: tl.tensor,
     position: tl.tensor,
 ) -> tl.tuple:
-    """Each position's document. A program's chunks lie in few rows, so it reads them in turn."""
+    """Return each position's document, reading the program's few rows in turn."""
     first = tl.zeros_like(position)
     end = tl.zeros_like(position)
     while row <= last_row:
@@ -171,7 +171,7 @@ def _keys_of(
     sizes: _Sizes,
     pattern: Constants,
 ) -> tl.tuple:
-    """The keys `[lo, hi)` that a query sees, of its sequence's `[first, end)`."""
+    """Return the keys `[lo, hi)` that a query sees, of its sequence's `[first, end)`."""
     lo = tl.maximum(first, position - pattern.left)
     hi = tl.minimum(end, position + pattern.right + 1)
     if pattern.chunk != 0:
@@ -193,7 +193,7 @@ def _store_chunks(
     pattern: Constants,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """Stores `size` bytes, given a bit for each that says whether it is inside."""
+    """Store `size` bytes, given a bit for each that says whether it is inside."""
     inside_0, inside_1 = tl.cast(pattern.inside, tl.int32), tl.cast(pattern.inside >> 32, tl.int32)
     outside_0, outside_1 = (
         tl.cast(pattern.outside, tl.int32),

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._align import api
 from ..._align.options import A_THIRD
-from ..._align.target import is_one
+from ..._align.shapes import is_one
 from ..._runtime.errors import ShapeError
 from ..._runtime.frames import users_line
 from ..._runtime.symbolic import known

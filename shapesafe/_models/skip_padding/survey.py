@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._runtime.own_hooks import OwnHooks
+from ..._runtime.model_copy import OwnHooks
 from ..._runtime.torch_private.modules import (
     forward_hooks_of,
     global_forward_hooks,

@@ -7,7 +7,7 @@ import torch
 
 import shapesafe
 from shapesafe._kernels.align import ALIGN
-from shapesafe._kernels.align.plan import Change, Rule, lay_out
+from shapesafe._kernels.align.plan import AxisRule, Change, lay_out
 from shapesafe._runtime.launch import launch
 from shapesafe._runtime.tensors import describe
 from tests.align.oracle import fitted, rand
@@ -57,7 +57,7 @@ def test_never_writes_to_the_place_of_a_linear_resize(backend, channels_last, ch
     shape = (2, channels, 7, 9) if len(places) < 9 else (2, channels, 3, 3)
     shapes = {"x": shape, "-": (2, channels, 2, 2)}
     tensors = [whole_numbers(shapes[x], backend, channels_last) + i for i, x in enumerate(places)]
-    change = Change("copy", 1, Rule("center", "linear"), (shape,) * len(places), torch.half)
+    change = Change("copy", 1, AxisRule("center", "linear"), (shape,) * len(places), torch.half)
     expected = [x.cpu() if x.shape == shape else marks(shape) for x in tensors]
     assert_identical(run_fenced(backend, change, tensors), torch.cat(expected, 1))
 
@@ -68,7 +68,7 @@ def test_writes_nothing_where_a_linear_resize_has_the_whole_output(backend, op):
         pytest.skip("no call makes this plan, and only the GPU backends allow for it")
     shape, resized = (2, 8, 5, 7), whole_numbers((2, 8, 3, 4), backend)
     tensors = [whole_numbers(shape, backend), resized] if op == "add" else [resized]
-    change = Change(op, None, Rule("center", "linear"), (shape,) * len(tensors), torch.half)
+    change = Change(op, None, AxisRule("center", "linear"), (shape,) * len(tensors), torch.half)
     assert_identical(run_fenced(backend, change, tensors), marks(shape))
 
 
@@ -77,7 +77,7 @@ def test_writes_nothing_where_a_linear_resize_has_the_whole_output(backend, op):
 def test_whole_chunks_come_from_sources_at_any_address(backend, op, offset):
     shape = 2, 16, 9, 9
     up, skip = (whole_numbers((2, 16, n, n), backend, True, offset) for n in (8, 9))
-    dim, rule = 1 if op == "copy" else None, Rule("center", "constant", 7.0, "7.0")
+    dim, rule = 1 if op == "copy" else None, AxisRule("center", "constant", 7.0, "7.0")
     out = run_fenced(backend, Change(op, dim, rule, (shape, shape), torch.half), [up, skip])
     padded = fitted(up, shape, fill=7)
     assert_identical(out, torch.cat([padded, skip], 1) if op == "copy" else padded + skip)
@@ -97,7 +97,7 @@ def gradient_of(shape, gradient, mode):
 def test_a_fold_in_each_kind_of_group(backend, mode, sizes, channels, channels_last, offset):
     shape = 2, channels, 3, 5, 4
     gradient = whole_numbers((2, channels + 8, *sizes), backend, channels_last, offset)[:, 8:]
-    change = Change("fold", None, Rule("center", mode), (shape,), torch.half)
+    change = Change("fold", None, AxisRule("center", mode), (shape,), torch.half)
     assert_identical(run_fenced(backend, change, [gradient]), gradient_of(shape, gradient, mode))
 
 
@@ -107,6 +107,6 @@ def test_a_fold_finds_the_copies_of_a_map_that_float32_rounds(backend, old, new)
     if backend.variant not in ("cuda-host", "cuda-gpu", "triton-gpu"):
         pytest.skip("only the GPU kernels guess, and the interpreter would take minutes")
     gradient = whole_numbers((new,), backend)
-    change = Change("fold", None, Rule("start", "nearest"), ((old,),), torch.half)
+    change = Change("fold", None, AxisRule("start", "nearest"), ((old,),), torch.half)
     out = run_fenced(backend, change, [gradient])
     assert_identical(out, gradient_of((old,), gradient, "nearest"))

@@ -8,7 +8,7 @@ import torch
 
 import shapesafe
 from benchmarks import instructions
-from shapesafe._kernels.align.plan import Change, Rule, lay_out
+from shapesafe._kernels.align.plan import AxisRule, Change, lay_out
 from shapesafe._runtime.tensors import describe
 from tests.align.oracle import fitted, rand
 from tests.support import gpu_compile, host_build
@@ -80,7 +80,7 @@ def launch_triton_at_many_sizes():
             tensors = [up] if op == "fold" else [up, torch.empty(shape, dtype=dtype)]
             dim = 1 if op == "copy" else None
             plan = lay_out(
-                Change(op, dim, Rule("end", mode), (shape,) * len(tensors), dtype),
+                Change(op, dim, AxisRule("end", mode), (shape,) * len(tensors), dtype),
                 describe(tensors),
             )
             triton.run(plan, torch.empty(plan.shape, dtype=dtype), tensors)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shapesafe
-from shapesafe._kernels.span.plan import Pattern, Plan, Rows, Values
+from shapesafe._kernels.span.plan import Pattern, Rows, SpanPlan, Values
 from tests.support import backends, gpu_compile, host_build
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def launch_many_sizes():
             lengths = torch.zeros((batch + 1, 3) if documents else batch + 1, dtype=integer)[1:]
             rows = Rows(lengths, q_start=keys if documents or batch == 1 else lengths)
             shape, pattern = (batch, keys, keys), Pattern(right=keys % 2, documents=documents)
-            plan = Plan(batch, 1, keys, keys, keys, pattern, Values(dtype, 0, 1, True))
+            plan = SpanPlan(batch, 1, keys, keys, keys, pattern, Values(dtype, 0, 1, True))
             triton.run(plan, rows, torch.empty(shape, dtype=dtype))
 
 
@@ -90,7 +90,9 @@ def test_tritons_last_programs_write_at_offsets_past_two_to_the_31(monkeypatch):
         monkeypatch.setattr(triton_launch, "_interpret", interpret_the_end)
         monkeypatch.setattr(interpreter_builder, "set_grid_idx", set_program)
         shape = 2, 1, WIDTH, WIDTH
-        plan = Plan(2, 1, WIDTH, WIDTH, WIDTH, Pattern(right=0), Values(torch.bool, 1, 0, False))
+        plan = SpanPlan(
+            2, 1, WIDTH, WIDTH, WIDTH, Pattern(right=0), Values(torch.bool, 1, 0, False)
+        )
         out = torch.empty(shape, dtype=torch.bool)
         triton.run(plan, Rows(torch.tensor(LENGTHS)), out)
     assert_last_rows_are_right(out)

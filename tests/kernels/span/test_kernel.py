@@ -7,7 +7,7 @@ import torch
 
 import shapesafe
 from shapesafe._kernels.span import SPAN, reference
-from shapesafe._kernels.span.plan import Pattern, Plan, Rows, Values
+from shapesafe._kernels.span.plan import Pattern, Rows, SpanPlan, Values
 from shapesafe._runtime.launch import launch
 from tests.masks.oracle import INTEGER_DTYPES, column, random_spec
 from tests.support.tensors import Fenced, assert_identical
@@ -86,7 +86,7 @@ def test_length_mask_matches_the_predicate_in_every_dtype(backend):
 def test_writes_all_of_the_output_and_nothing_else(backend, dtype):
     for batch, keys in (1, 1), (3, 5), (7, 16), (2, 61), (5, 3301):
         lengths = torch.arange(batch, device=backend.device) * keys // batch + 1
-        plan = Plan(batch, 1, 1, keys, keys, Pattern(), Values(dtype, 1, 0, False))
+        plan = SpanPlan(batch, 1, 1, keys, keys, Pattern(), Values(dtype, 1, 0, False))
         fenced = Fenced((batch, keys), dtype, backend.device)
         launch(SPAN, backend.device, plan, Rows(lengths), fenced.tensor)
         fenced.assert_intact()
@@ -104,7 +104,7 @@ def test_reads_lengths_at_offsets_past_two_to_the_31(backend):
     for table in lengths[None], lengths[:, None]:
         shape = len(table), 8, 8
         pattern = Pattern(documents=table.shape[1])
-        plan = Plan(len(table), 1, 8, 8, 8, pattern, SEEN)
+        plan = SpanPlan(len(table), 1, 8, 8, 8, pattern, SEEN)
         out = torch.zeros(shape, dtype=torch.bool, device=backend.device)
         launch(SPAN, backend.device, plan, Rows(table), out)
         assert out.sum() == 1 + 16 + 9
@@ -172,7 +172,7 @@ def test_the_kernel_itself_refuses_a_bad_row(backend, rows, monkeypatch):
         monkeypatch.setattr(interpreter_builder, "create_assert", check)
     rows = Rows(*(x if isinstance(x, int) else torch.tensor(x) for x in rows))
     batch, documents = len(rows[0]), rows[0].shape[1] if rows[0].ndim == 2 else None
-    plan = Plan(batch, 1, 1, 8, 8, Pattern(documents=documents), SEEN)
+    plan = SpanPlan(batch, 1, 1, 8, 8, Pattern(documents=documents), SEEN)
     out = torch.zeros(batch, 8, dtype=torch.bool)
     with pytest.raises(Exception, match=r"does not fit the mask\\*'s width"):
         launch(SPAN, backend.device, plan, rows, out)

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+from benchmarks.zoo import ZOO
 from shapesafe import ShapeError, SizeRule, any_size, explain, patch
-from shapesafe._cli.bench.zoo import ZOO
 from tests.align.oracle import rand
 from tests.models.any_size.nets import UNet, pad_to
 

@@ -8,8 +8,8 @@ import numpy
 import pytest
 import torch
 
+from benchmarks.zoo import ZOO
 from shapesafe import ShapeError, any_size, size_rule
-from shapesafe._cli.bench.zoo import ZOO
 from tests.support.tensors import assert_identical
 
 pytestmark = pytest.mark.slow

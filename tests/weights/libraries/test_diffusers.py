@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from benchmarks.zoo import ZOO
 from shapesafe import materialize
-from shapesafe._cli.bench.zoo import ZOO
 from tests.weights.models import built, on_meta
 
 pytestmark = pytest.mark.slow

@@ -110,7 +110,7 @@ def from_pretrained(load: Load) -> nn.Module:
 
 
 def bare_read(load: Load) -> tuple[None, float]:
-    """Torch's number of threads read the file into one new block, and do nothing else."""
+    """Read the file into one new block on torch's number of threads, and do nothing else."""
     start = time.perf_counter()
     size, step = os.path.getsize(load.path), 16 << 20
     # NumPy asks for huge pages under a block this large.
@@ -124,7 +124,7 @@ def bare_read(load: Load) -> tuple[None, float]:
 
 
 def pinned_copy(load: Load) -> tuple[None, float]:
-    """As many bytes as the file has cross from pinned memory to the GPU."""
+    """Copy as many bytes as the file has from pinned memory to the GPU."""
     size = os.path.getsize(load.path)
     pinned = torch.zeros(min(size, 256 << 20), dtype=torch.uint8, pin_memory=True)
     out = pinned.to(load.device)

@@ -72,7 +72,7 @@ def probe(
 
 
 def expected_digest(load: Load) -> str:
-    """The digest of the file as the safetensors library reads it and PyTorch casts it."""
+    """Return the file's digest, as the safetensors library reads it and PyTorch casts it."""
     if load.model.kind == "mixtral":
         return _digest(from_pretrained(load).state_dict().items())
     return _digest((key, x.to(load.dtype)) for key, x in load_file(load.path).items())
@@ -83,7 +83,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _digest(state: Iterable[tuple[str, Tensor]]) -> str:
-    """Each tensor's name, dtype, shape and the sum of its bits: fast, and changed by any value."""
+    """Return each tensor's name, dtype, shape and sum of bits, which any value changes."""
     lines = []
     for key, tensor in state:
         data = _as_bytes(tensor).cpu().numpy()

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...._masks import AttentionMask, Packing, attention_mask, document_mask, length_mask
-from ..case import DTYPES, Call, Case, Contest, Settings, Timing, WrongResult, assert_equal
+from ..case import DTYPES, Case, Contest, Settings, TimedCall, Timing, WrongResult, assert_equal
 from ..first_calls import first_call_case
-from ..timing import compiled, race
+from ..harness import compiled, race
 
 _SIZES = [(16, 214), (32, 512), (16, 2048), (8, 4096)]
 _GPU_SIZES = [(32, 4096)]  # Four times the L2 of an L20, even as bool.
@@ -75,7 +75,7 @@ def _lengths(batch: int, width: int, device: torch.device | str) -> Tensor:
 
 
 def _documents(batch: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Full rows, as lengths and as each token's document, which the peers get for free."""
+    """Return full rows, as lengths and as each token's document, which the peers get free."""
     generator = torch.Generator().manual_seed(0)
     cuts = torch.randint(width, (batch, _DOCUMENTS - 1), generator=generator).sort().values
     lengths = cuts.diff(prepend=cuts.new_zeros(batch, 1), append=cuts.new_full((batch, 1), width))
@@ -108,15 +108,15 @@ def _describe(pattern: str, lengths: Tensor, width: int) -> AttentionMask:
 
 
 def _inputs(pattern: str, batch: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """What we are given, and what the peers are."""
+    """Return the input that we are given, and the one that the peers are given."""
     if pattern == "documents":
         return _documents(batch, width, device)
     lengths = _lengths(batch, width, device)
     return lengths, lengths
 
 
-def _peers(settings: Settings, function: Callable[..., Any], given: Tensor) -> dict[str, Call]:
-    peers: dict[str, Call] = {"eager": partial(function, given)}
+def _peers(settings: Settings, function: Callable[..., Any], given: Tensor) -> dict[str, TimedCall]:
+    peers: dict[str, TimedCall] = {"eager": partial(function, given)}
     if not settings.quick:
         peers["compiled"] = partial(compiled(function), given)
     return peers
@@ -140,7 +140,7 @@ def _with_shapesafe(pattern: str, lengths: Tensor, width: int, dtype: torch.dtyp
 def _per_query(
     settings: Settings, pattern: str, batch: int, width: int, dtype: torch.dtype, how: str
 ) -> Contest:
-    """`how` is "eager", "static" or "dynamic" compilation of both sides, or "once"."""
+    """Build one contest. `how` is "eager", "static", "dynamic" or "once"."""
     device, shape = settings.device, (batch, 1, width, width)
     lengths, given = _inputs(pattern, batch, width, device)
     ours = partial(_with_shapesafe, pattern, lengths, width, dtype)
@@ -166,7 +166,7 @@ def _per_query(
 
 
 def _holes(settings: Settings, batch: int, width: int, dtype: torch.dtype) -> Contest:
-    """Two padded runs of tokens, one after the other, as a tokenizer's integer mask."""
+    """Time two padded runs of tokens, one after the other, as a tokenizer's integer mask."""
     halves = [_length_mask_by_hand(_lengths(batch, width // 2, settings.device), width // 2)] * 2
     keep = torch.cat(halves, 1).long()
 
@@ -189,7 +189,7 @@ def _holes(settings: Settings, batch: int, width: int, dtype: torch.dtype) -> Co
 
 
 def _new_widths(settings: Settings, form: str) -> Contest:
-    """Each call has another width, as batches padded to their longest sequence do."""
+    """Time a new width in each call, as batches padded to their longest sequence have."""
     inputs = [(_lengths(16, width, settings.device), width) for width in range(32, 352)]
     ours: Callable[..., Tensor] = length_mask
     theirs: Callable[..., Tensor] = _length_mask_by_hand
@@ -202,7 +202,7 @@ def _new_widths(settings: Settings, form: str) -> Contest:
             function(lengths, width)
         return function(*inputs[-1])
 
-    peers: dict[str, Call] = {"eager": partial(over_all, theirs)}
+    peers: dict[str, TimedCall] = {"eager": partial(over_all, theirs)}
     if not settings.quick:
         peers["compiled"] = partial(over_all, compiled(theirs, dynamic=True))
     return Contest(partial(over_all, ours), peers, backend="best", calls=len(inputs))
@@ -213,7 +213,7 @@ def _length_mask_by_hand(lengths: Tensor, width: int) -> Tensor:
 
 
 def _assert_same_mask(result: Tensor, expected: Tensor) -> None:
-    """`assert_close` would take several copies of a large mask."""
+    """Compare two masks without the several copies that `assert_close` takes."""
     if result.dtype == expected.dtype == torch.bool:  # By hand, a padded query may have no key.
         result = result & expected.any(-1, keepdim=True)
     if result.dtype != expected.dtype or not torch.equal(result, expected):
@@ -222,8 +222,8 @@ def _assert_same_mask(result: Tensor, expected: Tensor) -> None:
 
 def _transformers(
     settings: Settings, pattern: str, lengths: Tensor, width: int, dtype: torch.dtype
-) -> dict[str, Call]:
-    """Its own builder, from a ready tokenizer's mask. Importing it takes seconds."""
+) -> dict[str, TimedCall]:
+    """Return transformers' own builder, given a ready mask. Importing it takes seconds."""
     if settings.quick or pattern == "documents" or not importlib.util.find_spec("transformers"):
         return {}
     try:

@@ -15,9 +15,9 @@ from .... import patch
 from ...._align import cat
 from ...._masks import Packing, attention_mask
 from ..case import Case, Contest, Settings, assert_equal
+from ..harness import compiled, race
 from ..networks import Tagger, UNet
-from ..timing import compiled, race
-from . import padding, sizes
+from . import padding
 
 _close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
 
@@ -39,7 +39,6 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield case("training step, 2x3x125x189", "U-Net", _unet, True, None)
     yield case("patched pass, 1x3x256x256", "cost of patch", _patched_pass)
     yield case("32 sentences, packed", "NER inference", _tagging, True)
-    yield from sizes.cases(settings)
     yield from padding.cases(settings)
     if settings.quick:
         return
@@ -65,7 +64,7 @@ def _pad_to_skip(up: Tensor, skip: Tensor) -> Tensor:
 
 
 def _repeat_edges(up: Tensor, skip: Tensor) -> Tensor:
-    """The same values. Inductor 2.14 fails on the backward of F.pad's "replicate" in this net."""
+    """Pad and concatenate without F.pad, whose backward Inductor 2.14 fails on in this net."""
     for axis in 2, 3:
         if up.shape[axis] < skip.shape[axis]:
             up = torch.cat([up, up.narrow(axis, -1, 1)], axis)
@@ -90,7 +89,7 @@ def _training_step(
 
 
 def _unet(settings: Settings, trains: bool, dynamic: bool | None) -> Contest:
-    """Both sides are compiled, unless `dynamic` is None."""
+    """Time a U-Net. Both sides are compiled, unless `dynamic` is None."""
     net = UNet(lambda up, skip: cat([up, skip], 1, like=skip)).to(settings.device)
     by_hand = copy.deepcopy(net)
     by_hand.join = _repeat_edges if trains and dynamic is not None else _pad_to_skip
@@ -128,7 +127,7 @@ def _segmenter(settings: Settings, name: str) -> Contest:
 
 
 def _patched_pass(settings: Settings) -> Contest:
-    """At a size that needs no mending, so that the mode's own cost is all that differs."""
+    """Time `patch` at a size that needs no fix, so that its own cost is all that differs."""
     model = UNet().to(settings.device).requires_grad_(False)
     patched, image = patch(copy.deepcopy(model)), torch.rand(1, 3, 256, 256, device=settings.device)
     peers = {"unpatched": lambda: model(image)}

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .... import skip_padding
-from ..case import Call, Case, Settings, Timing, WrongResult
-from ..clocks import GpuClock, cpu_clock, time_once
-from ..memory import peak_bytes
-from ..rounds import interleave
+from ..case import Case, Settings, TimedCall, Timing, WrongResult
+from ..harness import GpuClock, cpu_clock, interleave, peak_bytes, time_once
 
 BATCH = 32
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 20, 3, 101
@@ -87,7 +85,7 @@ def inference(
         parts = [(rows, int(lengths[rows[-1]])) for rows in lengths.argsort().chunk(4)]
         return [_outputs(padded, ids[rows, :n], mask[rows, :n]) for rows, n in parts]
 
-    calls: dict[tuple[str, str], Call] = {
+    calls: dict[tuple[str, str], TimedCall] = {
         ("skip_padding", "ours"): partial(_outputs, ours, ids, mask),
         ("padded", "peer"): partial(_outputs, padded, ids, mask),
     }
@@ -114,7 +112,7 @@ def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
         return loss.detach()
 
     models = {("skip_padding", "ours"): ours, ("padded", "peer"): padded}
-    calls: dict[tuple[str, str], Call] = {key: partial(step, m) for key, m in models.items()}
+    calls: dict[tuple[str, str], TimedCall] = {key: partial(step, m) for key, m in models.items()}
     # The two draw their dropout differently.
     timings = _race(settings, calls, lambda a, b: torch.allclose(a, b, rtol=0.1))
     peaks = [peak_bytes(partial(loss_of, model), settings.device) for model in models.values()]
@@ -122,7 +120,7 @@ def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
 
 
 def _race(
-    settings: Settings, calls: dict[tuple[str, str], Call], agree: Callable[[Any, Any], bool]
+    settings: Settings, calls: dict[tuple[str, str], TimedCall], agree: Callable[[Any, Any], bool]
 ) -> list[Timing]:
     """A pass takes up to half a minute, so there are few rounds. Ours and the peer come first."""
     clock = GpuClock(settings.device) if settings.device.type == "cuda" else cpu_clock

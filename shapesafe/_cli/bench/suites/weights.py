@@ -22,12 +22,11 @@ import torch
 from safetensors.torch import load_file
 
 from ..case import Case, Settings, Timing, WrongResult
+from ..harness import interleave, working_backends
 from ..loads import loaders, probe
 from ..loads.loaders import Load, Loader
 from ..loads.models import Model, write_checkpoint
 from ..processes import IDLE_SECONDS, Worker
-from ..rounds import interleave
-from ..timing import working_backends
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -67,7 +66,7 @@ class _Workshop:
         weakref.finalize(self, _clean_up, self._workers, self._folder)
 
     def worker(self, model: Model, loader: Loader | None = None) -> Worker:
-        """One that has imported what this load needs and no more, as a user's script would."""
+        """Return a worker that has imported only what this load needs, as a script would."""
         imports = tuple(_TRANSFORMERS) if model.from_transformers else ()
         if (model.from_transformers or loader is loaders.with_accelerate) and _has("accelerate"):
             imports += ("accelerate",)

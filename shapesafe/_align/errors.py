@@ -1,10 +1,10 @@
-"""The words of each refusal: what was seen, the likely cause, and the cure."""
+"""Writes each error of the align functions: what was seen, the likely cause, and the fix."""
 
 import operator
 from typing import Any
 
 from .._runtime.errors import ShapeError
-from .call import Call, Sizes
+from .options import AlignCall, Sizes
 
 _NO_BATCH_AXIS = "An image with no batch axis does this. Add one, with x.unsqueeze(0)."
 _OTHER_RATE = (
@@ -19,7 +19,7 @@ IN_GRAPH = (
 )
 
 
-def different_rank(call: Call, other: Sizes) -> ShapeError:
+def different_rank(call: AlignCall, other: Sizes) -> ShapeError:
     first = call.shapes[0]
     seen = (
         f"Tensors must have same number of dimensions: got {len(first)} and {len(other)}. "
@@ -28,20 +28,20 @@ def different_rank(call: Call, other: Sizes) -> ShapeError:
     cause = "Tensors of different rank are never aligned."
     if call.function in ("align", "fit"):
         cause = "Tensors of different rank are aligned only on axes that are counted from the end."
-        cure = "For logits and labels, pass dims=(-2, -1). Or add a missing axis, with unsqueeze."
+        fix = "For logits and labels, pass dims=(-2, -1). Or add a missing axis, with unsqueeze."
     elif other is call.like:
-        cure = "To use some of its sizes, pass them as size=, with dims=."
+        fix = "To use some of its sizes, pass them as size=, with dims=."
     elif abs(len(first) - len(other)) == 1:
-        cure = "One of them may have no batch axis, or no channel axis: add it with unsqueeze."
+        fix = "One of them may have no batch axis, or no channel axis: add it with unsqueeze."
     else:
-        cure = "Reshape one of them first."
-    return ShapeError(f"{seen}\n{cause}\n{cure}")
+        fix = "Reshape one of them first."
+    return ShapeError(f"{seen}\n{cause}\n{fix}")
 
 
 def fixed_axis(
-    call: Call, a: Sizes, b: Sizes, axis: int, dims: tuple[int, ...] | None
+    call: AlignCall, a: Sizes, b: Sizes, axis: int, dims: tuple[int, ...] | None
 ) -> ShapeError:
-    """A mismatch on an axis that may not change."""
+    """Describe a mismatch on an axis that may not change."""
     rank, gap = len(a), abs(a[axis] - b[axis])
     differing = [i for i in range(rank) if i != call.dim and a[i] != b[i]]
     wanted = list(dims or ()) + [i for i in differing if i not in (dims or ())]
@@ -52,8 +52,7 @@ def fixed_axis(
     if on_time and rank <= 3 and sorted([a[axis], b[axis]]) == [1, 2]:
         cause = (
             "The channels differ, as when mono and stereo audio are concatenated on time. "
-            "Mix the stereo "
-            "down with mean(), or repeat the mono with expand()."
+            "Mix the stereo down with mean(), or repeat the mono with expand()."
         )
     elif axis == 0 and rank > 1:
         cause = (
@@ -73,12 +72,12 @@ def fixed_axis(
             cause += f" {_NO_BATCH_AXIS}"
     else:
         cause = f"Only axes {dims} may change."
-    cure = f"If axis {axis} is meant to be cropped or padded, pass {allow}."
-    return ShapeError(f"{_seen(call, a, b, axis)}\n{cause}\n{cure}")
+    fix = f"If axis {axis} is meant to be cropped or padded, pass {allow}."
+    return ShapeError(f"{_seen(call, a, b, axis)}\n{cause}\n{fix}")
 
 
-def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
-    """A gap too wide to mend with no target."""
+def past_rounding(call: AlignCall, a: Sizes, b: Sizes, axis: int) -> ShapeError:
+    """Describe a gap that is too wide to fix with no target."""
     if call.options.tolerance == 0:
         why = "tolerance=0 allows no change.\nLeave it out to fix a gap of 1."
     elif _is_wrong_level(a[axis], b[axis]):
@@ -102,7 +101,9 @@ def past_rounding(call: Call, a: Sizes, b: Sizes, axis: int) -> ShapeError:
     return ShapeError(f"{_seen(call, a, b, axis)}\n{_if_tokens(call)}{why}")
 
 
-def past_tolerance(call: Call, shape: Sizes, new: list[Any], axis: int, limit: str) -> ShapeError:
+def past_tolerance(
+    call: AlignCall, shape: Sizes, new: list[Any], axis: int, limit: str
+) -> ShapeError:
     size, target = shape[axis], new[axis]
     seen = f"{_seen_against(call, shape, target, axis)}, and {limit}."
     if call.options.rule.mode in ("nearest", "linear"):
@@ -118,7 +119,7 @@ def past_tolerance(call: Call, shape: Sizes, new: list[Any], axis: int, limit: s
     return ShapeError(f"{seen}\n{_if_tokens(call)}{why}\n{_allowing(shape, new)}")
 
 
-def uneven_crop(call: Call, shape: Sizes, new: list[Any], axis: int, other: int) -> ShapeError:
+def uneven_crop(call: AlignCall, shape: Sizes, new: list[Any], axis: int, other: int) -> ShapeError:
     seen = (
         f"{_seen_against(call, shape, new[axis], axis)}, while axis {other} is {shape[other]} "
         f"against {new[other]}. Valid convolutions take about as much from every axis."
@@ -126,14 +127,14 @@ def uneven_crop(call: Call, shape: Sizes, new: list[Any], axis: int, other: int)
     return ShapeError(f"{seen}\n{_probably_a_bug(call, shape, new)}\n{_allowing(shape, new)}")
 
 
-def _seen_against(call: Call, shape: Sizes, target: Any, axis: int) -> str:
+def _seen_against(call: AlignCall, shape: Sizes, target: Any, axis: int) -> str:
     return (
         f"{_opening(call, shape[axis], target, axis)} Got {_show(shape)}: axis {axis} is "
         f"{shape[axis]} against the target's {target}"
     )
 
 
-def _probably_a_bug(call: Call, shape: Sizes, new: list[Any]) -> str:
+def _probably_a_bug(call: AlignCall, shape: Sizes, new: list[Any]) -> str:
     others = [other for other in (new, *call.shapes) if other is not shape]
     if len(shape) > 3 and any(tuple(other[-2:]) == shape[-2:][::-1] for other in others):
         return "This is probably a bug: the height and the width look swapped."
@@ -148,7 +149,7 @@ def _allowing(shape: Sizes, new: list[Any]) -> str:
     return f"If you mean to crop or pad that far, pass tolerance={max(gaps)}, or math.inf."
 
 
-def empty_operand(call: Call, shape: Sizes) -> ShapeError:
+def empty_operand(call: AlignCall, shape: Sizes) -> ShapeError:
     others = [other for other in call.shapes if other is not shape] or [shape]
     return ShapeError(
         f"{_opening(call, None, None, None)} Got {_show(shape)}"
@@ -159,7 +160,7 @@ def empty_operand(call: Call, shape: Sizes) -> ShapeError:
     )
 
 
-def unclear_axes(call: Call, option: str) -> ShapeError:
+def unclear_axes(call: AlignCall, option: str) -> ShapeError:
     shape = call.shapes[0]
     last = len(shape) - (2 if call.dim == len(shape) - 1 else 1)
     return ShapeError(
@@ -172,7 +173,7 @@ def unclear_axes(call: Call, option: str) -> ShapeError:
 def not_dense(shape: Sizes) -> TypeError:
     return TypeError(
         f"Only dense tensors can be aligned, but the one of shape {_show(shape)} is sparse or "
-        "quantized. Call to_dense() or dequantize() first."
+        "quantized. AlignCall to_dense() or dequantize() first."
     )
 
 
@@ -191,8 +192,8 @@ def too_many_axes(shape: Sizes, axes: list[int]) -> ValueError:
     )
 
 
-def _opening(call: Call, a: Any, b: Any, axis: int | None) -> str:
-    """torch's own words where it has some, since people search for them and catch them."""
+def _opening(call: AlignCall, a: Any, b: Any, axis: int | None) -> str:
+    """Return torch's own words where it has some, since people search for them and catch them."""
     if call.function == "cat":
         return f"Sizes of tensors must match except in dimension {call.dim}."
     if call.function == "add" and axis is not None:
@@ -203,7 +204,7 @@ def _opening(call: Call, a: Any, b: Any, axis: int | None) -> str:
     return f"Cannot {call.function} these sizes."
 
 
-def _seen(call: Call, a: Sizes, b: Sizes, axis: int) -> str:
+def _seen(call: AlignCall, a: Sizes, b: Sizes, axis: int) -> str:
     opening = _opening(call, a[axis], b[axis], axis)
     seen = f"{opening} Got {_show(a)} and {_show(b)}: axis {axis} is {a[axis]} against {b[axis]}."
     if len(call.shapes) > 2 and b is not call.like:
@@ -213,7 +214,7 @@ def _seen(call: Call, a: Sizes, b: Sizes, axis: int) -> str:
     return seen
 
 
-def _if_tokens(call: Call) -> str:
+def _if_tokens(call: AlignCall) -> str:
     if len(call.shapes[0]) != 3 or call.options.dims is not None:
         return ""
     return (

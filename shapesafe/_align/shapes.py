@@ -1,4 +1,4 @@
-"""Decides the shape that each operand is brought to, or refuses.
+"""Decides the shape that each operand is brought to, or raises.
 
 The same code serves plain sizes and a tracer's. It never branches on a symbolic size: what cannot
 be decided while tracing becomes arithmetic, or a check in the graph.
@@ -13,12 +13,11 @@ from torch import Tensor
 
 from .._runtime.symbolic import known, larger, smaller
 from .._runtime.torch_private.tracing import assert_in_graph
-from . import refusals
-from .call import Call, Sizes
-from .options import A_THIRD
+from . import errors
+from .options import A_THIRD, AlignCall, Sizes
 
 
-def aligned_shapes(call: Call) -> tuple[list[Sizes], Tensor | None]:
+def aligned_shapes(call: AlignCall) -> tuple[list[Sizes], Tensor | None]:
     """Return each operand's new shape, and a graph's check of what tracing could not decide.
 
     Axes that an add broadcasts keep their size of one.
@@ -30,11 +29,11 @@ def aligned_shapes(call: Call) -> tuple[list[Sizes], Tensor | None]:
     check = zero + call.margins[0] >= 0
     for margin in call.margins[1:]:
         check = check & (zero + margin >= 0)
-    assert_in_graph(check, refusals.IN_GRAPH)
+    assert_in_graph(check, errors.IN_GRAPH)
     return aligned, check
 
 
-def _aligned_shapes(call: Call) -> list[Sizes]:
+def _aligned_shapes(call: AlignCall) -> list[Sizes]:
     rank = len(call.shapes[0])
     if call.function == "add" and len(call.shapes[1]) != rank:
         _check_broadcast(call)
@@ -46,7 +45,7 @@ def _aligned_shapes(call: Call) -> list[Sizes]:
         return _aligned_at_end(call, max(ranks))
     for shape in (*call.shapes, call.like):
         if shape is not None and len(shape) != rank:
-            raise refusals.different_rank(call, shape)
+            raise errors.different_rank(call, shape)
     dims = _changing_axes(call, rank)
     _check_fixed_axes(call, dims)
     aligned = [list(shape) for shape in call.shapes]
@@ -59,20 +58,22 @@ def _aligned_shapes(call: Call) -> list[Sizes]:
         if dims and call.has_target():
             _check_tolerance(call, shape, new, dims)
         if _is_empty(shape) and not _is_empty(new):
-            raise refusals.empty_operand(call, shape)
+            raise errors.empty_operand(call, shape)
     return [tuple(shape) for shape in aligned]
 
 
-def _aligned_at_end(call: Call, rank: int) -> list[Sizes]:
-    """For tensors of different rank, such as logits and labels."""
+def _aligned_at_end(call: AlignCall, rank: int) -> list[Sizes]:
+    """Align tensors of different rank, such as logits and labels, on their last axes."""
     shapes = tuple([(1,) * (rank - len(shape)) + shape for shape in call.shapes])
     like = None if call.like is None else (1,) * (rank - len(call.like)) + call.like
-    aligned = _aligned_shapes(Call(call.function, shapes, None, like, call.options, call.margins))
+    aligned = _aligned_shapes(
+        AlignCall(call.function, shapes, None, like, call.options, call.margins)
+    )
     return [new[rank - len(old) :] for old, new in zip(call.shapes, aligned, strict=True)]
 
 
-def _changing_axes(call: Call, rank: int) -> tuple[int, ...] | None:
-    """None where the layout is not evident, and the caller did not say."""
+def _changing_axes(call: AlignCall, rank: int) -> tuple[int, ...] | None:
+    """Return the axes that may change, or None if neither the layout nor the caller says."""
     options = call.options
     name, given = (
         ("size", options.size) if options.multiple is None else ("multiple", options.multiple)
@@ -93,7 +94,7 @@ def _changing_axes(call: Call, rank: int) -> tuple[int, ...] | None:
     elif call.function == "fit" and name == "size" and rank > 0:
         dims = (rank - 1,)
     else:
-        raise refusals.unclear_axes(call, name)
+        raise errors.unclear_axes(call, name)
     if isinstance(given, tuple) and len(given) != len(dims):
         raise ValueError(
             f"{name} has {len(given)} entries, but the axes that may change are {dims}. "
@@ -114,8 +115,8 @@ def _normalize_dims(given: tuple[int, ...], rank: int, joined: int | None) -> tu
     return dims
 
 
-def _check_fixed_axes(call: Call, dims: tuple[int, ...] | None) -> None:
-    """Refuse a mismatch on an axis that may not change."""
+def _check_fixed_axes(call: AlignCall, dims: tuple[int, ...] | None) -> None:
+    """Raise if the sizes differ on an axis that may not change."""
     shapes = list(call.shapes)
     axes = [a for a in range(len(shapes[0])) if a != call.dim and a not in (dims or ())]
     if dims is not None and call.function in ("align", "fit"):
@@ -128,18 +129,18 @@ def _check_fixed_axes(call: Call, dims: tuple[int, ...] | None) -> None:
             compared = [*(compared or shapes), call.like]
         for shape in compared[1:]:
             if not _within(call, compared[0][axis], shape[axis], 0):
-                raise refusals.fixed_axis(call, compared[0], shape, axis, dims)
+                raise errors.fixed_axis(call, compared[0], shape, axis, dims)
 
 
-def _operands_on(call: Call, axis: int) -> list[int]:
-    """The operands that take the target's size on this axis."""
+def _operands_on(call: AlignCall, axis: int) -> list[int]:
+    """Return the operands that take the target's size on this axis."""
     everyone = list(range(len(call.shapes)))
     if call.function != "add" or call.has_target():
         return everyone
     return [i for i in everyone if not is_one(call.shapes[i][axis])] or everyone
 
 
-def _target_size(call: Call, operands: list[int], axis: int, place: int) -> Any:
+def _target_size(call: AlignCall, operands: list[int], axis: int, place: int) -> Any:
     shapes, options = [call.shapes[i] for i in operands], call.options
     if not call.has_target():
         return _odd_size(call, shapes, axis)
@@ -157,7 +158,7 @@ def _target_size(call: Call, operands: list[int], axis: int, place: int) -> Any:
     return target
 
 
-def _check_tolerance(call: Call, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
+def _check_tolerance(call: AlignCall, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
     tolerance = call.options.tolerance
     unlimited = call.function == "fit" or call.options.rule.mode in ("nearest", "linear")
     if tolerance == math.inf or (unlimited and (tolerance is None or tolerance is A_THIRD)):
@@ -169,34 +170,32 @@ def _check_tolerance(call: Call, shape: Sizes, new: list[Any], dims: tuple[int, 
     for axis in dims:
         limit = _third(larger(shape[axis], new[axis])) if tolerance is A_THIRD else tolerance
         if not _within(call, shape[axis], new[axis], limit):
-            raise refusals.past_tolerance(call, shape, new, axis, f"may change by {limit} at most")
+            raise errors.past_tolerance(call, shape, new, axis, f"may change by {limit} at most")
 
 
-def _check_is_border(call: Call, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
+def _check_is_border(call: AlignCall, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
     """Allow a gap of one, or the crop that valid convolutions need. It is alike on every axis."""
     for axis in dims:
         crop, most = shape[axis] - new[axis], _third(shape[axis])
         if not _holds(call, crop + 1):
-            raise refusals.past_tolerance(call, shape, new, axis, "may be padded by 1 at most")
+            raise errors.past_tolerance(call, shape, new, axis, "may be padded by 1 at most")
         if not (known(crop <= 1) or _holds(call, most - crop)):
-            raise refusals.past_tolerance(
-                call, shape, new, axis, f"may be cropped by {most} at most"
-            )
+            raise errors.past_tolerance(call, shape, new, axis, f"may be cropped by {most} at most")
     for axis in dims:
         crop = shape[axis] - new[axis]
         for other in () if known(crop <= 2) else dims:
             if other == axis or is_one(shape[other]):
                 continue
             if not _holds(call, 2 * larger(shape[other] - new[other], 0) + 2 - crop):
-                raise refusals.uneven_crop(call, shape, new, axis, other)
+                raise errors.uneven_crop(call, shape, new, axis, other)
 
 
 def _third(size: Any) -> Any:
     return larger(size // 3, 1)
 
 
-def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
-    """Upsampling by two gives an even size, so of two neighbours the odd one is the skip's."""
+def _odd_size(call: AlignCall, shapes: list[Sizes], axis: int) -> Any:
+    """Return the odd one of two neighbouring sizes, since upsampling by two gives an even one."""
     limit = 1 if call.options.tolerance is None else call.options.tolerance
     distinct = [shapes[0]]
     for shape in shapes[1:]:
@@ -204,7 +203,7 @@ def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
             continue
         for other in distinct:
             if not _within(call, other[axis], shape[axis], limit):
-                raise refusals.past_rounding(call, other, shape, axis)
+                raise errors.past_rounding(call, other, shape, axis)
             if call.function == "add" and isinstance(shape[axis], Tensor):
                 # A later size of one would broadcast, which this trace cannot.
                 least = smaller(other[axis], shape[axis])
@@ -224,16 +223,16 @@ def _odd_size(call: Call, shapes: list[Sizes], axis: int) -> Any:
         for shape in shapes if full else ():
             agrees = known(shape[axis] == target) and any(known(s[axis] == target) for s in full)
             if _is_empty(shape) and not agrees:
-                raise refusals.empty_operand(call, shape)
+                raise errors.empty_operand(call, shape)
     return target
 
 
-def _within(call: Call, a: Any, b: Any, limit: Any) -> bool:
+def _within(call: AlignCall, a: Any, b: Any, limit: Any) -> bool:
     return known(a == b) or (_holds(call, limit - (a - b)) and _holds(call, limit - (b - a)))
 
 
-def _holds(call: Call, margin: Any) -> bool:
-    """False if `margin` is known to be negative. If that is unknown, the graph checks."""
+def _holds(call: AlignCall, margin: Any) -> bool:
+    """Return False if `margin` is known to be negative. If that is unknown, the graph checks."""
     if known(margin < 0):
         return False
     if not known(margin >= 0):
@@ -259,22 +258,22 @@ def _is_empty(shape: Sequence[Any]) -> bool:
 
 
 def broadcast_shape(a: Sizes, b: Sizes) -> Sizes:
-    """The shape of a sum of two aligned operands."""
+    """Return the shape of the sum of two aligned operands."""
     return tuple([m if is_one(n) else n for n, m in zip(a, b, strict=True)])
 
 
-def _check_broadcast(call: Call) -> None:
-    """Operands of different rank are never aligned: they must broadcast to the target as given."""
+def _check_broadcast(call: AlignCall) -> None:
+    """Raise unless two operands of different rank broadcast to the target as they are."""
     shapes = call.shapes
     rank = max(len(shapes[0]), len(shapes[1]))
     first, second = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     for n, m in zip(first, second, strict=True):
         if known(n != m) and not (is_one(n) or is_one(m)):
-            raise refusals.different_rank(call, shapes[1])
+            raise errors.different_rank(call, shapes[1])
     if call.has_target():
         full = broadcast_shape(first, second)
-        both = Call("add", (full, full), None, call.like, call.options, call.margins)
+        both = AlignCall("add", (full, full), None, call.like, call.options, call.margins)
         wanted = _aligned_shapes(both)[0]
         for axis in range(rank):
             if not _within(call, full[axis], wanted[axis], 0):
-                raise refusals.different_rank(call, shapes[1])
+                raise errors.different_rank(call, shapes[1])

@@ -1,4 +1,4 @@
-"""The operators that keep the kernels in a graph of `torch.compile`. Only it imports this module.
+"""The custom operators that keep the kernels in a compiled graph. Only `torch.compile` imports it.
 
 `change` is what Dynamo records. It falls apart into `kernel`, forward and backward, so the graph
 that runs pays for no autograd.
@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.align.plan import Change, Plan, Rule, lay_out
+from .._kernels.align.plan import AlignPlan, AxisRule, Change, lay_out
 from .._runtime.fills import Number
 from .._runtime.tensors import describe
 from .gradients import gradients_of
-from .planning import cached
-from .writing import write
+from .plans import cached, write
 
 _SCHEMA = (
     "(Tensor[] tensors, SymInt[] aligned, str op, int? dim, str anchor, str mode, Scalar value, "
@@ -24,6 +23,7 @@ _SCHEMA = (
 
 
 def record(change: Change, tensors: Sequence[Tensor]) -> Tensor:
+    """Put a change into the graph that is being traced."""
     return torch.ops.shapesafe.change.default([x.to(change.dtype) for x in tensors], *_flat(change))
 
 
@@ -44,7 +44,9 @@ def _unflat(
     align_corners: bool,
 ) -> Change:
     aligned = tuple(tuple(sizes[i : i + rank]) for i in range(0, len(sizes), rank))
-    return Change(op, dim, Rule(anchor, mode, value, repr(value), align_corners), aligned, dtype)
+    return Change(
+        op, dim, AxisRule(anchor, mode, value, repr(value), align_corners), aligned, dtype
+    )
 
 
 class _Differentiable(torch.autograd.Function):
@@ -69,7 +71,7 @@ def _kernel(tensors: Sequence[Tensor], sizes: list[int], *rest: Any) -> Tensor:
     return write(cached(_plan, describe(tensors), repr(rest[4]), tuple(sizes), *rest), tensors)
 
 
-def _plan(operands: Any, spelling: str, *flat: Any) -> Plan:
+def _plan(operands: Any, spelling: str, *flat: Any) -> AlignPlan:
     shape, _, dtype, *_ = operands[0]
     return lay_out(_unflat(dtype, len(shape), *flat), operands)
 

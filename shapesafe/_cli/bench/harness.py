@@ -1,28 +1,36 @@
-"""Times a contest in a loop: checked first, then interleaved."""
+"""Times a contest: checks its results, and then samples the contenders in turn.
+
+A clock times a batch of calls, and gives the seconds a call on the device and on the host.
+"""
 
 import functools
 import gc
+import itertools
 import math
 import os
+import random
 import statistics
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.autograd.profiler import profile
 
 from ..._kernels import all_kernels
 from ..._runtime.backends import available_backends, use_backend
 from ..._runtime.kernel import launches
 from ..._runtime.launch import backend_for
 from ..._runtime.tensors import FRESH_BYTES
-from .case import Call, Contest, Settings, Timing, WrongResult
-from .clocks import Clock, GpuClock, cpu_clock
-from .memory import peak_bytes
+from .case import Contest, Settings, TimedCall, Timing, WrongResult
 from .processes import Worker
-from .rounds import interleave
+
+Clock = Callable[[TimedCall, int], tuple[float, float]]
+
+Sample = TypeVar("Sample")
 
 # A sample is a batch of calls that lasts about this long: far above the clock's own cost, and
 # short enough that a disturbance hits few samples.
@@ -30,11 +38,104 @@ _SAMPLE_SECONDS = 0.004
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
 
 
+def cpu_clock(call: TimedCall, count: int) -> tuple[float, float]:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    each = (time.perf_counter() - start) / count
+    return each, each
+
+
+def time_once(call: TimedCall, device: torch.device) -> tuple[Any, float]:
+    """Make one call, and return its result with the seconds until the device has finished."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    wait(device)
+    start = time.perf_counter()
+    result = call()
+    wait(device)
+    return result, time.perf_counter() - start
+
+
+class GpuClock:
+    """Times each call with events, after pushing its inputs out of the L2.
+
+    The GPU is still busy with the eviction while the host prepares the call, so the events
+    measure the device's time. The host's is taken from another call, on an idle GPU.
+    """
+
+    _MOST_CALLS, _MOST_EVICTIONS = 10, 200
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self._evictor = torch.zeros(l2_bytes, dtype=torch.float32, device=device)  # Four L2s.
+        self._eviction_seconds = math.inf
+        self(self._evictor.sum, 1)
+        self._eviction_seconds = self(self._evictor.sum, 3)[0]
+
+    def __call__(self, call: TimedCall, count: int) -> tuple[float, float]:
+        events, host = [], 0.0
+        with torch.cuda.device(self._device):
+            for _ in range(min(count, self._MOST_CALLS)):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                torch.cuda.synchronize()
+                lead = cpu_clock(call, 1)[0]
+                host += lead
+                evictions = min(1 + int(2 * lead / self._eviction_seconds), self._MOST_EVICTIONS)
+                for _ in range(evictions):
+                    self._evictor.sum()  # Reading leaves no dirty lines to write back.
+                start.record()
+                call()
+                end.record()
+                events.append((start, end))
+            torch.cuda.synchronize()
+        on_device = sum(start.elapsed_time(end) for start, end in events) / 1e3
+        # A call that launches nothing can fall within one tick of the events' clock.
+        return max(on_device / len(events), 1e-7), host / len(events)
+
+
+def interleave(samplers: Sequence[Callable[[], Sample]], rounds: int) -> list[list[Sample]]:
+    """Sample every contender once a round, in a new order, so that drift hits all alike."""
+    samples: list[list[Sample]] = [[] for _ in samplers]
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for i in shuffler.sample(range(len(samplers)), len(samplers)):
+            samples[i].append(samplers[i]())
+    return samples
+
+
+def peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
+    """Return the most that one call holds in torch's allocator at once, with its result."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints a line at each start and stop.
+    with profile(profile_memory=True) as profiler:
+        call()
+    events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """Return the device's free memory, or None where the system does not say."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    try:
+        with open("/proc/meminfo") as lines:
+            return next(int(x.split()[1]) << 10 for x in lines if x.startswith("MemAvailable:"))
+    except (OSError, StopIteration):
+        return None
+
+
 @dataclass(frozen=True)
 class _Contender:
     name: str
     role: str
-    call: Call
+    call: TimedCall
 
     def scope(self) -> AbstractContextManager[None]:
         return use_backend(self.name) if self.role == "ours" else nullcontext()
@@ -56,7 +157,7 @@ def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..
 
 
 def working_backends(device: torch.device) -> list[str]:
-    """Best first, without Triton's interpreter, or a GPU backend that fails its self-check."""
+    """Return the backends that pass their self-checks, best first, but no interpreter."""
     if device.type == "cpu":
         return [name for name in available_backends(device) if name != "triton"]
     return [name for name in available_backends(device) if _serves_every_kernel(name, device)]
@@ -122,8 +223,8 @@ def _set_up(settings: Settings, build: Callable[[], Contest]) -> tuple[Contest, 
     ]
 
 
-def _runs(name: str, peer: Call) -> bool:
-    """torch.compile needs a compiler, and fails on some cases. The other peers still count."""
+def _runs(name: str, peer: TimedCall) -> bool:
+    """Return True if the peer runs. torch.compile needs a compiler, and fails on some cases."""
     try:
         peer()
     except (torch.OutOfMemoryError, MemoryError):
@@ -165,7 +266,7 @@ def _uses_huge_pages(settings: Settings, contest: Contest) -> bool:
 
 @functools.cache
 def _worker_with_huge_pages() -> Worker:
-    """Torch reads this setting once, so it needs a process of its own."""
+    """Return a process with huge pages on, since torch reads that setting only once."""
     return Worker([], {"THP_MEM_ALLOC_ENABLE": "1"})
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from shapesafe import ShapeError, add, align, cat, fit, use_backend
-from shapesafe._align import planning
+from shapesafe._align import plans
 from shapesafe._align.options import parse_options
 from shapesafe._runtime import extension
 from shapesafe._runtime.kernel import launches
@@ -38,9 +38,9 @@ def remembered():
 
 
 def test_the_second_call_is_not_planned_and_reads_the_new_data():
-    misses = planning.cached.cache_info().misses
+    misses = plans.cached.cache_info().misses
     assert_identical(ours(UP * 2, SKIP + 1), oracle(UP * 2, SKIP + 1))
-    assert planning.cached.cache_info().misses == misses
+    assert plans.cached.cache_info().misses == misses
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_other_options_are_other_calls():
 def test_the_memory_is_bounded():
     for size in range(3, 1200, 2):
         fit(torch.ones(1, 1, size), size + 1)
-    assert planning.cached.cache_info().currsize <= 256
+    assert plans.cached.cache_info().currsize <= 256
 
 
 @pytest.mark.parametrize("width", [3, 4])
@@ -146,9 +146,9 @@ def test_cpp_plans_as_python_does_or_leaves_the_call_to_it(monkeypatch):
     monkeypatch.setattr(extension, "module", None)
     for _ in range(6000):
         call = random_call(rng)
-        native = module.align_plan(planning.Plan, planning._rule_for, *call)
+        native = module.align_plan(plans.Plan, plans._rule_for, *call)
         with contextlib.nullcontext() if native else contextlib.suppress(ShapeError, ValueError):
-            assert native in (None, planning._plan_for_kernel(*call)), call
+            assert native in (None, plans._plan_for_kernel(*call)), call
         planned += bool(native and any(native))
     assert planned > 500
 
@@ -159,14 +159,14 @@ def test_the_usual_cat_needs_no_plan_in_python(monkeypatch, rule, dtype):
     up, skip = rand(2, 3, 41, 43).to(dtype), rand(2, 3, 42, 41).to(dtype)
     with use_backend("torch"):
         expected = cat([up, skip], 1, like=skip, **rule)
-    monkeypatch.setattr(planning, "cached", None)
+    monkeypatch.setattr(plans, "cached", None)
     before = launches()["cpu"]
     assert_identical(cat([up, skip], 1, like=skip, **rule), expected)
     assert launches()["cpu"] == before + 1
 
 
 def test_the_usual_calls_never_reach_the_python_planner(monkeypatch):
-    monkeypatch.setattr(planning, "_changes", None)
+    monkeypatch.setattr(plans, "_changes", None)
     up, skip = rand(2, 3, 14, 14), rand(2, 3, 13, 15)
     assert_identical(ours(up, skip), oracle(up, skip))
     assert fit(up, multiple=8).shape == cat([up], 1, size=16, tolerance=2).shape == (2, 3, 16, 16)

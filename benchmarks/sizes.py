@@ -1,4 +1,4 @@
-"""The part of the models suite that times `size_rule`, `any_size` and `collate`."""
+"""Times `size_rule`, `any_size` and `collate`."""
 
 import copy
 import importlib.util
@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .... import any_size, size_rule
-from ...._align import SizeRule, collate
-from ..case import Case, Contest, Settings, Timing
-from ..loads.probe import status_bytes
-from ..processes import Worker
-from ..timing import race
-from ..zoo import ZOO, Specimen
+from benchmarks.zoo import ZOO, Specimen
+from shapesafe import SizeRule, any_size, collate, size_rule
+from shapesafe._cli.bench.case import Case, Contest, Settings, Timing
+from shapesafe._cli.bench.harness import race
+from shapesafe._cli.bench.loads.probe import status_bytes
+from shapesafe._cli.bench.processes import Worker
 
 _STABLE_DIFFUSION = Specimen(
     "diffusers",
@@ -37,17 +36,18 @@ def cases(settings: Settings) -> Iterator[Case]:
         return
     libraries = {specimen.library.partition(".")[0] for specimen in ZOO.values()}
     absent = sorted(name for name in libraries if not importlib.util.find_spec(name))
-    absent += ["Linux"] * (sys.platform != "linux")
+    if sys.platform != "linux":
+        absent.append("Linux")
     skipped = f"it needs {' and '.join(absent)}" if absent else None
     for name, task in {
         f"{len(ZOO)} tiny models": _zoo,
         "Stable Diffusion U-Net, on meta": _large,
     }.items():
-        yield Case(name, "size_rule", 0, lambda task=task: [Worker([]).call(task)], skipped=skipped)  # type: ignore[misc]
+        yield Case(name, "size_rule", 0, lambda task=task: [Worker([]).call(task)], skipped=skipped)
 
 
 def _seconds(specimen: Specimen, on_meta: bool = False) -> tuple[float, int]:
-    """Of one call, and the growth of the process's peak memory."""
+    """Return the seconds of one `size_rule`, and the growth of the process's peak memory."""
     with torch.device("meta" if on_meta else "cpu"):
         fn = specimen.build()
     x, others = torch.rand(specimen.shape), specimen.others(specimen.shape)
@@ -57,7 +57,7 @@ def _seconds(specimen: Specimen, on_meta: bool = False) -> tuple[float, int]:
 
 
 def _zoo() -> Timing:
-    """Each model is probed once, so the median and the quartiles are over the models."""
+    """Probe each model once. The median and the quartiles are over the models."""
     return Timing.of("size_rule", "ours", [_seconds(specimen)[0] for specimen in ZOO.values()])
 
 

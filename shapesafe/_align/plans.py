@@ -1,4 +1,4 @@
-"""Turns a call into a plan for each of its outputs, in align's one cache."""
+"""Makes and caches a plan for each output of a call, and has the kernels write one."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,21 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.align.plan import PASSED_OVER, Change, Plan, Rule, is_passed_over, lay_out
-from .._kernels.resize.plan import MOST_AXES
+from .._kernels.align import ALIGN
+from .._kernels.align.plan import PASSED_OVER, AlignPlan, AxisRule, Change, is_passed_over, lay_out
+from .._kernels.resize import RESIZE
+from .._kernels.resize.plan import MOST_AXES, ResizePlan, plan_resize
 from .._runtime import extension
 from .._runtime.fills import fill_for
+from .._runtime.launch import launch
 from .._runtime.symbolic import changed_axes
-from .._runtime.tensors import FLOATS, Description, describe
+from .._runtime.tensors import FLOATS, Description, describe, new_output, prepare_pages
 from .._runtime.torch_private.tracing import is_tracing
-from . import refusals
-from .call import Call, Sizes
-from .options import Options
-from .target import aligned_shapes, is_zero
+from . import errors
+from .options import AlignCall, Options, Sizes
+from .shapes import aligned_shapes, is_zero
 
 # For each output: a plan that a kernel can run now, a change whose operands must be converted or
 # traced, or None where there is nothing to change.
-Outputs = tuple[Plan | Change | None, ...]
+Outputs = tuple[AlignPlan | Change | None, ...]
 
 # A plan for more operands than this is not worth its room in the cache.
 MOST_OPERANDS = 16
@@ -30,7 +32,7 @@ MOST_OPERANDS = 16
 def plan_call(
     function: str, tensors: Sequence[Any], dim: int | None, like: Tensor | None, options: Options
 ) -> Outputs:
-    """`cat` and `add` have one output, and the others have one for each tensor."""
+    """Plan each output of a call. `cat` and `add` have one, and the others one for each tensor."""
     target = None if like is None else like.shape
     operands = None if is_tracing() else describe(tensors)
     if operands is None:
@@ -42,12 +44,12 @@ def plan_call(
 
 @functools.lru_cache(maxsize=256)
 def cached(planner: Callable[..., Any], *arguments: Any) -> Any:
-    """Planners read their arguments alone, so no result depends on an earlier call."""
+    """Return `planner(*arguments)` from the cache. A planner reads nothing but its arguments."""
     return planner(*arguments)
 
 
-def plan_change(change: Change, operands: tuple[Description, ...]) -> Plan | Change:
-    """The change itself, if its operands must be cast, resolved, expanded or resized first."""
+def plan_change(change: Change, operands: tuple[Description, ...]) -> AlignPlan | Change:
+    """Return the plan for a change, or the change itself if the operands must be converted."""
     devices = list(dict.fromkeys(device for _, _, _, device, _ in operands))
     if len(devices) > 1:
         raise ValueError(
@@ -70,10 +72,13 @@ def _plan_for_kernel(
     like: Sizes | None,
     options: Options,
 ) -> Outputs:
+    """Plan a call whose operands a kernel can read."""
     # What follows takes Python 100 µs. csrc/align/planner.cpp does the same for the usual calls
     # in one, and leaves every error to Python.
     if extension.module is not None:
-        found = extension.module.align_plan(Plan, _rule_for, function, operands, dim, like, options)
+        found = extension.module.align_plan(
+            AlignPlan, _rule_for, function, operands, dim, like, options
+        )
         if found is not None:
             return found
     shapes, dtypes = [tuple(x[0]) for x in operands], [x[2] for x in operands]
@@ -85,6 +90,7 @@ def _plan_for_kernel(
 def _plan_for_any(
     function: str, tensors: Sequence[Any], dim: int | None, like: Sizes | None, options: Options
 ) -> Outputs:
+    """Return the changes for operands that are traced, subclassed, or not tensors at all."""
     for i, x in enumerate(tensors):
         if not isinstance(x, Tensor):
             if function == "cat":
@@ -109,7 +115,7 @@ def _changes(
 ) -> tuple[Change | None, ...]:
     like = None if like is None else tuple(like)
     if dim is None:
-        aligned, check = aligned_shapes(Call(function, tuple(shapes), None, like, options, []))
+        aligned, check = aligned_shapes(AlignCall(function, tuple(shapes), None, like, options, []))
     else:
         places = [i for i, shape in enumerate(shapes) if len(shape) != 1 or not is_zero(shape[0])]
         given = tuple([shapes[i] for i in places])
@@ -117,7 +123,9 @@ def _changes(
             return (None,)  # torch.cat has its own errors for these.
         dim %= len(given[0])
         aligned = [PASSED_OVER] * len(shapes)
-        found, check = aligned_shapes(Call(function, given, dim, like, options, [], tuple(places)))
+        found, check = aligned_shapes(
+            AlignCall(function, given, dim, like, options, [], tuple(places))
+        )
         for i, shape in zip(places, found, strict=True):
             aligned[i] = shape
     if function in ("cat", "add"):
@@ -134,7 +142,7 @@ def _changes(
 def _change(
     op: str,
     dim: int | None,
-    rule: Rule,
+    rule: AxisRule,
     shapes: list[Sizes],
     aligned: list[Sizes],
     dtypes: list[torch.dtype],
@@ -154,14 +162,46 @@ def _change(
         axes = changed_axes(old, aligned[i])
         if axes and rule.mode == "linear":
             if own not in FLOATS or dtype not in FLOATS:
-                raise refusals.not_floats(old, dtype if own in FLOATS else own)
+                raise errors.not_floats(old, dtype if own in FLOATS else own)
             if len(axes) > MOST_AXES:
-                raise refusals.too_many_axes(old, axes)
+                raise errors.too_many_axes(old, axes)
         changes = changes or bool(axes)
     return Change(op, dim, rule, tuple(aligned), dtype, check) if changes else None
 
 
-def _rule_for(rule: Rule, dtype: torch.dtype) -> Rule:
+def _rule_for(rule: AxisRule, dtype: torch.dtype) -> AxisRule:
     if rule.mode != "constant" or (rule.value == 0 and dtype in FLOATS and not rule.spelling):
         return rule
-    return Rule(rule.anchor, rule.mode, fill_for(dtype, rule.value), rule.spelling)
+    return AxisRule(rule.anchor, rule.mode, fill_for(dtype, rule.value), rule.spelling)
+
+
+def write(plan: AlignPlan, tensors: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    """Fill a plan's output with the align kernel, and the resize kernel where it is linear."""
+    if out is None:
+        out = new_output(plan.shape, plan.strides, plan.dtype, plan.device)
+    if plan.rule.mode != "linear":
+        launch(ALIGN, plan.device, plan, out, tensors)
+        return out
+    if RESIZE not in plan.prepared:
+        plan.prepared[RESIZE] = _plan_resizes(plan)
+    resizes = plan.prepared[RESIZE]
+    prepare_pages(out)
+    if len(resizes) < len(tensors):
+        launch(ALIGN, plan.device, plan, out, tensors)
+    for operand, each in resizes.items():
+        launch(RESIZE, plan.device, each, out, tensors[operand])
+    return out
+
+
+def _plan_resizes(plan: AlignPlan) -> dict[int, ResizePlan]:
+    """Return the resize kernel's plan for each operand that changes its size, by index."""
+    resizes, offset = {}, 0
+    how = plan.op == "fold", plan.rule.align_corners
+    for i, (operand, aligned) in enumerate(zip(plan.operands, plan.aligned, strict=True)):
+        if 0 in aligned:
+            continue
+        if aligned != operand[0]:
+            resizes[i] = plan_resize(*operand[:3], aligned, plan.strides, offset, *how)
+        if plan.dim is not None:
+            offset += aligned[plan.dim] * plan.strides[plan.dim]
+    return resizes

@@ -1,4 +1,4 @@
-"""FlexAttention's block tables, worked out from each query's interval."""
+"""Computes FlexAttention's block tables from each query's interval of keys."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ _BLOCK = 128
 
 
 def block_mask(lo: Tensor, hi: Tensor, keys: int, holes: Tensor | None) -> "BlockMask":
-    """`lo` and `hi` are `(batch, queries)`, and `holes` is `(batch, keys)`."""
+    """Return the `BlockMask`. `lo` and `hi` are `(batch, queries)`, and `holes` `(batch, keys)`."""
     # This import brings in torch's compiler, which takes seconds.
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -61,7 +61,7 @@ def block_mask(lo: Tensor, hi: Tensor, keys: int, holes: Tensor | None) -> "Bloc
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """How many blocks each row has, and the columns with those first."""
+    """Return how many blocks each row has, and the row's columns with those blocks first."""
     blocks = blocks.contiguous()
     counts = blocks.sum(-1, dtype=torch.int32)
     # A stable partition by counting: several times faster than a sort.

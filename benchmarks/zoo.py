@@ -20,7 +20,7 @@ class Specimen(NamedTuple):
     options: Mapping[str, Any] = {}  # For `size_rule`.
 
     def build(self) -> Any:
-        """The module, or its method."""
+        """Return the module, or its method."""
         model = self.make(importlib.import_module(self.library)).eval()
         return model if self.method == "forward" else getattr(model, self.method)
 
