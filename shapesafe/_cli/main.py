@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import _shapesafe_run
+
 from .. import __version__
 from .._runtime.text import printable
 
@@ -31,10 +33,12 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="shapesafe", description="Measure shapesafe, check it, or read a checkpoint."
+        prog="shapesafe",
+        description="Explain a crash, measure or check shapesafe, or read a checkpoint.",
     )
     parser.add_argument("--version", action="version", version=f"shapesafe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="run a script, and say why it crashed")
     bench = commands.add_parser("bench", help="time the kernels against PyTorch")
     bench.add_argument("suite", nargs="?", choices=SUITES, help="by default, all of them")
     bench.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N; by default the best")
@@ -79,6 +83,9 @@ def _one_line(message: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["run"]:  # All that follows is the program's own.
+        return _shapesafe_run.run(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = make_parser().parse_args(argv)

@@ -146,7 +146,7 @@ def test_cpp_plans_as_python_does_or_leaves_the_call_to_it(monkeypatch):
     monkeypatch.setattr(extension, "module", None)
     for _ in range(6000):
         call = random_call(rng)
-        native = module.align_plan(plans.Plan, plans._rule_for, *call)
+        native = module.align_plan(plans.AlignPlan, plans._rule_for, *call)
         with contextlib.nullcontext() if native else contextlib.suppress(ShapeError, ValueError):
             assert native in (None, plans._plan_for_kernel(*call)), call
         planned += bool(native and any(native))

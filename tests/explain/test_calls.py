@@ -23,19 +23,40 @@ def test_a_call_that_fails():
     model = UNet().eval()
     text, expected = explain(model, ODD), model(pad_to(ODD, 16, 20))[..., :14, :19]
     assert re.search(
-        r"(?s)nets\.py, line \d+:\n +return self\.head\(torch\.cat.*must match"
-        r".*first layer that rounds is down\.0 \(Conv2d\): conv2d with"
-        r".*a guess.*4k.*\(12, 16\) and \(16, 20\)",
+        r"(?s)must match.*torch.cat at \S+nets\.py:\d+ got"
+        r".*was rounded up from \d+ .* in the layer down\.\d"
+        r".*Cause: the input is 14x19, and this model needs multiples of 4",
         text,
     )
     assert torch.equal(follow(text, model)(ODD), expected)
 
 
+def test_through_instance_norm_it_prefers_the_fix_that_changes_values_least():
+    def forward(x):
+        up = F.interpolate(F.avg_pool2d(F.avg_pool2d(x, 8), 2, ceil_mode=True), scale_factor=2)
+        return F.instance_norm(F.avg_pool2d(x, 8) + up) * 0 + F.instance_norm(x[..., ::8, ::8])
+
+    x = torch.linspace(0, 1, 72).square()[:, None].expand(1, 1, 72, 64) + 0.01 * rand(1, 1, 72, 64)
+    assert explain(Calls(forward), x).endswith("shapesafe.patch(model)")
+
+
+def test_outputs_that_cannot_be_cropped_are_named_in_uncropped():
+    model = Calls(lambda x: (upscale(x), upscale(x).flatten(1)))
+    text = explain(model, ODD)
+    assert text.endswith("uncropped=['1'])")
+    assert follow(text, model)(ODD)[0].shape == (2, 1, 28, 38)
+
+
+def test_a_call_that_lacks_an_argument_raises_its_own_error():
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'input2'"):
+        explain(nn.Bilinear(2, 2, 2), rand(1, 2))
+
+
 def test_a_call_that_rounds_and_one_that_is_right():
     model = nn.Sequential(nn.AvgPool2d(4), nn.Upsample(scale_factor=4))
-    assert "the call works" in explain(model, rand(1, 1, 8, 8))
+    assert "The call works" in explain(model, rand(1, 1, 8, 8))
     text = explain(model, ODD)
-    assert "rounds its output: (2, 1, 12, 16)" in text and "0 (AvgPool2d)" in text
+    assert "rounds its output: (2, 1, 12, 16)" in text and "in the layer 0" in text
     assert follow(text, model)(ODD).shape == ODD.shape
 
 
@@ -47,9 +68,9 @@ def test_it_advises_a_fill_that_makes_no_nan():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: upscale(x).flatten(1), r"flattened grid.*Resize the input to \(16, 24\)"),
-        (lambda x: x + torch.ones(32, 32), r"fixed size.*Resize the input to \(32, 32\)"),
-        (lambda x: F.conv2d(x, torch.ones(1, 3, 1, 1)), "No size that was tried works"),
+        (lambda x: upscale(x).flatten(1), "Fix: resize the input to 16x24"),
+        (lambda x: x + torch.ones(32, 32), "32 was made by torch.ones"),
+        (lambda x: F.conv2d(x, torch.ones(1, 3, 1, 1)), "1 is axis 1 of the input"),
     ],
 )
 def test_it_never_advises_a_call_that_would_be_refused(function, words):
@@ -84,4 +105,4 @@ def test_a_largest_size_is_not_taken_for_rounding(lookup):
             return x + (super().forward(at) if lookup == "index" else self.weight[: len(at)])
 
     text = explain(Positions(64, 3), torch.rand(1, 100, 3), dims=1)
-    assert "The call fails" in text and "largest size" in text and "any_size(" not in text
+    assert "The call fails" in text and "Cause:" not in text and "Fix:" not in text

@@ -1,7 +1,8 @@
 """Makes a whole model take any size: `size_rule`, `any_size` and `explain`."""
 
 from .api import any_size, prober_for, size_rule
-from .calls import Follow, Follower
+from .calls import Call, Follow, Follower, find_followers, method_of, parameter_names
+from .flow import NoCollectives
 from .growth import Output, OutputAxis
 from .layer import AnySize
 from .other_methods import OtherMethod
@@ -12,10 +13,12 @@ from .value_checks import Cause, Fault
 
 __all__ = [
     "AnySize",
+    "Call",
     "Cause",
     "Fault",
     "Follow",
     "Follower",
+    "NoCollectives",
     "OtherMethod",
     "Outcome",
     "Output",
@@ -25,7 +28,10 @@ __all__ = [
     "Sizes",
     "Unpadded",
     "any_size",
+    "find_followers",
     "follow_hint",
+    "method_of",
+    "parameter_names",
     "prober_for",
     "run",
     "size_rule",

@@ -1,0 +1,253 @@
+"""Records where each size of each tensor was made, and tells the history of those that clash."""
+
+import ast
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._models.any_size import Call
+from .._runtime.text import printable
+from .._runtime.trees import nested
+from .crash import Crash, Site, is_users, value_of
+from .replay import ModelCall
+
+_MOST_STEPS = 8  # That are told of one size.
+_MOVES_AXES = re.compile(
+    r"permute|transpose|t$|movedim|swap|einsum|matmul|[bm]mm|mm|__get__|view|re"
+)
+_STRIDED = re.compile(r"conv\dd|pool|interpolate|__getitem__|unshuffle|unfold|stft")
+_HAS_WEIGHTS = re.compile(r"conv|linear|embedding|norm|matmul|mm$|einsum|attention")
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """How one size came about. Axes that merely keep a size share its origin."""
+
+    size: int
+    story: str
+    parent: "Origin | None" = None
+    stride: int = 1
+    argument: tuple[str, int] | None = None  # The path and the axis, for a size that was passed in.
+
+    def chain(self) -> list["Origin"]:
+        """Return this origin and all that led to it."""
+        chain = [self]
+        while chain[-1].parent is not None:
+            chain.append(chain[-1].parent)
+        return chain
+
+
+class Clash(NamedTuple):
+    """The operation that failed, and the sizes in it that do not fit."""
+
+    operation: str
+    site: Site
+    shapes: list[tuple[int, ...]]
+    axes: list[int]  # Those that differ, counted from the end.
+    origins: list[Origin]
+
+
+class History(TorchFunctionMode):
+    """Watches one replay of a call."""
+
+    def __init__(self, call: ModelCall, outer_site: Site) -> None:
+        """`outer_site` stands for the line of an operation that has no frame of the user's."""
+        super().__init__()
+        self._outer_site = outer_site
+        self._origins = WeakIdKeyDictionary()
+        self._layers: dict[int, str] = {}
+        self._failed: tuple[Exception, str, list[Tensor], Any] | None = None
+        self.result, self.error = call.replay(self._begin)
+
+    def _begin(self, model: nn.Module, arguments: Call) -> "History":
+        self._layers = {id(module): name for name, module in model.named_modules()}
+        for name, x in (*model.named_parameters(), *model.named_buffers()):
+            shape = () if nn.parameter.is_lazy(x) else x.shape
+            self._origins[x] = [Origin(n, f"is a size of {printable(name)}") for n in shape]
+        for path, x in arguments.tensors().items():
+            title = "the input" if path == "input" else f"the input {printable(path)}"
+            self._origins[x] = [
+                Origin(n, f"is axis {axis} of {title}", argument=(path, axis))
+                for axis, n in enumerate(x.shape)
+            ]
+        return self
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        operands = [x for x in nested(Tensor, (args, kwargs)) if _has_shape(x)]
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+            self._failed = error, name, operands, dim
+            raise
+        for out in filter(_has_shape, nested(Tensor, result)):
+            if not any(out is x for x in operands):
+                self._origins[out] = [
+                    self._origin(name, operands, out, axis, (args, kwargs))
+                    for axis in range(out.ndim)
+                ]
+        return result
+
+    def origins_of(self, x: Tensor) -> list[Origin]:
+        """Return the origin of each of a tensor's sizes."""
+        known = self._origins.get(x, ())
+        if [origin.size for origin in known] == [*x.shape]:
+            return known
+        return [
+            Origin(n, "is the size of a tensor that was made before this call") for n in x.shape
+        ]
+
+    def clash(self) -> Clash:
+        """Return what failed. For a check in Python, that is the tensors that its line names."""
+        assert self.error is not None
+        crash = Crash(self.error)
+        if self._failed and self._failed[0] in (self.error, self.error.__context__):
+            _, name, operands, dim = self._failed
+        else:
+            name, operands, dim = "", [*tensors_on_line(crash).values()], None
+        if "attention" in name:
+            operands = [x for x in operands if not isinstance(x, nn.Parameter)]
+        axes = [] if _HAS_WEIGHTS.search(name) else _differing_axes(name, operands, dim)
+        if axes:
+            origins = [self.origins_of(x)[a] for a in axes for x in operands if x.ndim >= -a]
+        else:
+            every = (origin for x in operands for origin in self.origins_of(x))
+            origins = [origin for origin in every if origin.size in crash.numbers() - {0, 1}]
+        inside = {frame for frame, _ in traceback.walk_tb(self.error.__traceback__)}
+        sites = (site for frame, site in crash.users_frames() if frame in inside)
+        site = next(sites, self._outer_site)
+        shapes = list(dict.fromkeys(tuple(x.shape) for x in operands))
+        return Clash(_title(name), site, shapes, axes, list(dict.fromkeys(origins)))
+
+    def _origin(
+        self, name: str, operands: list[Tensor], out: Tensor, axis: int, given: Any
+    ) -> Origin:
+        """Return the origin of one axis of an operation's output."""
+        size, from_end = out.shape[axis], axis - out.ndim
+        if _HAS_WEIGHTS.search(name) and not _MOVES_AXES.match(name):
+            operands = operands[:1]
+        moves = bool(_MOVES_AXES.match(name)) and name not in ("repeat", "relu")
+        for x in () if moves else operands:
+            if x.ndim >= -from_end and x.shape[from_end] == size:
+                return self.origins_of(x)[from_end]
+        if operands and operands[0].ndim == out.ndim and not moves:
+            is_features = axis == 1 if "conv" in name else name == "linear"
+            if not is_features:
+                return self._changed(self.origins_of(operands[0])[axis], size, name, given)
+        elif alike := [each for x in operands for each in self.origins_of(x) if each.size == size]:
+            return alike[min(list(out.shape[:axis]).count(size), len(alike) - 1)]
+        return Origin(size, f"was made by {_title(name)} {self._place()}")
+
+    def _changed(self, parent: Origin, size: int, name: str, given: Any) -> Origin:
+        """Return the origin of a size that an operation with `given` arguments changed."""
+        old, stride = parent.size, 1
+        if _STRIDED.search(name) and 0 < size < old:
+            strides = [2, *(n for n in _integers(given) if n > 2)]
+            fitting = (n for n in strides if size in (old // n, -(-old // n)))
+            stride = next(fitting, round(old / size))
+        how = f"was made from {old} by {_title(name)}"
+        if size == 2 * old:
+            how = f"was doubled from {old}"
+        elif stride > 1 and size * stride == old:
+            how = f"was {'halved' if stride == 2 else f'divided by {stride}'} from {old}"
+        elif stride > 1 and size in (old // stride, -(-old // stride)):
+            how = f"was rounded {'up' if size * stride > old else 'down'} from {old}"
+        return Origin(size, f"{how} {self._place()}", parent, stride)
+
+    def _place(self) -> str:
+        """Return the user's line and the layer that are running."""
+        site, layer = None, None
+        for frame in frames_of_replay():
+            if site is None and is_users(frame):
+                site = Site(frame.f_code.co_filename, frame.f_lineno)
+            if layer is None:
+                layer = self._layers.get(id(frame.f_locals.get("self")))
+        place = f"at {site or self._outer_site}"
+        return f"{place}, in the layer {printable(layer)}" if layer else place
+
+
+def frames_of_replay() -> Iterator[FrameType]:
+    """Yield the running frames that belong to the current replay, innermost first."""
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code is not ModelCall.replay.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def tell(clash: Clash) -> Iterator[str]:
+    """Yield the lines that say what failed, and how each of its sizes came about."""
+    if clash.shapes:
+        yield f"{clash.operation} at {clash.site} got {_listed(clash.shapes[:4])}."
+    yield from tell_origins(clash.origins)
+
+
+def tell_origins(origins: Sequence[Origin]) -> Iterator[str]:
+    """Yield a line for each step that made these sizes, back to where two of them part."""
+    chains = [origin.chain() for origin in origins[:4]]
+    for chain in chains:
+        others = {step for other in chains if other is not chain for step in other}
+        own = [step for step in chain if step not in others]
+        for step in own[:_MOST_STEPS]:
+            yield f"  {step.size} {step.story}."
+
+
+def tensors_on_line(crash: Crash) -> dict[str, Tensor]:
+    """Return the tensors that the failing line names, by their expressions."""
+    for frame, site in crash.users_frames()[:1]:
+        targets = {node for each in site.nodes() for node in getattr(each, "targets", ())}
+        named = {
+            ast.unparse(node): value_of(node, frame)
+            for node in site.nodes()
+            if node not in targets
+            if isinstance(node, ast.expr)
+        }
+        return {name: x for name, x in named.items() if isinstance(x, Tensor) and _has_shape(x)}
+    return {}
+
+
+def _differing_axes(name: str, operands: list[Tensor], dim: Any) -> list[int]:
+    """Return the axes, counted from the end, on which the operands must agree but do not."""
+    concatenates = name.startswith(("cat", "concat"))
+    axes = []
+    for axis in range(-max((x.ndim for x in operands), default=0), 0):
+        sizes = {x.shape[axis] for x in operands if x.ndim >= -axis}
+        if not (concatenates or name == "stack"):
+            sizes.discard(1)
+        if len(sizes) > 1 and not (concatenates and dim in (axis, axis + operands[0].ndim)):
+            axes.append(axis)
+    return axes
+
+
+def _integers(tree: Any) -> Iterator[int]:
+    if type(tree) is int:
+        yield tree
+    elif isinstance(tree, (tuple, list, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from _integers(item)
+
+
+def _has_shape(x: Tensor) -> bool:
+    return not (x.is_nested or nn.parameter.is_lazy(x))
+
+
+def _title(name: str) -> str:
+    if name == "__getitem__":
+        return "indexing"
+    name = name.strip("_")
+    return f"torch.{name}" if hasattr(torch, name) else name or "The check"
+
+
+def _listed(shapes: Sequence[tuple[int, ...]]) -> str:
+    return " and ".join(map(str, shapes))

@@ -1,0 +1,338 @@
+"""Proves that a model only needs its input to be a multiple, and finds the line that fixes it.
+
+The proof is that the same call runs at another size, and that the sizes at which it runs are plain
+multiples. Each fix is tried on a copy before it is offered.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._align.size_rule import axes_of, matching_axes, parse_dims
+from .._models.any_size import Call, Follow, ProbedRule, Prober, Sizes, any_size, find_followers
+from .._models.patch import patch
+from .._runtime.errors import ShapeError
+from .._runtime.trees import tensors_of
+from .history import Clash
+from .replay import ModelCall
+
+_USUAL_MULTIPLES = 8, 32, 64, 128, 256, 14, 56, 224, 12, 48, 96, 160, 320
+_MOST_REMAINDERS = 16  # That are tried on each set of axes.
+_MOST_REAL_POSITIONS = 1 << 18  # Of a guess that needs real passes, unless the input is as large.
+_NEEDS_MULTIPLE = re.compile(r"divi[ds]|invalid for input|multiple|shape mismatch", re.IGNORECASE)
+
+
+class Sizing(NamedTuple):
+    """A call's input, and the rule for its sizes."""
+
+    call: ModelCall
+    prober: Prober
+    rule: ProbedRule
+    follow: Follow
+
+    @property
+    def valid(self) -> Sizes:
+        return self.rule.next(self.prober.sizes)
+
+    def off_axes(self) -> list[int]:
+        """Return the places, among the axes, where the input's size is not of the rule's form."""
+        classes = self.rule._classes(len(self.prober.sizes))
+        return [
+            place
+            for place, (multiple, remainder, _) in enumerate(classes)
+            if self.prober.sizes[place] % multiple != remainder
+        ]
+
+    def needs_plain_multiples(self) -> bool:
+        classes = self.rule._classes(len(self.prober.sizes))
+        return all(classes[place][1] == 0 for place in self.off_axes())
+
+
+class Fix(NamedTuple):
+    """A line of code that was seen to fix the call. `{}` in it stands for the model."""
+
+    code: str
+    outputs: dict[str, Tensor]
+    note: str | None = None
+
+
+def find_rule(
+    call: ModelCall, clash: Clash, message: str, dims: Any = None, follow: Follow = ()
+) -> Sizing | None:
+    """Return the rule of a call that fails, if the same call runs at a size that the rule has."""
+    strided = [x.chain() for x in clash.origins if any(step.stride > 1 for step in x.chain())]
+    roots = [chain[-1].argument for chain in strided if chain[-1].argument]
+    if not roots and (clash.axes or not _NEEDS_MULTIPLE.search(message)):
+        return None
+    path = roots[0][0] if roots else next(iter(call.arguments.tensors()))
+    failing = sorted({axis for root, axis in roots if root == path})
+    stride = max((math.prod(step.stride for step in chain) for chain in strided), default=1)
+    found = _prober_for(call, path, failing, dims, follow)
+    if found is None:
+        return None
+    prober, follow = found
+    places = [prober.axes.index(axis) for axis in failing if axis in prober.axes]
+    for sizes in dict.fromkeys(_guesses(prober.sizes, places, stride)):
+        is_huge = math.prod(sizes) > max(4 * math.prod(prober.sizes), _MOST_REAL_POSITIONS)
+        if (prober.is_cheap or not is_huge) and prober.shapes_at(sizes) is not None:
+            if (sizing := rule_at(call, prober, sizes, follow)) and _keeps_batch(sizing):
+                return sizing
+            return None
+    return None
+
+
+def rule_at(call: ModelCall, prober: Prober, sizes: Sizes, follow: Follow) -> Sizing | None:
+    """Return the rule round `sizes`, if the input's own sizes break it and padding would do."""
+    _, error, trace = prober.trace_at(sizes)
+    if error is not None:
+        return None
+    sizing = Sizing(call, prober, ProbedRule(prober, sizes, trace), follow)
+    with suppress(ShapeError):  # The input is larger than a fixed size.
+        if sizing.off_axes() and prober.shapes_at(sizing.valid) is not None:
+            return sizing
+    return None
+
+
+def tell_cause(sizing: Sizing) -> Iterator[str]:
+    """Yield the `Cause:` line, or the two readings of a rule that has a remainder."""
+    sizes = "x".join(map(str, sizing.prober.sizes))
+    if not sizing.needs_plain_multiples():
+        yield f"The input is {sizes}, and the same call runs at {'x'.join(map(str, sizing.valid))}."
+        yield str(sizing.rule).partition("\n")[0]
+        yield (
+            "Those are not plain multiples. Either a convolution or a pool lacks its padding, or "
+            "the model is built for such sizes, as a causal video model is."
+        )
+        return
+    classes = sizing.rule._classes(len(sizing.prober.sizes))
+    multiples = {axis: each[0] for axis, each in zip(sizing.prober.axes, classes, strict=True)}
+    if len({each[:2] for each in classes}) == 1:
+        needs = f"multiples of {classes[0][0]}"
+    else:
+        off = [sizing.prober.axes[place] for place in sizing.off_axes()]
+        needs = " and ".join(f"a multiple of {multiples[axis]} on axis {axis}" for axis in off)
+    yield f"Cause: the input is {sizes}, and this model needs {needs}."
+
+
+def best_fix(sizing: Sizing, clash: Clash | None, prefers_patch: bool) -> Fix | None:
+    """Return the fix that runs and changes the values least, or None if no fix runs."""
+    searches = [lambda: _padding_fix(sizing), lambda: clash and _patching_fix(sizing, clash)]
+    fixes = (fix for search in (searches[::-1] if prefers_patch else searches) if (fix := search()))
+    first = next(fixes, None)
+    if first is None or not (first.note or sizing.rule._mixing):
+        return first
+    # Through instance norm or the like, each fix changes every value by some amount.
+    second = next(fixes, None)
+    if second is None or second.note:
+        return first
+    return second if first.note else min(first, second, key=_distance_from_unfixed(sizing))
+
+
+def _prober_for(
+    call: ModelCall, path: str, failing: list[int], dims: Any, follow: Follow
+) -> tuple[Prober, Follow] | None:
+    """Return a prober that resizes the tensor at `path`, and the arguments that follow it."""
+    arguments, x = call.arguments, call.arguments.tensors()[path]
+    if x is not arguments.input():
+        if path not in arguments.names or len(arguments.args) > len(arguments.names):
+            return None
+        named = dict(zip(arguments.names, arguments.args, strict=False)) | arguments.kwargs
+        arguments = Call((path,), (), named)
+    weights = next((w for w in call.module.parameters() if w.is_floating_point()), None)
+    if call.autocast and weights is not None:  # It casts nothing on the meta device.
+        floats = {k: y for k, y in arguments.tensors().items() if y.is_floating_point()}
+        arguments = arguments.with_tensors({k: y.to(weights.dtype) for k, y in floats.items()})
+        x = arguments.input()
+    if dims is not None:
+        axes = axes_of(x.shape, parse_dims(dims))
+    elif x.ndim >= 4:
+        is_channels_last = 1 in failing and x.ndim == 4
+        axes = (1, 2) if is_channels_last else tuple(sorted({*failing, *range(2, x.ndim)}))
+    else:
+        axes = tuple(failing) or (x.ndim - 1,)
+    if 0 in axes and x.ndim > 2:
+        return None
+    others = {name: y for name, y in arguments.tensors().items() if y is not x}
+    follow = follow or [name for name, y in others.items() if _grows_with(y, x, axes)]
+    followers = find_followers(arguments, axes, follow)
+    return Prober(call.module, call.method, arguments, axes, followers, is_alone=True), follow
+
+
+def _grows_with(other: Tensor, x: Tensor, axes: tuple[int, ...]) -> bool:
+    """Return True if `other` has the sizes of `x`, or the same fraction of each."""
+    own = matching_axes(axes, x.ndim, other.ndim) if other.ndim > len(axes) else None
+    pairs = [(other.shape[a], x.shape[b]) for a, b in zip(own or (), axes, strict=False)]
+    strides = (1, 2, 4, 8, 16, 32, 64) if len(axes) > 1 and other.ndim == x.ndim else (1,)
+    return bool(pairs) and any(
+        all(1 < size == -(-whole // stride) for size, whole in pairs[-2:]) for stride in strides
+    )
+
+
+def _guesses(sizes: Sizes, failing: list[int], stride: int) -> Iterator[Sizes]:
+    """Yield sizes that may be valid. Plain multiples come first, on few axes and then on all."""
+    every = list(range(len(sizes)))
+    groups = [group for group in (every[-2:], failing, every) if group and {*failing} <= {*group}]
+
+    def rounded(group: Sequence[int], multiple: int, remainder: int = 0) -> Sizes:
+        return tuple(
+            size + (remainder - size) % multiple if place in group else size
+            for place, size in enumerate(sizes)
+        )
+
+    for multiple in (stride, 2 * stride, *_USUAL_MULTIPLES):
+        yield from (rounded(group, multiple) for group in groups)
+    step = 2 * stride
+    for remainder in range(1, min(step, _MOST_REMAINDERS)):
+        yield from (rounded(group, step, remainder) for group in groups[:2])
+        yield from (rounded(group, step, -remainder) for group in groups[:1])
+
+
+def _keeps_batch(sizing: Sizing) -> bool:
+    """Return False if a larger input gives more samples, as a wrong `view(-1, n)` does."""
+    classes = sizing.rule._classes(len(sizing.valid))
+    larger = tuple(
+        size + (multiple if place in sizing.off_axes() else 0)
+        for place, (size, (multiple, _, _)) in enumerate(zip(sizing.valid, classes, strict=True))
+    )
+    here, there = (sizing.prober.shapes_at(sizes) for sizes in (sizing.valid, larger))
+    if 0 in sizing.prober.axes or here is None or there is None:
+        return True
+    return all((shape or ())[:1] == (there.get(path) or ())[:1] for path, shape in here.items())
+
+
+def keeps_size(sizing: Sizing) -> bool:
+    """Return True if, at valid sizes, some output has the sizes of the input."""
+    shapes = (sizing.prober.shapes_at(sizing.valid) or {}).values()
+    return any(shape and shape[-len(sizing.valid) :] == sizing.valid for shape in shapes)
+
+
+def _patching_fix(sizing: Sizing, clash: Clash) -> Fix | None:
+    """Return the call of `patch` that runs, and gives outputs of the input's size."""
+    rank = len(clash.shapes[0]) if clash.axes else 0
+    spatial = (1, 2) if rank == 4 and -3 in clash.axes else tuple(a + rank for a in clash.axes)
+    for options in ({}, {"dims": spatial}) if clash.axes else ():
+
+        def prepare(model: nn.Module, arguments: Call, options: Any = options) -> None:
+            patch(model, **options)
+
+        result, error = sizing.call.replay(prepare)
+        if error is None and _has_input_sizes(sizing, tensors_of(result)):
+            spelt = "".join(f", {name}={value}" for name, value in options.items())
+            return Fix(f"shapesafe.patch({{}}{spelt})", tensors_of(result))
+    return None
+
+
+def _has_input_sizes(sizing: Sizing, outputs: dict[str, Tensor]) -> bool:
+    """Return True if each output that has the input's sizes at valid ones has them here too."""
+    prober = sizing.prober
+    for path, shape in (prober.shapes_at(sizing.valid) or {}).items():
+        axes = matching_axes(prober.axes, prober.call.input().ndim, len(shape or ())) or ()
+        for axis, valid, given in zip(axes, sizing.valid, prober.sizes, strict=False):
+            if shape and shape[axis] == valid and outputs[path].shape[axis] != given:
+                return False
+    return True
+
+
+def _padding_fix(sizing: Sizing) -> Fix | None:
+    """Return the call of `any_size` that runs."""
+    call, prober = sizing.call, sizing.prober
+    if prober.call.names != call.arguments.names:  # It would pad the first tensor, not the input.
+        return None
+
+    def attempt(**options: Any) -> tuple[dict[str, Tensor], Exception | None]:
+        def prepare(model: nn.Module, arguments: Call) -> None:
+            fn = model if call.method == "forward" else getattr(model, call.method)
+            any_size(fn, sizing.rule, **options)
+
+        result, error = call.replay(prepare)
+        return tensors_of(result), error
+
+    options: dict[str, Any] = {}
+    outputs, error = attempt()
+    if "NaN" in str(error):
+        options["fill"] = "replicate"
+    elif "uncropped=" in str(error):
+        outputs, padded = attempt(uncropped=True)[0], prober.shapes_at(sizing.valid) or {}
+        whole = [path for path, y in outputs.items() if y.shape == padded.get(path)]
+        if 0 < len(whole) < len(outputs):
+            options["uncropped"] = whole
+    if options:
+        outputs, error = attempt(**options)
+    if error is not None or (code := _spell_any_size(sizing, options)) is None:
+        return None
+    note = "The outputs in uncropped= will be those of the padded input."
+    return Fix(code, outputs, note if "uncropped" in options else None)
+
+
+def _distance_from_unfixed(sizing: Sizing) -> Any:
+    """Return a function that says how far a fix is from the unfixed model on a cropped input."""
+    prober, classes = sizing.prober, sizing.rule._classes(len(sizing.valid))
+    below = tuple(
+        valid if valid == size else valid - multiple
+        for size, valid, (multiple, _, _) in zip(prober.sizes, sizing.valid, classes, strict=True)
+    )
+    unfixed = None
+    if prober.shapes_at(below) is not None:
+        cropped = prober.call_at(below, prober.call)
+        unfixed = sizing.call._replace(arguments=cropped).replay()[0]
+
+    def distance(fix: Fix) -> float:
+        for path, expected in tensors_of(unfixed).items():
+            found = fix.outputs[path]
+            if expected.is_floating_point() and not expected.is_meta:
+                # The half that is far from the padded edge.
+                kept = [
+                    slice(n if n == m else max(min(n, m) // 2, 1))
+                    for n, m in zip(expected.shape, found.shape, strict=True)
+                ]
+                return float((found[tuple(kept)] - expected[tuple(kept)]).float().norm())
+        return 0.0
+
+    return distance
+
+
+def _spell_any_size(sizing: Sizing, options: dict[str, Any]) -> str | None:
+    """Return the call of `any_size` as code, or None if an argument cannot be written out."""
+    prober, method = sizing.prober, sizing.call.method
+    example = prober.call_at(sizing.valid, prober.call)
+    named = dict(example.kwargs)
+    if prober.axes != tuple(range(2, example.input().ndim)) or example.input().ndim < 4:
+        named["dims"] = prober.axes[0] if len(prober.axes) == 1 else prober.axes
+    if sizing.follow:
+        named["follow"] = sizing.follow
+    try:
+        parts = [*map(_spelt, example.args), *(f"{k}={_spelt(x)}" for k, x in named.items())]
+    except TypeError:
+        return None
+    fn = "{}" if method == "forward" else f"{{}}.{method}"
+    is_lone = len(parts) == 1 and example.args and isinstance(example.args[0], Tensor)
+    rule = parts[0] if is_lone else f"shapesafe.size_rule({fn}, {', '.join(parts)})"
+    rest = "".join(f", {name}={value!r}" for name, value in options.items())
+    return f"shapesafe.any_size({fn}, {rule}{rest})"
+
+
+def _spelt(value: Any) -> str:
+    """Return code that makes a value like this one. Raise TypeError for an unknown object."""
+    if isinstance(value, Tensor):
+        words = [*map(str, value.shape)] or ["()"]
+        if value.dtype != torch.float32:
+            words.append(f"dtype={value.dtype}")
+        if not value.is_cpu:
+            words.append(f'device="{value.device}"')
+        maker = "rand" if value.is_floating_point() else "ones"
+        return f"torch.{maker}({', '.join(words)})"
+    if isinstance(value, Mapping):
+        pairs = [f"{_spelt(key)}: {_spelt(x)}" for key, x in value.items()]
+        return f"{{{', '.join(pairs)}}}" if pairs else "dict()"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelt, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelt, value))}{',' if len(value) == 1 else ''})"
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
+        return repr(value)
+    raise TypeError(value)

@@ -1,0 +1,288 @@
+"""The stages of an explanation, in order: for an error that was raised, and for a call."""
+
+import ast
+import linecache
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._models.any_size import Follow, prober_for
+from .._runtime.text import printable
+from .._runtime.trees import tensors_of
+from . import loader, masks, meta, rounding
+from .crash import Crash, unwrapped, users_site, value_of
+from .history import Clash, History, tell, tell_origins, tensors_on_line
+from .replay import SIZE_ERROR, ModelCall, calls_in, is_same_error
+
+SECONDS = 60  # An error's explanation stops after this long.
+_GRACE_SECONDS = 5  # For the operator that is running then.
+
+# What `shapesafe run` leaves on torch's record of an error in a worker thread or process.
+ORIGINAL_ERROR, LOADER_FINDING = "_shapesafe_error", "_shapesafe_finding"
+
+# Turns a fix, in which `{}` stands for the model, into the lines that offer it.
+Offer = Callable[[str], list[str]]
+
+
+def explain_error(error: BaseException) -> Iterator[str]:
+    """Yield the lines that explain an error. There are none for an error of another kind."""
+    crash, notes = Crash(error), {}
+    for frame in crash.frames("reraise")[-1:]:
+        notes = getattr(frame.f_locals.get("self"), "__dict__", {})
+    yield from masks.explain_replica_without_parameters(crash)
+    if ORIGINAL_ERROR in notes:
+        crash = Crash(notes[ORIGINAL_ERROR], caller=crash)
+    if not _may_be_ours(crash):
+        yield from explain_error(error.__cause__) if error.__cause__ else ()
+    elif meta.META_ERROR.search(crash.message):
+        yield from meta.explain_meta(crash)
+    elif loader.STACK_ERROR.search(crash.message) and _is_in_loader(crash):
+        yield from loader.explain_loader(crash, notes.get(LOADER_FINDING))
+    else:
+        yield from list(masks.explain_swapped_axes(crash)) or _explain_sizes(crash)
+
+
+def explain_call(call: ModelCall, dims: Any, follow: Follow) -> Iterator[str]:
+    """Yield the lines that say why a call fails, or what is wrong with one that runs."""
+    is_on_meta = any(x.is_meta for x in call.tensors())
+    # A bad index would kill a CUDA context, so the CPU comes first.
+    for device in ["meta"] if is_on_meta else ["cpu", None]:
+        call = call._replace(device=device)
+        history = History(call, users_site())
+        if all(x.is_cpu for x in call.tensors()) or not _is_about_device(history.error):
+            break
+    if history.error is None:
+        yield from _explain_sound_call(call, history, dims, follow)
+        return
+    crash = Crash(history.error)
+    if isinstance(history.error, TypeError) and "argument" in crash.message:
+        raise history.error
+    yield f"The call fails with {crash.summary()}"
+    if swapped := list(masks.explain_swapped_axes(crash)):
+        yield from swapped
+        return
+    yield from _explain_failure(call, history, crash, _offer_as_last_line, False, dims, follow)
+
+
+def within_time(lines: Iterator[str]) -> Iterator[str]:
+    """Yield lines as another thread makes them, until the limit. A failure becomes one line."""
+    made: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    deadline = _Deadline(time.monotonic() + SECONDS)
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def make() -> None:
+        try:
+            with torch.cuda.device(gpu), deadline:
+                for line in lines:
+                    made.put(line)
+        except Exception as error:
+            made.put(f"shapesafe could not finish explaining this error: {printable(repr(error))}")
+        except _OutOfTime:
+            return
+        made.put(None)
+
+    thread = threading.Thread(target=make, daemon=True)
+    thread.start()
+    try:
+        while (line := made.get(timeout=max(deadline.end - time.monotonic(), 0))) is not None:
+            yield line
+    except queue.Empty:
+        yield f"shapesafe stopped explaining this error at its limit of {SECONDS} seconds."
+    finally:
+        deadline.end = 0
+        thread.join(_GRACE_SECONDS)
+
+
+def not_ours(error: BaseException) -> str:
+    """Say that there is nothing to explain."""
+    return f"shapesafe finds no clash of sizes, masks or meta tensors in {Crash(error).summary()}"
+
+
+def _may_be_ours(crash: Crash) -> bool:
+    """Return True for an error of torch's about sizes or meta tensors, or a check of sizes."""
+    if not isinstance(crash.error, (RuntimeError, ValueError, AssertionError, IndexError)):
+        return False
+    if "in loading state_dict" in crash.message:
+        return False
+    if meta.META_ERROR.search(crash.message) or loader.STACK_ERROR.search(crash.message):
+        return True
+    code = linecache.getline(*crash.site()).strip()
+    is_check = isinstance(crash.error, AssertionError) and SIZE_ERROR.search(code)
+    return bool(is_check or SIZE_ERROR.search(crash.message))
+
+
+def _is_in_loader(crash: Crash) -> bool:
+    return bool(crash.frames("fetch") or "in DataLoader worker" in crash.message)
+
+
+def _is_about_device(error: Exception | None) -> bool:
+    return bool(re.search("cuda|cpu|gpu|device|implemented|dtype|type", str(error), re.IGNORECASE))
+
+
+def _explain_sizes(crash: Crash) -> Iterator[str]:
+    """Replay the outermost call that fails in the same way, and explain that."""
+    if (rounded := _explain_rounded_output(crash)) is not None:
+        yield from rounded
+        return
+    calls = calls_in(crash)
+    for place, call in enumerate(calls):
+        for setting in call.settings_to_try():
+            history = History(setting, crash.site())
+            if history.error is None:
+                break
+            if is_same_error(history.error, crash):
+                offer = _offer_in_script(crash, call)
+                inner = [(x, _offer_in_script(crash, x)) for x in calls[place + 1 :]]
+                yield from _explain_failure(setting, history, crash, offer, True, inner=inner)
+                return
+    if named := tensors_on_line(crash):
+        shapes = [f"{printable(name)} has shape {tuple(x.shape)}" for name, x in named.items()]
+        yield f"At {crash.site()}, {', and '.join(shapes[:4])}."
+
+
+def _explain_failure(
+    call: ModelCall,
+    history: History,
+    crash: Crash,
+    offer: Offer,
+    prefers_patch: bool,
+    dims: Any = None,
+    follow: Follow = (),
+    inner: Sequence[tuple[ModelCall, Offer]] = (),
+) -> Iterator[str]:
+    """Tell the sizes' history, and then look for a mask or for rounding as the cause."""
+    clash = history.clash()
+    yield from tell(clash)
+    if about_mask := list(masks.explain_width(call, clash, crash)):
+        yield from about_mask
+        return
+    message = str(history.error)
+    # Sizes that this call makes itself, as a pipeline makes its latents, enter a call further in.
+    for inner_call, inner_offer in inner:
+        if any(origin.chain()[-1].argument for origin in clash.origins):
+            break
+        call, offer = inner_call._replace(autocast=call.autocast), inner_offer
+        history = History(call, crash.site())
+        if str(history.error) != message:
+            return
+        clash = history.clash()
+    with call.setting():
+        sizing = rounding.find_rule(call, clash, message, dims, follow)
+        if sizing is not None:
+            yield from _cause_and_fix(sizing, clash, offer, prefers_patch)
+
+
+def _cause_and_fix(
+    sizing: rounding.Sizing, clash: Clash | None, offer: Offer, prefers_patch: bool = False
+) -> Iterator[str]:
+    yield from rounding.tell_cause(sizing)
+    if not sizing.needs_plain_multiples():
+        return
+    fix = rounding.best_fix(sizing, clash, prefers_patch)
+    if fix is None:
+        valid = "x".join(map(str, sizing.valid))
+        yield f"Fix: resize the input to {valid}."
+    else:
+        yield from [fix.note] if fix.note else []
+        yield from offer(fix.code)
+
+
+def _explain_sound_call(
+    call: ModelCall, history: History, dims: Any, follow: Follow
+) -> Iterator[str]:
+    """Say whether a call that runs depends on its batch, or rounds its output."""
+    fn = call.module if call.method == "forward" else getattr(call.module, call.method)
+    args, kwargs = call.arguments.args, call.arguments.kwargs
+    # BATCH
+    prober = prober_for("explain", fn, args, kwargs, dims, follow)
+    sizing = rounding.rule_at(call, prober, prober.sizes, follow)
+    if sizing is None:
+        yield f"The call works at the sizes {prober.sizes}, and does not round its output."
+        return
+    outputs = list(tensors_of(history.result).values())
+    shapes = " and ".join(str(tuple(y.shape)) for y in outputs[:4])
+    yield f"The call runs at the sizes {prober.sizes}, but rounds its output: {shapes}."
+    yield from tell_origins(_resized_origins(history, outputs))
+    yield from _cause_and_fix(sizing, None, _offer_as_last_line)
+
+
+def _explain_rounded_output(crash: Crash) -> list[str] | None:
+    """Explain a line, such as a loss, that fails on an output which the model has rounded."""
+    named = tensors_on_line(crash)
+    for frame, site in crash.users_frames()[:1]:
+        if isinstance(frame.f_locals.get("self"), nn.Module):
+            return None
+        earlier = [
+            n for n in site.nodes_of_file() if isinstance(n, ast.Call) and n.lineno <= site.line
+        ]
+        for node in sorted(earlier, key=lambda node: -node.lineno):
+            module, args = value_of(node.func, frame), [value_of(x, frame) for x in node.args]
+            if not isinstance(module, nn.Module) or not list(module.parameters()):
+                continue
+            if node.keywords or not args or not all(isinstance(x, Tensor) for x in args):
+                return None
+            call = ModelCall.of(module, "forward", args, {})
+            if any(each.module is call.module for each in calls_in(crash)):
+                return None
+            return list(_rounded_against(call, crash, named)) or None
+    return None
+
+
+def _rounded_against(call: ModelCall, crash: Crash, named: dict[str, Tensor]) -> Iterator[str]:
+    """Yield the explanation if the line compares the output with a tensor of the input's size."""
+    x, history = call.arguments.input(), History(call, crash.site())
+    outputs = [y for y in tensors_of(history.result).values() if y.ndim == x.ndim >= 3]
+    if not outputs or not any(y.shape[2 - x.ndim :] == x.shape[2:] for y in named.values()):
+        return
+    pairs = [{n, m} for n, m in zip(x.shape[2:], outputs[0].shape[2:], strict=True) if n != m]
+    if not any(pair <= crash.numbers() for pair in pairs):
+        return
+    prober = prober_for("explain", call.module, call.arguments.args, {}, [*range(2, x.ndim)], ())
+    sizing = rounding.rule_at(call, prober, prober.sizes, ())
+    yield f"At {crash.site()}, the model's output has shape {tuple(outputs[0].shape)}."
+    yield from tell_origins(_resized_origins(history, outputs[:1]))
+    if sizing is not None and rounding.keeps_size(sizing):
+        yield from _cause_and_fix(sizing, None, _offer_in_script(crash, call))
+
+
+def _resized_origins(history: History, outputs: Sequence[Tensor]) -> list[Any]:
+    """Return the origins of the first output's sizes that were rounded from an input's."""
+    origins = history.origins_of(outputs[0]) if outputs else []
+    return [x for x in origins if any("rounded" in step.story for step in x.chain())]
+
+
+def _offer_as_last_line(code: str) -> list[str]:
+    return ["Fix: after the model is built, add", f"    {code.replace('{}', 'model')}"]
+
+
+def _offer_in_script(crash: Crash, call: ModelCall) -> Offer:
+    def offer(code: str) -> list[str]:
+        name = crash.name_of(unwrapped(call.module))
+        line = f"Fix: after the model is built, add {code.replace('{}', name or 'model')}"
+        return [line] if name else [line, f"Here `model` is the {type(call.module).__name__}."]
+
+    return offer
+
+
+class _OutOfTime(BaseException):
+    """Ends an explanation. No trial takes it for an error of the model's."""
+
+
+class _Deadline(TorchFunctionMode):
+    """Stops this thread at its first torch function after `end`."""
+
+    def __init__(self, end: float) -> None:
+        super().__init__()
+        self.end = end
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if time.monotonic() > self.end:
+            raise _OutOfTime
+        return func(*args, **(kwargs or {}))
