@@ -57,7 +57,9 @@ dist: $(VENV)/with-dist
 
 bench: build
 	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/ --plot docs/speedups.png
-	$(BIN)/python benchmarks/padding.py --json benchmarks/results/padding.json
+	$(BIN)/python -m benchmarks padding --json benchmarks/results/padding.json
+	$(BIN)/python -m benchmarks sizes --json benchmarks/results/sizes.json
+	$(BIN)/python -m benchmarks run --json benchmarks/results/run.json
 	$(BIN)/python benchmarks/tables.py
 
 test-gpu: build-gpu

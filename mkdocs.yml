@@ -9,6 +9,7 @@ exclude_docs: |
 nav:
   - Home: index.md
   - Installing: installing.md
+  - Explaining a crash: explain.md
   - Sizes:
       - Any model at any size: sizes.md
       - cat, add, align and fit: align.md

@@ -1,13 +1,16 @@
-"""Shows the three jobs: a U-Net at odd sizes, NER without its padding, and a load from meta.
+"""Explains a crash, and shows the three fixes: odd sizes, padding, and a load from meta.
 
     python examples/demo.py [--seconds 40] [--picture out/denoised.png]
 
-The second downloads dslim/bert-base-NER. With no network it is left out.
+The part on padding downloads dslim/bert-base-NER. With no network it is left out.
 """
 
 import argparse
 import copy
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -28,11 +31,18 @@ class Unedited(denoise.Denoiser):
         return super().forward(noisy, torch.cat)
 
 
+def crash() -> str:
+    script = os.path.relpath(Path(__file__).with_name("crash.py"))
+    print(f"$ shapesafe run {script}")
+    command = [sys.executable, "-m", "shapesafe", "run", script]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(printed.stdout)
+    return f"shapesafe run explained an unedited script. {printed.stdout.splitlines()[-2]}"
+
+
 def odd_sizes(seconds: float, picture: Path) -> str:
     noisy, denoised = denoise.run(seconds, picture)
     model, photo = Unedited(), denoise.load("chelsea", "cpu")
-    print("\nIf you cannot edit the model, ask shapesafe.explain(model, photo):")
-    print(shapesafe.explain(model, photo))
     height, width = shapesafe.any_size(model, torch.rand(1, 3, 64, 64))(photo).shape[2:]
     return (
         "torch.cat raised on a 300x451 photo. With shapesafe.cat([up, skip], 1), the U-Net trained "
@@ -93,6 +103,7 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, default=Path("out/denoised.png"))
     arguments = parser.parse_args()
     jobs = {
+        "A crash": crash,
         "Sizes": lambda: odd_sizes(arguments.seconds, arguments.picture),
         "Padding": padding,
         "Weights": weights,

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -31,17 +32,23 @@ LINES = {
 SCRIPTS = {
     "examples/demo.py": (
         "--seconds 1",
-        r"(?s)Sizes of tensors must match.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved"
+        r"(?s)Sizes of tensors must match.*Fix: .*patch.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved"
         r".*PER +Marta Keller.*Cannot copy out of meta.*Summary.*skip_padding.*materialize",
     ),
     "examples/any_size.py": ("", r"(?s)rounds.*any_size\(model.*300, 451.*Saved"),
-    "benchmarks/padding.py": ("MiniLM.*2x12", "nothing to skip"),
     "benchmarks/tables.py": ("--check", ""),
+}
+
+# One short case of each suite outside the wheel, and its group.
+SUITES = {
+    "padding": ("MiniLM.*2x12", "nothing to skip"),
+    "sizes": ("collate", "collate"),
+    "run": ("empty", "a script that succeeds"),
 }
 
 
 def marked(line):
-    marks = {"pip ": pytest.mark.install, "benchmarks/padding": pytest.mark.hub}
+    marks = {"pip ": pytest.mark.install, "benchmarks padding": pytest.mark.hub}
     marks |= dict.fromkeys(["examples/any_size", "make demo", "make bench"], pytest.mark.hub)
     return pytest.param(line, marks=[mark for word, mark in marks.items() if word in line])
 
@@ -85,10 +92,15 @@ def test_with_no_network_the_demo_runs_the_rest_and_says_what_it_left_out(tmp_pa
     printed = run([sys.executable, ROOT / "examples/demo.py", "--seconds=1"], env=env, cwd=tmp_path)
     summary = printed[printed.index("Summary") : printed.index("bench --quick")]
     assert re.search(r"(?s)shapesafe.cat.*Left out: dslim/bert-base-NER.*materialize", summary)
-    assert len(summary.splitlines()) <= 24
+    assert len(summary.splitlines()) <= 27
 
 
 def shapesafe(arguments):
+    if arguments[0] == "run":
+        command = [sys.executable, "-m", "shapesafe", *arguments]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.stderr.endswith(blocks(ROOT / "docs/explain.md", "text")[0])
+        return
     with pytest.raises(SystemExit, match=r"^0$"):
         raise SystemExit(main(arguments))
 
@@ -96,6 +108,10 @@ def shapesafe(arguments):
 def python(arguments):
     if arguments[:2] == ["-m", "shapesafe"]:
         return shapesafe(arguments[2:])
+    if arguments[:2] == ["-m", "benchmarks"]:
+        pattern, group = SUITES[arguments[2]]
+        assert group in run([sys.executable, *arguments[:3], pattern, "--quick"])
+        return
     shorter, expected = SCRIPTS[arguments[0]]
     script = [sys.executable, ROOT / arguments[0], *arguments[1:], *shorter.split()]
     assert re.search(expected, run(script, cwd=Path.cwd()))
@@ -108,7 +124,9 @@ def make(arguments):
             run(["make", *arguments, f"GPU_PYTHON={sys.executable}"])
         return
     recipe = run(["make", "--dry-run", *arguments], env=tool_environment(MAKEFLAGS=""))
-    steps = re.findall(r"python3? ((?:-m shapesafe|-m pytest|examples/|benchmarks/).*)", recipe)
+    steps = re.findall(
+        r"python3? ((?:-m shapesafe|-m benchmarks|-m pytest|examples/|benchmarks/).*)", recipe
+    )
     assert steps
     for step in map(shlex.split, steps):
         if step[:2] == ["-m", "pytest"]:

@@ -64,7 +64,7 @@ SIGNATURES = {
     "Padding.mask": "(self, scale=1, offset=0)",
     "any_size": "(fn, rule=None, *args, dims=None, follow=(), fill=None, uncropped=(), **kwargs)",
     "collate": "(tensors, rule=1, *, dims=None, fill=0)",
-    "explain": "(fn, /, *args, dims=None, follow=(), **kwargs)",
+    "explain": "(fn=None, /, *args, dims=None, follow=(), **kwargs)",
     "pad": "(x, rule, *, dims=None, fill=0)",
     "skip_padding": "(model, *, mask=None, check=True)",
     "Packing.pack_labels": "(self, labels)",

@@ -1,6 +1,7 @@
 """Records where each size of each tensor was made, and tells the history of those that clash."""
 
 import ast
+import math
 import re
 import sys
 import traceback
@@ -21,9 +22,8 @@ from .crash import Crash, Site, is_users, value_of
 from .replay import ModelCall
 
 _MOST_STEPS = 8  # That are told of one size.
-_MOVES_AXES = re.compile(
-    r"permute|transpose|t$|movedim|swap|einsum|matmul|[bm]mm|mm|__get__|view|re"
-)
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
+_MOVES_AXES = re.compile(r"permute|transpose|t$|movedim|moveaxis|swap|einsum|__get__")
 _STRIDED = re.compile(r"conv\dd|pool|interpolate|__getitem__|unshuffle|unfold|stft")
 _HAS_WEIGHTS = re.compile(r"conv|linear|embedding|norm|matmul|mm$|einsum|attention")
 
@@ -37,6 +37,7 @@ class Origin:
     parent: "Origin | None" = None
     stride: int = 1
     argument: tuple[str, int] | None = None  # The path and the axis, for a size that was passed in.
+    parts: tuple["Origin", ...] = ()  # The axes that a reshape merged into this one.
 
     def chain(self) -> list["Origin"]:
         """Return this origin and all that led to it."""
@@ -113,15 +114,18 @@ class History(TorchFunctionMode):
         """Return what failed. For a check in Python, that is the tensors that its line names."""
         assert self.error is not None
         crash = Crash(self.error)
+        name, operands, dim = "", [*tensors_on_line(crash).values()], None
         if self._failed and self._failed[0] in (self.error, self.error.__context__):
             _, name, operands, dim = self._failed
-        else:
-            name, operands, dim = "", [*tensors_on_line(crash).values()], None
+        if not operands:
+            name, operands = "", _tensors_with_sizes(crash)[:1]
         if "attention" in name:
             operands = [x for x in operands if not isinstance(x, nn.Parameter)]
         axes = [] if _HAS_WEIGHTS.search(name) else _differing_axes(name, operands, dim)
         if axes:
             origins = [self.origins_of(x)[a] for a in axes for x in operands if x.ndim >= -a]
+        elif operands and (features := _feature_axis(name, operands[0])) is not None:
+            origins = self.origins_of(operands[0])[features : features + 1]
         else:
             every = (origin for x in operands for origin in self.origins_of(x))
             origins = [origin for origin in every if origin.size in crash.numbers() - {0, 1}]
@@ -136,19 +140,26 @@ class History(TorchFunctionMode):
     ) -> Origin:
         """Return the origin of one axis of an operation's output."""
         size, from_end = out.shape[axis], axis - out.ndim
-        if _HAS_WEIGHTS.search(name) and not _MOVES_AXES.match(name):
-            operands = operands[:1]
-        moves = bool(_MOVES_AXES.match(name)) and name not in ("repeat", "relu")
-        for x in () if moves else operands:
-            if x.ndim >= -from_end and x.shape[from_end] == size:
-                return self.origins_of(x)[from_end]
-        if operands and operands[0].ndim == out.ndim and not moves:
-            is_features = axis == 1 if "conv" in name else name == "linear"
-            if not is_features:
+        parts: tuple[Origin, ...] = ()
+        if name in _RESHAPES:
+            parts = _parts_in(self.origins_of(operands[0]), math.prod(out.shape[:axis]), size)
+            if len(parts) == 1:
+                return parts[0]
+        elif operands and (_MOVES_AXES.match(name) or operands[0].ndim > out.ndim):
+            alike = [(x, a) for x in operands for a in range(x.ndim) if x.shape[a] == size]
+            # Sizes match by chance too. A view's axis also keeps its stride.
+            alike.sort(key=lambda pair: pair[0].stride(pair[1]) != out.stride(axis))
+            if alike:
+                return self.origins_of(alike[0][0])[alike[0][1]]
+        elif axis != _feature_axis(name, out):
+            for x in operands:
+                if x.ndim >= -from_end and x.shape[from_end] == size:
+                    return self.origins_of(x)[from_end]
+            if operands and operands[0].ndim == out.ndim:
                 return self._changed(self.origins_of(operands[0])[axis], size, name, given)
-        elif alike := [each for x in operands for each in self.origins_of(x) if each.size == size]:
-            return alike[min(list(out.shape[:axis]).count(size), len(alike) - 1)]
-        return Origin(size, f"was made by {_title(name)} {self._place()}")
+            if operands and out.shape[: axis + 1] == operands[0].shape[: axis + 1]:
+                return self.origins_of(operands[0])[axis]
+        return Origin(size, f"was made by {_title(name)} {self._place()}", parts=parts)
 
     def _changed(self, parent: Origin, size: int, name: str, given: Any) -> Origin:
         """Return the origin of a size that an operation with `given` arguments changed."""
@@ -217,6 +228,13 @@ def tensors_on_line(crash: Crash) -> dict[str, Tensor]:
     return {}
 
 
+def _tensors_with_sizes(crash: Crash) -> list[Tensor]:
+    """Return the failing function's tensors that have a size which the message names."""
+    values = [x for frame, _ in crash.users_frames()[:1] for x in frame.f_locals.values()]
+    tensors = [x for x in values if isinstance(x, Tensor) and _has_shape(x)]
+    return [x for x in tensors if crash.numbers().intersection(x.shape) - {1}]
+
+
 def _differing_axes(name: str, operands: list[Tensor], dim: Any) -> list[int]:
     """Return the axes, counted from the end, on which the operands must agree but do not."""
     concatenates = name.startswith(("cat", "concat"))
@@ -230,6 +248,24 @@ def _differing_axes(name: str, operands: list[Tensor], dim: Any) -> list[int]:
     return axes
 
 
+def _parts_in(origins: list[Origin], before: int, size: int) -> tuple[Origin, ...]:
+    """Return the axes that make up one axis of a reshape, which has `before` positions outside."""
+    parts, outside = [], 1
+    for origin in origins:
+        for part in origin.parts or (origin,):
+            if before <= outside < outside * part.size <= before * size:
+                parts.append(part)
+            outside *= part.size
+    return tuple(parts) if math.prod(part.size for part in parts) == size else ()
+
+
+def _feature_axis(name: str, x: Tensor) -> int | None:
+    """Return the axis that a layer's weights set, if the operation has one."""
+    if name.startswith("conv"):
+        return 1
+    return x.ndim - 1 if name in ("linear", "embedding") else None
+
+
 def _integers(tree: Any) -> Iterator[int]:
     if type(tree) is int:
         yield tree
@@ -239,7 +275,7 @@ def _integers(tree: Any) -> Iterator[int]:
 
 
 def _has_shape(x: Tensor) -> bool:
-    return not (x.is_nested or nn.parameter.is_lazy(x))
+    return x.layout == torch.strided and not (x.is_nested or nn.parameter.is_lazy(x))
 
 
 def _title(name: str) -> str:

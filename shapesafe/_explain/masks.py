@@ -212,7 +212,7 @@ def _fix_for(mask: _Mask, width: int, is_given: bool) -> str | None:
             continue
         for node in scope.site.nodes():
             if scope is mask.scopes[0] and isinstance(node, ast.Compare):
-                value = mask.value
+                value: Any = mask.value
             elif scope is not mask.scopes[0] and isinstance(node, ast.Assign):
                 value, node = scope.frame.f_locals.get(ast.unparse(node.targets[0])), node.value
             else:

@@ -52,8 +52,9 @@ def explain_meta(crash: Crash) -> Iterator[str]:
     findings = []
     for load in reversed(loads):
         module = load.module()
-        own = {id(x) for x in _on_meta(module).values()} & left if module in members else set()
-        if module is not None and own:
+        if module is None or module not in members:
+            continue
+        if own := {id(x) for x in _on_meta(module).values()} & left:
             left -= own
             findings.append(_examine(module, load, _has_other_loads(module, loads, load)))
     if not findings:

@@ -65,12 +65,24 @@ class ModelCall(NamedTuple):
         try:
             with self.setting():
                 mode = prepare(trial.model, arguments)
-                scopes = [torch.no_grad(), NoCollectives(), *([mode] if mode else [])]
+                scopes: list[Any] = [torch.no_grad(), NoCollectives(), *([mode] if mode else [])]
                 return trial.run(lambda: run(trial.model, self.method, arguments), *scopes), None
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             return None, error
+
+    def replay_after(self, change: Callable[[nn.Module], object]) -> tuple[Any, Exception | None]:
+        """Replay the call on a copy that `change` has changed."""
+
+        def prepare(model: nn.Module, arguments: Call) -> None:
+            change(model)
+
+        return self.replay(prepare)
+
+    def function_of(self, model: nn.Module) -> Callable[..., Any]:
+        """Return what this call calls, on the module or on a copy of it."""
+        return model if self.method == "forward" else getattr(model, self.method)
 
     def settings_to_try(self) -> Iterator["ModelCall"]:
         """Yield the call as the program may have made it, whose `with` blocks have ended."""

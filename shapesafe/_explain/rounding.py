@@ -6,8 +6,9 @@ multiples. Each fix is tried on a copy before it is offered.
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,7 @@ class Fix(NamedTuple):
     """A line of code that was seen to fix the call. `{}` in it stands for the model."""
 
     code: str
+    apply: Callable[[nn.Module], object]  # Does what the code does.
     outputs: dict[str, Tensor]
     note: str | None = None
 
@@ -116,11 +118,15 @@ def tell_cause(sizing: Sizing) -> Iterator[str]:
     else:
         off = [sizing.prober.axes[place] for place in sizing.off_axes()]
         needs = " and ".join(f"a multiple of {multiples[axis]} on axis {axis}" for axis in off)
+    if sizing.rule._tied:
+        needs = f"a square input, with {needs}"
     yield f"Cause: the input is {sizes}, and this model needs {needs}."
 
 
 def best_fix(sizing: Sizing, clash: Clash | None, prefers_patch: bool) -> Fix | None:
     """Return the fix that runs and changes the values least, or None if no fix runs."""
+    if not sizing.needs_plain_multiples():
+        return None
     searches = [lambda: _padding_fix(sizing), lambda: clash and _patching_fix(sizing, clash)]
     fixes = (fix for search in (searches[::-1] if prefers_patch else searches) if (fix := search()))
     first = next(fixes, None)
@@ -186,6 +192,8 @@ def _guesses(sizes: Sizes, failing: list[int], stride: int) -> Iterator[Sizes]:
 
     for multiple in (stride, 2 * stride, *_USUAL_MULTIPLES):
         yield from (rounded(group, multiple) for group in groups)
+        if len(sizes) == 2:  # Some models take only squares.
+            yield (max(rounded(every, multiple)),) * 2
     step = 2 * stride
     for remainder in range(1, min(step, _MOST_REMAINDERS)):
         yield from (rounded(group, step, remainder) for group in groups[:2])
@@ -215,15 +223,13 @@ def _patching_fix(sizing: Sizing, clash: Clash) -> Fix | None:
     """Return the call of `patch` that runs, and gives outputs of the input's size."""
     rank = len(clash.shapes[0]) if clash.axes else 0
     spatial = (1, 2) if rank == 4 and -3 in clash.axes else tuple(a + rank for a in clash.axes)
-    for options in ({}, {"dims": spatial}) if clash.axes else ():
-
-        def prepare(model: nn.Module, arguments: Call, options: Any = options) -> None:
-            patch(model, **options)
-
-        result, error = sizing.call.replay(prepare)
+    choices: list[dict[str, Any]] = [{}, {"dims": spatial}]
+    for options in choices if clash.axes else ():
+        apply: Callable[[nn.Module], object] = partial(patch, **options)
+        result, error = sizing.call.replay_after(apply)
         if error is None and _has_input_sizes(sizing, tensors_of(result)):
             spelt = "".join(f", {name}={value}" for name, value in options.items())
-            return Fix(f"shapesafe.patch({{}}{spelt})", tensors_of(result))
+            return Fix(f"shapesafe.patch({{}}{spelt})", apply, tensors_of(result))
     return None
 
 
@@ -244,12 +250,11 @@ def _padding_fix(sizing: Sizing) -> Fix | None:
     if prober.call.names != call.arguments.names:  # It would pad the first tensor, not the input.
         return None
 
-    def attempt(**options: Any) -> tuple[dict[str, Tensor], Exception | None]:
-        def prepare(model: nn.Module, arguments: Call) -> None:
-            fn = model if call.method == "forward" else getattr(model, call.method)
-            any_size(fn, sizing.rule, **options)
+    def apply(model: nn.Module, **options: Any) -> None:
+        any_size(call.function_of(model), sizing.rule, **options)
 
-        result, error = call.replay(prepare)
+    def attempt(**options: Any) -> tuple[dict[str, Tensor], Exception | None]:
+        result, error = call.replay_after(partial(apply, **options))
         return tensors_of(result), error
 
     options: dict[str, Any] = {}
@@ -266,7 +271,7 @@ def _padding_fix(sizing: Sizing) -> Fix | None:
     if error is not None or (code := _spell_any_size(sizing, options)) is None:
         return None
     note = "The outputs in uncropped= will be those of the padded input."
-    return Fix(code, outputs, note if "uncropped" in options else None)
+    return Fix(code, partial(apply, **options), outputs, note if "uncropped" in options else None)
 
 
 def _distance_from_unfixed(sizing: Sizing) -> Any:

@@ -1,6 +1,7 @@
 """The stages of an explanation, in order: for an error that was raised, and for a call."""
 
 import ast
+import functools
 import linecache
 import queue
 import re
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._align.options import Axes
 from .._models.any_size import Follow, prober_for
 from .._runtime.text import printable
 from .._runtime.trees import tensors_of
@@ -33,7 +35,8 @@ Offer = Callable[[str], list[str]]
 
 def explain_error(error: BaseException) -> Iterator[str]:
     """Yield the lines that explain an error. There are none for an error of another kind."""
-    crash, notes = Crash(error), {}
+    crash = Crash(error)
+    notes: dict[str, Any] = {}
     for frame in crash.frames("reraise")[-1:]:
         notes = getattr(frame.f_locals.get("self"), "__dict__", {})
     yield from masks.explain_replica_without_parameters(crash)
@@ -49,7 +52,7 @@ def explain_error(error: BaseException) -> Iterator[str]:
         yield from list(masks.explain_swapped_axes(crash)) or _explain_sizes(crash)
 
 
-def explain_call(call: ModelCall, dims: Any, follow: Follow) -> Iterator[str]:
+def explain_call(call: ModelCall, dims: Axes | None, follow: Follow) -> Iterator[str]:
     """Yield the lines that say why a call fails, or what is wrong with one that runs."""
     is_on_meta = any(x.is_meta for x in call.tensors())
     # A bad index would kill a CUDA context, so the CPU comes first.
@@ -102,7 +105,7 @@ def within_time(lines: Iterator[str]) -> Iterator[str]:
 
 def not_ours(error: BaseException) -> str:
     """Say that there is nothing to explain."""
-    return f"shapesafe finds no clash of sizes, masks or meta tensors in {Crash(error).summary()}"
+    return f"shapesafe has nothing to add to this {Crash(error).summary()}"
 
 
 def _may_be_ours(crash: Crash) -> bool:
@@ -139,8 +142,9 @@ def _explain_sizes(crash: Crash) -> Iterator[str]:
                 break
             if is_same_error(history.error, crash):
                 offer = _offer_in_script(crash, call)
-                inner = [(x, _offer_in_script(crash, x)) for x in calls[place + 1 :]]
-                yield from _explain_failure(setting, history, crash, offer, True, inner=inner)
+                yield from _explain_failure(setting, history, crash, offer, prefers_patch=True)
+                if _is_made_inside(history.clash()):
+                    yield from _explain_inner_call(setting, calls[place + 1 :], crash)
                 return
     if named := tensors_on_line(crash):
         shapes = [f"{printable(name)} has shape {tuple(x.shape)}" for name, x in named.items()]
@@ -152,53 +156,70 @@ def _explain_failure(
     history: History,
     crash: Crash,
     offer: Offer,
-    prefers_patch: bool,
-    dims: Any = None,
+    prefers_patch: bool = False,
+    dims: Axes | None = None,
     follow: Follow = (),
-    inner: Sequence[tuple[ModelCall, Offer]] = (),
 ) -> Iterator[str]:
     """Tell the sizes' history, and then look for a mask or for rounding as the cause."""
     clash = history.clash()
     yield from tell(clash)
     if about_mask := list(masks.explain_width(call, clash, crash)):
         yield from about_mask
-        return
-    message = str(history.error)
-    # Sizes that this call makes itself, as a pipeline makes its latents, enter a call further in.
-    for inner_call, inner_offer in inner:
-        if any(origin.chain()[-1].argument for origin in clash.origins):
-            break
-        call, offer = inner_call._replace(autocast=call.autocast), inner_offer
+    elif not _is_made_inside(clash):
+        with call.setting():
+            sizing = rounding.find_rule(call, clash, str(history.error), dims, follow)
+            if sizing is not None:
+                yield from _cause_and_fix(sizing, clash, offer, prefers_patch)
+
+
+def _is_made_inside(clash: Clash) -> bool:
+    """Return True for sizes that were strided, but come from no input, as a pipeline's latents."""
+    steps = [step for origin in clash.origins for step in origin.chain()]
+    return any(step.stride > 1 for step in steps) and not any(step.argument for step in steps)
+
+
+def _explain_inner_call(outer: ModelCall, calls: list[ModelCall], crash: Crash) -> Iterator[str]:
+    """Look for rounding in the first call that gets the sizes. Its fix must fix the outer call."""
+    paths = {module: path for path, module in outer.module.named_modules()}
+    for call in (x._replace(autocast=outer.autocast) for x in calls if x.module in paths):
         history = History(call, crash.site())
-        if str(history.error) != message:
+        if history.error is None or not is_same_error(history.error, crash):
             return
-        clash = history.clash()
-    with call.setting():
-        sizing = rounding.find_rule(call, clash, message, dims, follow)
-        if sizing is not None:
-            yield from _cause_and_fix(sizing, clash, offer, prefers_patch)
+        if _is_made_inside(clash := history.clash()):
+            continue
+        with call.setting():
+            sizing = rounding.find_rule(call, clash, str(history.error))
+            if sizing is None:
+                return
+            yield from rounding.tell_cause(sizing)
+            fix = rounding.best_fix(sizing, clash, prefers_patch=True)
+        if fix is not None and not fix.note:
+            change = functools.partial(_change_inside, fix.apply, paths[call.module])
+            if outer.replay_after(change)[1] is None:
+                yield from _offer_in_script(crash, call)(fix.code)
+        return
+
+
+def _change_inside(change: Callable[[nn.Module], object], path: str, model: nn.Module) -> None:
+    change(model.get_submodule(path))
 
 
 def _cause_and_fix(
     sizing: rounding.Sizing, clash: Clash | None, offer: Offer, prefers_patch: bool = False
 ) -> Iterator[str]:
     yield from rounding.tell_cause(sizing)
-    if not sizing.needs_plain_multiples():
-        return
-    fix = rounding.best_fix(sizing, clash, prefers_patch)
-    if fix is None:
-        valid = "x".join(map(str, sizing.valid))
-        yield f"Fix: resize the input to {valid}."
-    else:
+    if (fix := rounding.best_fix(sizing, clash, prefers_patch)) is not None:
         yield from [fix.note] if fix.note else []
         yield from offer(fix.code)
+    elif sizing.needs_plain_multiples():
+        yield f"Fix: resize the input to {'x'.join(map(str, sizing.valid))}."
 
 
 def _explain_sound_call(
-    call: ModelCall, history: History, dims: Any, follow: Follow
+    call: ModelCall, history: History, dims: Axes | None, follow: Follow
 ) -> Iterator[str]:
     """Say whether a call that runs depends on its batch, or rounds its output."""
-    fn = call.module if call.method == "forward" else getattr(call.module, call.method)
+    fn = call.function_of(call.module)
     args, kwargs = call.arguments.args, call.arguments.kwargs
     # BATCH
     prober = prober_for("explain", fn, args, kwargs, dims, follow)

@@ -105,7 +105,7 @@ def test_text_from_a_checkpoint_is_printed_as_text(hooks, tmp_path):
 
 
 def test_an_error_of_another_kind_gets_no_explanation():
-    assert explain(KeyError("size")).startswith("shapesafe finds no clash")
+    assert explain(KeyError("size")).startswith("shapesafe has nothing to add")
     assert explain(error=RuntimeError("disk full")).endswith("RuntimeError: disk full")
 
 
