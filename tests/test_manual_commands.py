@@ -32,7 +32,8 @@ LINES = {
 SCRIPTS = {
     "examples/demo.py": (
         "--seconds 1",
-        r"(?s)Sizes of tensors must match.*Fix: .*patch.*on its (cpu|cuda) backend.*chelsea, 300x451.*Saved"
+        r"(?s)Sizes of tensors must match.*Fix: .*patch.*on its (cpu|cuda) backend"
+        r".*chelsea, 300x451.*Saved"
         r".*PER +Marta Keller.*Cannot copy out of meta.*Summary.*skip_padding.*materialize",
     ),
     "examples/any_size.py": ("", r"(?s)rounds.*any_size\(model.*300, 451.*Saved"),
@@ -124,9 +125,7 @@ def make(arguments):
             run(["make", *arguments, f"GPU_PYTHON={sys.executable}"])
         return
     recipe = run(["make", "--dry-run", *arguments], env=tool_environment(MAKEFLAGS=""))
-    steps = re.findall(
-        r"python3? ((?:-m shapesafe|-m benchmarks|-m pytest|examples/|benchmarks/).*)", recipe
-    )
+    steps = re.findall(r"python3? ((?:-m (?!pip|venv)|examples/|benchmarks/).*)", recipe)
     assert steps
     for step in map(shlex.split, steps):
         if step[:2] == ["-m", "pytest"]:

@@ -10,11 +10,6 @@ struct Setting {
   enum { kTypes, kFreed, kCodes, kNewOutput, kInt64, kRows, kSpans };
 };
 
-// As `Spans` there.
-struct SpansField {
-  enum { kRows, kBatch, kKeys };
-};
-
 // As in shapesafe/_kernels/span/plan.py.
 constexpr int64_t kUnlimited = int64_t{1} << 60;
 constexpr int64_t kMostPositions = int64_t{1} << 26, kMostSequenceRows = int64_t{1} << 30;
@@ -119,13 +114,11 @@ bool rows_fit(py::handle constants, py::handle rows, int64_t batch, py::handle k
 }
 
 // A new mask of `shape` on the CPU, or None where `fits_kernels` would be false.
-py::object write_mask(py::handle given, py::handle spans, py::handle constants, py::handle dtype,
-                      py::handle shape, py::handle heads, py::handle queries, py::handle holes,
-                      int threads) {
-  const Items settings(given), fields(spans), axes(shape);
-  const int64_t rank = axes.size();
-  const MaskSizes sizes{to_integer(fields[SpansField::kBatch]), small(heads), small(queries),
-                        small(fields[SpansField::kKeys]), small(fields[SpansField::kKeys])};
+py::object write_mask(py::handle given, py::handle counts, py::handle constants, py::handle rows,
+                      py::handle dtype, py::handle shape, py::handle holes, int threads) {
+  const Items settings(given), count(counts), axes(shape);
+  const int64_t rank = axes.size(), keys = small(count[3]);
+  const MaskSizes sizes{to_integer(count[0]), small(count[1]), small(count[2]), keys, keys};
   if (sizes.heads <= 0 || sizes.queries <= 0 || sizes.keys <= 0 || sizes.batch <= 0 ||
       sizes.keys > kMostPositions || sizes.queries > kMostPositions ||
       sizes.heads * sizes.queries > kMostSequenceRows ||
@@ -139,7 +132,6 @@ py::object write_mask(py::handle given, py::handle spans, py::handle constants, 
     if (axis > 0) step *= to_integer(axes[axis]);
   }
   py::object out = settings[Setting::kNewOutput](shape, to_tuple(strides), dtype);
-  const py::handle rows = fields[SpansField::kRows];
   const py::object hidden =
       holes.is_none() ? py::none() : call(holes, SHAPESAFE_NAME("contiguous"));
   write_on_cpu(plan_of(sizes, constants, rows, settings[Setting::kCodes], out), hidden, threads);

@@ -15,8 +15,9 @@ def run() -> int:
         print(f"  {package:12} {version}")
     print(f"  {'extension':12} {_describe_extension()}")
     gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    healthy = True
-    for device in [torch.device("cpu"), *(gpus or [torch.device("cuda")])]:
+    others, healthy = machine.other_accelerators(), True
+    absent = [] if gpus or others else [torch.device("cuda")]
+    for device in [torch.device("cpu"), *gpus, *absent]:
         present = device.type == "cpu" or bool(gpus)
         print(f"\n{device}: {machine.device_name(device) if present else 'no GPU'}")
         for backend in BACKENDS:
@@ -24,6 +25,12 @@ def run() -> int:
                 passed, verdict = _examine(backend, device)
                 healthy &= passed
                 print(f"  {backend:12} {verdict}")
+    for name, title in others.items():
+        print(f"\n{name}: {title}")
+        passed, verdict = _examine("torch", torch.device(name))
+        healthy &= passed
+        print(f"  {'torch':12} {verdict}")
+        print(f"  {'':12} shapesafe has no kernels for this device, and needs no more installed.")
     if not healthy:
         print("\nA backend failed. On a GPU the next one runs in its place. On the CPU, rebuild")
         print("shapesafe, and until then set SHAPESAFE_BACKEND=torch. If that one failed too,")

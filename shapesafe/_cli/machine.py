@@ -19,6 +19,12 @@ def device_name(device: torch.device) -> str:
         return platform.processor() or platform.machine()
 
 
+def other_accelerators() -> dict[str, str]:
+    """Return a title for each device that torch can use here, other than CUDA's and ROCm's."""
+    titles = {"mps": "Apple's GPU", "xpu": "Intel's GPU"}
+    return {name: title for name, title in titles.items() if getattr(torch, name).is_available()}
+
+
 def describe(device: torch.device) -> dict[str, str]:
     described = {
         "device": device.type,
@@ -40,4 +46,6 @@ def versions() -> dict[str, str]:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             found[package] = "not installed"
+    if torch.version.hip:
+        return found | {"rocm": torch.version.hip}
     return found | {"cuda": torch.version.cuda or "none"}

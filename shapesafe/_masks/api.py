@@ -23,8 +23,18 @@ from .arguments import (
     window_reach,
 )
 from .attention_mask import AttentionMask
-from .dense import build_dense
-from .spans import Spans, admit, as_keep, copied, is_readable, send, spans_at_once, spans_of_keep
+from .dense import build_dense, dense_on_cpu
+from .spans import (
+    CPU,
+    Spans,
+    admit,
+    as_keep,
+    copied,
+    is_readable,
+    send,
+    spans_at_once,
+    spans_of_keep,
+)
 
 _CAUSAL = Pattern(right=0), Pattern(pad_left=True, right=0)
 _REAL_TOKENS = Values(torch.bool, inside=True, outside=False, rescue=False)
@@ -72,7 +82,12 @@ def length_mask(
     spans = spans_at_once(lengths, size, like, dim, False) if start is None else None
     if spans is None:
         spans = _resolve_spans(lengths, size, like, dim, start)
-    mask = build_dense(spans, pattern, values, (spans.batch, spans.keys))
+    rows, batch, keys, device, for_kernel = spans
+    mask = None
+    if for_kernel and device == CPU:
+        mask = dense_on_cpu(rows, batch, keys, pattern, values, (batch, keys))
+    if mask is None:
+        mask = build_dense(spans, pattern, values, (batch, keys))
     return mask if keepdim is False else _broadcastable(mask, like, dim, keepdim)
 
 

@@ -9,11 +9,11 @@ from .._kernels.span import reference
 from .._kernels.span.plan import UNLIMITED, Column, Pattern, Rows, Values
 from .._runtime.symbolic import known
 from .._runtime.torch_private.tracing import is_tracing
-from .arguments import PAD_RIGHT, as_int
-from .dense import build_dense
+from .arguments import as_int
+from .dense import build_dense, dense_on_cpu
 from .flex import block_mask
 from .picture import draw
-from .spans import Spans, admit, send
+from .spans import CPU, Spans, admit, send
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -178,9 +178,9 @@ class AttentionMask:
         return f"{title}\n{picture}"
 
     def _four_axes(self, values: Values) -> Tensor:
-        queries = 1 if self._pattern is PAD_RIGHT or self._is_uniform() else self._queries
+        queries = 1 if self._is_uniform() else self._queries
         shape = self._batch, 1, queries, self._keys
-        return self._dense(values, shape, 1, queries, self._pads_rows())
+        return self._dense(values, shape, 1, queries, may_pad=True)
 
     def _dense(
         self,
@@ -188,19 +188,24 @@ class AttentionMask:
         shape: tuple[int, ...],
         heads: int = 1,
         queries: int = 1,
-        padded: bool = False,
+        may_pad: bool = False,
     ) -> Tensor:
-        spans = self._spans()
-        return build_dense(spans, self._pattern, values, shape, heads, queries, padded, self._holes)
+        pattern, holes, batch, keys = self._pattern, self._holes, self._batch, self._keys
+        for_kernel = self._for_kernel and not is_tracing()
+        if for_kernel and self._device == CPU:
+            mask = dense_on_cpu(
+                self._rows, batch, keys, pattern, values, shape, heads, queries, holes
+            )
+            if mask is not None:
+                return mask
+        rows = self._rows if for_kernel else self._checked_rows()
+        spans = Spans(rows, batch, keys, self._device, for_kernel)
+        padded = may_pad and self._pads_rows()
+        return build_dense(spans, pattern, values, shape, heads, queries, padded, holes)
 
     def _pads_rows(self) -> bool:
         """Return True if the rows must be aligned in memory, or GPU attention would copy them."""
         return self._device.type == "cuda"
-
-    def _spans(self) -> Spans:
-        for_kernel = self._for_kernel and not is_tracing()
-        rows = self._rows if for_kernel else self._checked_rows()
-        return Spans(rows, self._batch, self._keys, self._device, for_kernel)
 
     def _is_uniform(self) -> bool:
         _, left, right, chunk, _, documents = self._pattern
@@ -208,9 +213,11 @@ class AttentionMask:
 
     def _queries_are_keys(self) -> bool:
         """Return True for self-attention. A mask of the padding alone may serve cross-attention."""
+        if self._is_uniform():
+            return False
         start = self._rows.q_start
         end = self._queries + (0 if isinstance(start, Tensor) else start)
-        return not (self._is_uniform() or known(end > self._keys))
+        return not known(end > self._keys)
 
     def _float_dtype(self) -> torch.dtype:
         kind = self._device.type

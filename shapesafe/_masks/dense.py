@@ -4,14 +4,34 @@ import torch
 from torch import Tensor
 
 from .._kernels.span import SPAN, reference
-from .._kernels.span.plan import Pattern, SpanPlan, Values, constants_of
+from .._kernels.span.plan import Pattern, Rows, SpanPlan, Values, constants_of
 from .._runtime import extension
 from .._runtime.compiling import graph_keeps_kernel
 from .._runtime.launch import cpu_backend, launch
 from .._runtime.tensors import new_output
 from .spans import NATIVE_SETTINGS, Spans
 
-_CPU = torch.device("cpu")
+
+def dense_on_cpu(
+    rows: Rows,
+    batch: int,
+    keys: int,
+    pattern: Pattern,
+    values: Values,
+    shape: tuple[int, ...],
+    heads: int = 1,
+    queries: int = 1,
+    holes: Tensor | None = None,
+) -> Tensor | None:
+    """Allocate and write a mask in one native call. Return None if `build_dense` must do it."""
+    if (backend := cpu_backend(SPAN)) is None:
+        return None
+    sizes, constants = (batch, heads, queries, keys), constants_of(pattern, values)
+    mask = extension.module.span_write_mask(
+        NATIVE_SETTINGS, sizes, constants, rows, values.dtype, shape, holes, extension.cpu_threads()
+    )
+    backend.launches += mask is not None
+    return mask
 
 
 def build_dense(
@@ -29,14 +49,6 @@ def build_dense(
     `padded` aligns each row in memory. `holes` marks the pads between real tokens.
     """
     rows, batch, keys, device, for_kernel = spans
-    if for_kernel and device == _CPU and not padded and (backend := cpu_backend(SPAN)):
-        constants, threads = constants_of(pattern, values), extension.cpu_threads()
-        mask = extension.module.span_write_mask(
-            NATIVE_SETTINGS, spans, constants, values.dtype, shape, heads, queries, holes, threads
-        )
-        if mask is not None:
-            backend.launches += 1
-            return mask
     stride = _aligned_width(keys, values.dtype) if padded and for_kernel else keys
     plan = SpanPlan(batch, heads, queries, keys, stride, pattern, values)
     if not for_kernel or 0 in shape:

@@ -27,9 +27,8 @@ from .arguments import (
 from .attention_mask import AttentionMask
 from .binning import bin_sequences
 from .model_inputs import Arguments, MaskSetting, library_model, setting_for
-from .spans import as_keep, out_of_range, real_of, send
+from .spans import CPU, as_keep, out_of_range, real_of, send
 
-_CPU = torch.device("cpu")
 _IGNORED = -100  # By torch's losses.
 
 
@@ -196,7 +195,7 @@ class Packing:
         """
         model = library_model(model)
         tokens, others = self._split_arguments(padded)
-        padding = self._slots_of_padded(next(iter(tokens.values())).shape[1], _CPU)[1]
+        padding = self._slots_of_padded(next(iter(tokens.values())).shape[1], CPU)[1]
         mask = padded.get("attention_mask")
         if mask is not None and not torch.equal(real_of(as_keep(mask)).cpu(), ~padding):
             raise ShapeError(

@@ -30,6 +30,7 @@ class Spans(NamedTuple):
     for_kernel: bool  # Whether a kernel may take the rows. On a GPU it is what checks them.
 
 
+CPU = torch.device("cpu")
 # csrc/span/at_once.cpp reads these by their places.
 NATIVE_SETTINGS = KERNEL_TYPES, FREED, INTEGER_CODES, empty_on_cpu, torch.int64, Rows, Spans
 

@@ -39,20 +39,24 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != ("cpu" if backend == "cpu" or interpreted else "cuda"):
         return f"it does not run on {device.type} tensors"
+    if backend == "cuda" and torch.version.hip:
+        return "this torch is built for ROCm, where the triton backend takes its place"
     if device.type == "cuda" and not torch.cuda.is_available():
-        return "torch sees no GPU. Check the driver, and that torch is a CUDA build"
+        kind = "ROCm" if torch.version.hip else "CUDA"
+        return f"torch sees no GPU. Check the driver, and that torch is a {kind} build"
     if backend == "triton":
         return _why_no_triton(interpreted)
     if extension.module is None:
         return extension.why_missing
-    if backend == "cuda" and (torch.version.hip or not extension.module.has_cuda):
+    if backend == "cuda" and not extension.module.has_cuda:
         return f"the extension was built without CUDA. {extension.REINSTALL.format('nvcc')}"
     return None
 
 
 def _why_no_triton(interpreted: bool) -> str | None:
     if importlib.util.find_spec("triton") is None:
-        return "Triton is missing. Install triton"
+        build = " for ROCm, which comes with torch's own wheel" if torch.version.hip else ""
+        return f"Triton is missing. Install triton{build}"
     version = _triton_version()
     if version and tuple(map(int, version.split(".")[:2])) < (3, 6):
         return f"it needs Triton 3.6 or later, and this is {version}. Upgrade torch"

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import shapesafe
 from shapesafe._cli.main import main
@@ -40,3 +41,19 @@ def test_the_version_is_printed(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"shapesafe {shapesafe.__version__}\n"
+
+
+@pytest.mark.parametrize(("name", "title"), [("mps", "Apple's GPU"), ("xpu", "Intel's GPU")])
+def test_it_names_a_device_of_another_maker(name, title, monkeypatch, capsys):
+    monkeypatch.setattr(getattr(torch, name), "is_available", lambda: True)
+    monkeypatch.setattr("shapesafe._runtime.kernel.Kernel.passes_self_check", lambda *_: True)
+    main(["doctor"])
+    printed = capsys.readouterr().out
+    assert f"{name}: {title}" in printed and "no GPU" not in printed and "nvcc" not in printed
+
+
+def test_on_rocm_it_does_not_advise_nvcc(monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    main(["doctor"])
+    printed = capsys.readouterr().out
+    assert "built for ROCm" in printed and "nvcc" not in printed and "CUDA build" not in printed

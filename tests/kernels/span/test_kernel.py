@@ -1,6 +1,7 @@
 """Every backend against the predicate."""
 
 import random
+import sys
 
 import pytest
 import torch
@@ -56,6 +57,9 @@ def test_masks_of_many_blocks_and_threads_match_the_predicate(backend):
 
 def test_rows_aligned_as_for_a_gpu_hold_the_same_mask(backend, monkeypatch):
     monkeypatch.setattr(shapesafe.AttentionMask, "_pads_rows", lambda self: True)
+    monkeypatch.setattr(
+        sys.modules["shapesafe._masks.attention_mask"], "dense_on_cpu", lambda *_: None
+    )
     for seed in seeds(backend, 64):
         assert_matches(random_spec(seed), backend, seed)
     mask = shapesafe.attention_mask([700, 3], 700, causal=True, q_size=3, q_start=5)
