@@ -17,7 +17,6 @@ from .._kernels.align.remap import concatenate, fold, remap
 from .._kernels.resize.reference import resized, transposed
 from .._runtime import extension
 from .._runtime.backends import forced_backend
-from .._runtime.compiling import graph_keeps_kernel
 from .._runtime.launch import cpu_backend
 from .._runtime.symbolic import changed_axes, failing_unless, graph_may_drop_assertions, known
 from .._runtime.tensors import (
@@ -26,6 +25,7 @@ from .._runtime.tensors import (
     KERNEL_TYPES,
     describe,
     extent_of,
+    graph_keeps_kernel,
     kernel_can_take,
 )
 from .._runtime.torch_private.shortcuts import empty_on_cpu, torch_cat

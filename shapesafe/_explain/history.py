@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._models.any_size import Call
 from .._runtime.text import printable
-from .._runtime.trees import nested
+from .._runtime.trees import nested, values_of
 from .crash import Crash, Site, is_users, value_of
 from .replay import ModelCall
 
@@ -165,7 +165,7 @@ class History(TorchFunctionMode):
         """Return the origin of a size that an operation with `given` arguments changed."""
         old, stride = parent.size, 1
         if _STRIDED.search(name) and 0 < size < old:
-            strides = [2, *(n for n in _integers(given) if n > 2)]
+            strides = [2, *(n for n in values_of(given).values() if type(n) is int and n > 2)]
             fitting = (n for n in strides if size in (old // n, -(-old // n)))
             stride = next(fitting, round(old / size))
         how = f"was made from {old} by {_title(name)}"
@@ -264,14 +264,6 @@ def _feature_axis(name: str, x: Tensor) -> int | None:
     if name.startswith("conv"):
         return 1
     return x.ndim - 1 if name in ("linear", "embedding") else None
-
-
-def _integers(tree: Any) -> Iterator[int]:
-    if type(tree) is int:
-        yield tree
-    elif isinstance(tree, (tuple, list, dict)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from _integers(item)
 
 
 def _has_shape(x: Tensor) -> bool:

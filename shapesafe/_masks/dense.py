@@ -6,9 +6,8 @@ from torch import Tensor
 from .._kernels.span import SPAN, reference
 from .._kernels.span.plan import Pattern, Rows, SpanPlan, Values, constants_of
 from .._runtime import extension
-from .._runtime.compiling import graph_keeps_kernel
 from .._runtime.launch import cpu_backend, launch
-from .._runtime.tensors import new_output
+from .._runtime.tensors import graph_keeps_kernel, new_output
 from .spans import NATIVE_SETTINGS, Spans
 
 

@@ -1,7 +1,7 @@
 """Says which tensors a kernel can take, and allocates the memory that it writes.
 
 A kernel works on pointers, which no tracer or transform can see. Any other tensor gets plain
-PyTorch.
+PyTorch, unless a compiled graph calls the kernel as a custom operator.
 """
 
 import functools
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from . import extension
+from .symbolic import known
 from .torch_private.shortcuts import current_gpu, empty_on_cpu, empty_on_current_gpu, raw_stream
-from .torch_private.tracing import is_tracing
+from .torch_private.tracing import is_tracing, is_transforming, may_be_exporting
 
 Shape = tuple[int, ...]
 # A tensor without its data: shape, strides, dtype, device, and whether it is a conjugate or
@@ -34,6 +35,9 @@ FREED = (
     "A tensor's storage has been freed or shrunk, as FSDP does between passes, so it has no "
     "values. Use it while it is whole, or clone it first."
 )
+
+# Below this, calling an operator costs more than the kernel gains on what Inductor would fuse.
+_LEAST_GRAPH_BYTES = 256 << 10
 
 
 def describe_in_python(tensors: Sequence[Any]) -> tuple[Description, ...] | None:
@@ -116,3 +120,18 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device.index):
         return torch.cuda.is_current_stream_capturing()
+
+
+def graph_keeps_kernel(tensors: Sequence[Tensor], output_bytes: Any) -> bool:
+    """Return True if the graph being compiled should call our kernel, as a custom operator.
+
+    Exported graphs stay plain PyTorch. On a GPU, Inductor fuses the plain operations itself.
+    """
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and not may_be_exporting()
+        and extension.module is not None
+        and not is_transforming()
+        and not known(output_bytes < _LEAST_GRAPH_BYTES)
+        and all(type(x) in KERNEL_TYPES and x.is_cpu and x.layout == torch.strided for x in tensors)
+    )
