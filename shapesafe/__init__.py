@@ -12,6 +12,7 @@ from ._masks import (
     length_mask,
 )
 from ._models.any_size import any_size, size_rule
+from ._models.batch_invariant import batch_invariant
 from ._models.patch import patch
 from ._models.skip_padding import skip_padding
 from ._models.wrap import unpatch
@@ -36,6 +37,7 @@ __all__ = [
     "any_size",
     "attention_mask",
     "available_backends",
+    "batch_invariant",
     "cat",
     "collate",
     "conv_lengths",

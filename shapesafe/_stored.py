@@ -41,6 +41,9 @@ from ._models.patch import Settings, Suspension, patch
 from ._models.skip_padding import InsideHooks, OutsideHooks, Skipper, Skipping, skip_padding
 from ._models.wrap import subclass, unpatch, unwrap, wrap, wrapped_module
 
+# isort: split
+from ._models.batch_invariant import BatchInvariant
+
 FORMAT = 1
 
 Fields = dict[str, Any]
@@ -74,6 +77,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "skip_padding model": (Skipping, "mask check weights modules"),
     "inside hooks": (InsideHooks, ""),
     "outside hooks": (OutsideHooks, ""),
+    "batch_invariant": (BatchInvariant, "parameters mask dims"),
     "padding": (Padding, "sizes _shape _device _axes"),
     "attention mask": (
         AttentionMask,

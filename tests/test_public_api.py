@@ -63,6 +63,7 @@ SIGNATURES = {
     "Padding.crop": "(self, y, scale=1, offset=0, dims=None)",
     "Padding.mask": "(self, scale=1, offset=0)",
     "any_size": "(fn, rule=None, *args, dims=None, follow=(), fill=None, uncropped=(), **kwargs)",
+    "batch_invariant": "(model, *, mask=None, dims=None)",
     "collate": "(tensors, rule=1, *, dims=None, fill=0)",
     "explain": "(fn, /, *args, dims=None, follow=(), **kwargs)",
     "pad": "(x, rule, *, dims=None, fill=0)",

@@ -48,6 +48,17 @@ def is_recording() -> bool:
     )
 
 
+def is_thread_recording() -> bool:
+    """Return True if this thread traces or transforms. Another thread's compiler does not count."""
+    modes = map(_dispatch_mode_at, range(dispatch_mode_count()))
+    return (
+        jit_is_tracing()
+        or is_transforming()
+        or _has_dispatch_key(torch.DispatchKey.PreDispatch)
+        or any(getattr(mode, "_mode_key", None) is not None for mode in modes)
+    )
+
+
 def is_transforming() -> bool:
     """Return True if torch.func or forward-mode autograd is at work."""
     return functorch_is_active() or forward_ad._current_level >= 0

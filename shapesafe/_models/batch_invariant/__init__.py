@@ -1,0 +1,24 @@
+"""`batch_invariant` gives each sample of a padded batch the result that it would get alone."""
+
+from .api import batch_invariant
+from .arguments import Arguments, parameter_names
+from .batch import AxisMemory, PaddedBatch, find_batch
+from .layer import BatchInvariant, training_batch_norm
+from .masks import MaskFunction, find_masks, read_masks
+from .trials import SteadyTrial, gap
+
+__all__ = [
+    "Arguments",
+    "AxisMemory",
+    "BatchInvariant",
+    "MaskFunction",
+    "PaddedBatch",
+    "SteadyTrial",
+    "batch_invariant",
+    "find_batch",
+    "find_masks",
+    "gap",
+    "parameter_names",
+    "read_masks",
+    "training_batch_norm",
+]

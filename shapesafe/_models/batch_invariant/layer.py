@@ -1,0 +1,322 @@
+"""Runs one call of a `batch_invariant` model. `BatchInvariant._run` shows the stages in order."""
+
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._runtime.errors import ShapeError
+from ..._runtime.tensors import is_capturing
+from ..._runtime.torch_private.checkpointing import may_be_repeated
+from ..._runtime.torch_private.modules import is_sharded
+from ..._runtime.torch_private.tracing import is_thread_recording
+from ..._runtime.trees import tensors_of
+from ..._runtime.trial import is_out_of_memory
+from ..wrap import Order
+from .arguments import Arguments
+from .batch import AxisMemory, PaddedBatch, find_batch
+from .masks import Mask, MaskFunction, find_masks, read_masks
+from .outputs import GroupResult, OutputLayout
+from .trials import SteadyTrial, gap
+
+_BATCH_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+)
+_CACHE_NAMES = ("past", "past_key_value", "past_key_values", "cache_params", "incremental_state")
+_SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+_MOST_KINDS = 256
+# A group that is further than this from its rows alone runs singly. That is slower, but right.
+_TOLERANCE = 1e-4
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: tuple[nn.Module, ...] = ()  # The modules whose batch is already cut.
+
+
+_thread = _Thread()
+
+
+@dataclass
+class _CallKind:
+    """What trials have shown about one kind of call."""
+
+    outputs: OutputLayout
+    mixes_samples: bool | None = None  # None until a group has been compared with its rows alone.
+    unread: Tensor | None = None  # That comparison's verdict, while it is still on the device.
+
+    def settle(self, verdict: Tensor) -> None:
+        """Take in a verdict that has reached the host. Equal rows prove nothing."""
+        differs, rows_are_distinct = verdict.tolist()
+        self.unread = None
+        if differs or rows_are_distinct:
+            self.mixes_samples = differs
+
+
+@dataclass(eq=False)
+class BatchInvariant:
+    """The layer that runs a module once for each group of samples of one size."""
+
+    parameters: tuple[str, ...]
+    mask: MaskFunction | None
+    dims: tuple[int, ...] | None
+    memory: AxisMemory = field(default_factory=AxisMemory)
+    kinds: dict[Hashable, _CallKind] = field(default_factory=dict)
+    order = Order.BATCH_INVARIANT
+
+    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # The groups depend on the mask's values.
+            return torch.compiler.disable(self.run)(module, inner, args, kwargs)
+        if any(module is other for other in _thread.running):
+            return inner(*args, **kwargs)
+        return _inside(
+            module, self._run, module, inner, Arguments.of(self.parameters, args, kwargs)
+        )
+
+    def _run(self, module: nn.Module, inner: Callable[..., Any], arguments: Arguments) -> Any:
+        """Read the masks, cut the batch into groups, run each, and put the results together."""
+        tensors = list(tensors_of(arguments.named).values())
+        _check_not_recording(tensors)
+        if any(x.is_meta for x in tensors):  # They have shapes, and no padding to read.
+            return arguments.pass_to(inner)
+        masks = self._read_masks(module, arguments, tensors)
+        if not masks:
+            return arguments.pass_to(inner)
+        trials = _Trials(module)
+        batch = find_batch(module, arguments, masks, self.dims, self.memory, trials.can_run)
+        if batch.boxes == [batch.whole]:  # One sample, with no padding.
+            return arguments.pass_to(inner)
+
+        modules = list(module.modules())
+        _check_separable(module, modules, arguments)
+        key = arguments.kind(), tuple([m.training for m in modules]), _autocast_dtype(tensors[0])
+        kind = self.kinds.get(key) or self._new_kind(key, batch, trials)
+        results: list[GroupResult] = []
+        for rows in _groups_to_run(kind, batch, trials):
+            selected = batch.select(rows)
+            with _naming_the_sample(batch, rows[0]):
+                result = selected.pass_to(inner)
+            if not results and not kind.outputs.fits(result):  # A setting of the model changed.
+                kind = self._new_kind(key, batch, trials)
+            results.append(kind.outputs.read(rows, selected, result))
+        self.memory.note(batch)
+        return kind.outputs.merge(batch, results, trials.run)
+
+    def _read_masks(
+        self, module: nn.Module, arguments: Arguments, tensors: list[Tensor]
+    ) -> list[Mask]:
+        """Read the masks and earlier calls' verdicts. It is the call's one wait for a device."""
+        sources = find_masks(arguments, self.mask)
+        if not sources and self.mask is None and not (tensors and tensors[0].shape[:1] == (1,)):
+            raise ShapeError(
+                f"batch_invariant found no mask in this call of {type(module).__name__}, so it "
+                "cannot tell the samples from their padding. It looks for the arguments "
+                "attention_mask, pixel_mask, lengths and *padding_mask.\nPass one, even if nothing "
+                "is padded. A processor of transformers may need return_attention_mask=True. Or "
+                "say where the mask is: batch_invariant(model, mask=lambda ids: ids != 0)."
+            )
+        waiting = [(k, unread) for k in [*self.kinds.values()] if (unread := k.unread) is not None]
+        masks, verdicts = read_masks(sources, [unread for _, unread in waiting])
+        for (kind, _), verdict in zip(waiting, verdicts, strict=True):
+            kind.settle(verdict)
+        return masks
+
+    def _new_kind(self, key: Hashable, batch: PaddedBatch, trials: "_Trials") -> _CallKind:
+        """Learn the outputs' batch axes from the smallest sample, run alone and then doubled."""
+        row = batch.by_size()[0]
+        with _naming_the_sample(batch, row):
+            one, two = (trials.run(batch.select([row] * count)) for count in (1, 2))
+        if len(self.kinds) > _MOST_KINDS:
+            self.kinds.clear()
+        kind = self.kinds[key] = _CallKind(OutputLayout.of(one, two, batch.lengths(row)))
+        return kind
+
+
+class _Trials:
+    """The trials of one call. The model is copied only if one is run."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    @functools.cached_property
+    def _trial(self) -> SteadyTrial:
+        return SteadyTrial(self._module)
+
+    def run(self, arguments: Arguments) -> Any:
+        """Return what the model gives for arguments that are already cut."""
+        model = self._trial.model
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            named = Arguments.of(arguments.positional, args, kwargs).named
+            before = tensors_of(named)
+            result = _inside(model, model.forward, *args, **kwargs)
+            for path, x in tensors_of(named).items():
+                if before.get(path) is not x:
+                    raise _cache_error(path.partition(".")[0])
+            return result
+
+        with torch.no_grad():
+            return self._trial.run(forward, arguments)
+
+    def can_run(self, arguments: Arguments) -> bool:
+        """Return True if the model accepts these arguments."""
+        try:
+            self.run(arguments)
+        except _SIZE_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+
+def training_batch_norm(model: nn.Module) -> str | None:
+    """Return the name of the model's first batch norm that is in training mode."""
+    return next((name for name, m in model.named_modules() if _is_training_norm(m)), None)
+
+
+def _is_training_norm(module: nn.Module) -> bool:
+    return module.training and isinstance(module, _BATCH_NORMS)
+
+
+def _inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`. Meanwhile this thread's calls of `module` are not cut again."""
+    outer = _thread.running
+    try:
+        try:
+            _thread.running = (*outer, module)
+            return function(*args, **kwargs)
+        finally:
+            _thread.running = outer
+    finally:
+        _thread.running = outer  # Ctrl-C may have stopped the first.
+
+
+def _groups_to_run(kind: _CallKind, batch: PaddedBatch, trials: _Trials) -> list[list[int]]:
+    """Return the groups of one size, or single rows unless the model is known not to mix them."""
+    groups = batch.groups()
+    largest = max(groups, key=lambda rows: (min(batch.lengths(rows[0])) > 1, len(rows) > 1))
+    if len(largest) == 1:
+        largest = max(groups, key=len)
+    may_group = kind.mixes_samples is False
+    if kind.mixes_samples is None and len(largest) > 1:
+        with _naming_the_sample(batch, largest[0]):
+            verdict = _compare_with_rows_alone(kind.outputs, batch, largest, trials)
+        # To read it now would be a second wait for the device, so this call runs singly. But a
+        # checkpoint must get the same groups when it repeats the call.
+        if verdict.is_cpu or may_be_repeated():
+            kind.settle(verdict.cpu())
+            may_group = not kind.mixes_samples
+        else:
+            kind.unread = verdict
+    return groups if may_group else [[row] for row in range(batch.count)]
+
+
+def _compare_with_rows_alone(
+    outputs: OutputLayout, batch: PaddedBatch, rows: list[int], trials: _Trials
+) -> Tensor:
+    """Return two flags: whether a group differs from its rows alone, and those from each other."""
+
+    def samples(rows: list[int]) -> Callable[[int], list[Any]]:
+        arguments = batch.select(rows)
+        group = outputs.read(rows, arguments, trials.run(arguments))
+        return functools.partial(outputs.sample, group)
+
+    together = samples(rows)
+    alone = {index: samples([rows[index]])(0) for index in {0, len(rows) // 2, len(rows) - 1}}
+    first = next(iter(batch.tensors.values()))
+    mixing = _any_differs([(own, together(index)) for index, own in alone.items()], first)
+    distinct = _any_differs(list(itertools.pairwise(alone.values())), first)
+    return torch.stack([mixing, distinct])
+
+
+def _any_differs(pairs: list[tuple[list[Any], list[Any]]], like: Tensor) -> Tensor:
+    """Return a flag on the device of `like`: whether a pair of results is further than rounding."""
+    autocast, differs, flags = _autocast_dtype(like), False, []
+    for ours, theirs in pairs:
+        differs |= len(ours) != len(theirs)
+        for a, b in zip(ours, theirs, strict=False):
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                dtypes = [x for x in (a.dtype, autocast) if x and x.is_floating_point]
+                if a.is_cuda:  # TF32, which cuDNN uses by default, has float16's precision.
+                    dtypes.append(torch.float16)
+                tolerance = max([_TOLERANCE, *(2 * torch.finfo(x).eps for x in dtypes)])
+                flags.append((gap(a, b) > tolerance).to(like.device))
+            elif isinstance(a, float):
+                differs |= not math.isclose(a, b, rel_tol=_TOLERANCE)
+            else:
+                differs |= bool(torch.as_tensor(a != b).any())
+    return torch.stack([like.new_full((), differs, dtype=torch.bool), *flags]).any()
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = x.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
+def _check_not_recording(tensors: list[Tensor]) -> None:
+    if is_thread_recording() or (tensors and is_capturing(tensors[0].device)):
+        raise RuntimeError(
+            "A model under batch_invariant cannot be exported, traced, captured or transformed by "
+            "torch.func: how often it runs depends on the values of its mask.\nExport "
+            "shapesafe.unpatch(model), and give it batches with no padding."
+        )
+
+
+def _check_separable(module: nn.Module, modules: list[nn.Module], arguments: Arguments) -> None:
+    """Raise if the model, or this call, ties the samples of a batch together."""
+    if any(map(_is_training_norm, modules)):
+        raise ShapeError(
+            f"The batch norm `{training_batch_norm(module)}` is in training mode, where it takes "
+            "its statistics over the whole batch. So a sample has no result of its own.\nCall "
+            "eval() on the model, or on each batch norm. Or wrap an encoder inside the model that "
+            "has no batch norm."
+        )
+    if any(map(is_sharded, modules)):
+        raise ShapeError(
+            "This model is sharded by FSDP. Its ranks would run different numbers of groups, and "
+            "wait for each other for ever.\nUse DistributedDataParallel, or pass one sample a call."
+        )
+    for name, value in arguments.named.items():
+        is_named = name in _CACHE_NAMES or name.endswith("cache")
+        is_cache = is_named or type(value).__name__.endswith("Cache")
+        if is_cache and value is not None and not isinstance(value, (int, str)):
+            raise _cache_error(name)
+
+
+def _cache_error(name: str) -> ShapeError:
+    return ShapeError(
+        f"The argument `{name}` is a cache, which holds the whole padded batch, so it cannot be "
+        "shared out among the samples.\nLeave it out: for generate(), pass use_cache=False. Or "
+        "wrap only the encoder inside the model, as in shapesafe.batch_invariant(model.encoder)."
+    )
+
+
+@contextmanager
+def _naming_the_sample(batch: PaddedBatch, row: int) -> Iterator[None]:
+    """Add to the model's error which sample it was given, since the caller passed other sizes."""
+    try:
+        yield
+    except _SIZE_ERRORS as error:
+        if isinstance(error, ShapeError) or is_out_of_memory(error):
+            raise
+        lengths = batch.lengths(row)
+        advice = (
+            "If the model needs certain sizes, add shapesafe.any_size. If it takes one size only, "
+            "the padding is part of its input, so do not use batch_invariant."
+            if min(lengths)
+            else "That sample is empty. Drop it from the batch."
+        )
+        raise ShapeError(
+            f"The model fails on sample {row} alone, at sizes {lengths}. "
+            f"{type(error).__name__}: {error}\nbatch_invariant cut it from {batch.describe()}.\n"
+            f"{advice}"
+        ) from error

@@ -1,0 +1,80 @@
+"""Runs trials whose results can be compared across batches, and measures how far they differ."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..._runtime.torch_private import dispatch
+from ..._runtime.trial import Trial
+from .arguments import Arguments
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Larger values are masks, and would hide every difference if they set the scale.
+_LARGEST_SCALE = 5000
+
+
+class SteadyTrial:
+    """A copy of a model in which dropout and other noise are off. All else keeps its mode."""
+
+    def __init__(self, model: nn.Module, device: str | None = None) -> None:
+        with torch.inference_mode(False):
+            self._trial = Trial(model, device)
+        self.model = self._trial.model
+
+    def method(self, method: Function) -> Function:
+        """Return the copy's own version of the model, or of one of its methods."""
+        return self._trial.copy(method)
+
+    def run(self, function: Callable[..., Any], arguments: Arguments, *scopes: Any) -> Any:
+        """Call `function` with a copy of the arguments."""
+        needs_grad = torch.is_grad_enabled()
+        # In inference mode, dropout would be one operator, and its draw could not be seen.
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+            copied = self._trial.copy(arguments)
+            return self._trial.run(lambda: copied.pass_to(function), _MeanDraws(), *scopes)
+
+
+def gap(expected: Tensor, found: Tensor) -> Tensor:
+    """Return the largest difference, as a share of the largest value. It stays on the device."""
+    if expected.shape != found.shape or not expected.numel():
+        return torch.full((), 0.0 if expected.shape == found.shape else 1.0, device=found.device)
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return (expected != found).any().float()
+    dtype = torch.promote_types(expected.dtype, torch.float32)
+    a, b = expected.detach().to(dtype), found.detach().to(dtype)
+    sizes = a.abs().nan_to_num(0, math.inf)
+    scale = sizes.masked_fill(sizes > _LARGEST_SCALE, 0).max()
+    shares = (a - b).abs() / torch.maximum(sizes, b.abs()).clamp(min=scale)
+    is_same = (a == b) | (a.isnan() & b.isnan())
+    return shares.nan_to_num(1).masked_fill(is_same, 0).max().float()
+
+
+class _MeanDraws(dispatch.QuietMode):
+    """Replaces each random draw by its mean, so that a sample's noise is the same in any batch.
+
+    That turns dropout and stochastic depth off, since they divide their draw by its mean.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return result
+        schema = dispatch.schema_of(func)
+        given = {argument.name: argument.default_value for argument in schema.arguments}
+        given |= dict(zip(given, args, strict=False)) | (kwargs or {})
+        name = schema.name.removeprefix("aten::").removesuffix("_like").rstrip("_")
+        if name == "native_dropout":
+            return args[0].clone(), result[1].fill_(True)
+        if name == "bernoulli":
+            mean = given.get("p", args[0])
+        elif name == "uniform":
+            mean = (given["from"] + given["to"]) / 2
+        elif name in ("rand", "randn", "normal"):
+            mean = 0.5 if name == "rand" else given.get("mean", 0.0)
+        else:
+            return result
+        return result.copy_(mean) if isinstance(mean, Tensor) else result.fill_(mean)
