@@ -9,7 +9,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -288,7 +288,7 @@ def _first_harmful_difference(
     def record(event: _Event, caller: str, tree: Any) -> Any:
         if event in copied:
             tree = map_values(lambda p, x: copied[event].get(p, x), tree)
-        log[event] = {path: x.detach().clone() for path, x in _activations(tree).items()}
+        log[event] = {path: x.clone() for path, x in _activations(tree).items()}
         return tree
 
     def compare(event: _Event, caller: str, tree: Any) -> Any:
@@ -296,7 +296,7 @@ def _first_harmful_difference(
         for path, x in log.get(event, {}).items() if event not in copied else ():
             parts = _parts(batch, row, x, theirs[path], False) if path in theirs else ()
             if (nearest := _nearest_if_all_differ(x, parts, tolerance)) is not None:
-                values[path] = nearest.detach().clone()
+                values[path] = nearest.clone()
         if values:
             raise _FirstDifference(event, caller, values)
         return tree
@@ -408,22 +408,26 @@ def _positions(
 
 
 def _activations(tree: Any) -> dict[str, Tensor]:
-    """Return the floating tensors. Masks and indices may differ without harm, and caches repeat."""
-    found: dict[str, Tensor] = {}
-    for path, x in tensors_of(tree).items():
-        if x.is_floating_point() and has_storage(x) and "past_key_value" not in path:
-            found[path] = x
-    return found
+    """Return the floating tensors. Masks and indices may differ without harm."""
+    return {path: x for path, x in _tensors(tree).items() if x.is_floating_point() and x.ndim}
 
 
-def _tensors(result: Any) -> dict[str, Tensor]:
-    """Return a result's tensors, arrays and numbers as tensors. A cache is left out."""
+def _tensors(tree: Any) -> dict[str, Tensor]:
+    """Return the tensors, arrays and numbers of a tree, as tensors, apart from those in caches."""
+    cached = set(map(id, tensors_of(_caches(tree)).values()))
     return {
         path: torch.as_tensor(x).detach()
-        for path, x in values_of(result).items()
-        if "past_key_value" not in path and getattr(getattr(x, "dtype", 0), "kind", "f") in "biuf"
-        if not isinstance(x, Tensor) or has_storage(x)
+        for path, x in values_of(tree).items()
+        if has_storage(x) or (not isinstance(x, Tensor) and numpy.asarray(x).dtype.kind in "biuf")
+        if id(x) not in cached
     }
+
+
+def _caches(tree: Any) -> list[Any]:
+    """Return the caches of keys and values. Keys may hold positions that no result shows."""
+    if isinstance(tree, (Mapping, tuple)):
+        return [_caches(x) for x in (tree.values() if isinstance(tree, Mapping) else tree)]
+    return [tree] if type(tree).__name__.endswith("Cache") else []
 
 
 def _as_array(item: Any) -> Any:

@@ -178,14 +178,16 @@ def find_batch(
         raise ShapeError(f"The masks differ in their number of samples: {sizes}.")
     readings = _Reader(model, tensors, masks, dims, memory).readings()
     distinct: dict[Hashable, PaddedBatch] = {}
-    for reading in itertools.islice(readings, _MOST_READINGS + 1):
+    for reading in readings:
         batch = PaddedBatch(arguments, tensors, masks, reading)
         distinct.setdefault(_effect_of(batch), batch)
+        if len(distinct) > _MOST_READINGS:
+            raise _in_doubt(list(distinct.values()))
     batches = list(distinct.values())
     if len(batches) == 1:
         return batches[0]
-    if len(batches) > _MOST_READINGS:
-        raise _in_doubt(batches)
+    if not batches:
+        raise _disagreeing(masks)
     key = arguments.kind(), tuple(tuple(batch.cuts.items()) for batch in batches)
     if not (runnable := memory.runnable.get(key)):
         runnable = [i for i, batch in enumerate(batches) if can_run(_telling_pair(batch))]
@@ -220,6 +222,9 @@ class _Reader:
         """Yield each way to place the masks on their tensors, and then to cut the other tensors."""
         placements = [self._placements(index) for index in range(len(self._masks))]
         for own in itertools.product(*placements):
+            batch_axes = {(p, cut.batch_axis) for p, cut in zip(self._subjects, own, strict=True)}
+            if len(batch_axes) > len(set(self._subjects)):
+                continue
             shapes = [self._tensors[path].shape for path in self._subjects]
             pairs = zip(shapes, own, strict=True)
             widths = tuple([shape[axis] for shape, cut in pairs for axis, _ in cut.padded])
@@ -283,7 +288,7 @@ class _Reader:
         x = self._tensors[path]
         described = [i for i, subject in enumerate(self._subjects) if self._tensors[subject] is x]
         if described:
-            return [self._joined(path, [own[i] for i in described])]
+            return [self._joined([own[i] for i in described])]
         for mask, places in zip(self._masks, self._places, strict=True):
             if x is mask.source:
                 return [_cut_of_mask(mask, places)]
@@ -327,17 +332,13 @@ class _Reader:
                 cuts.append(Cut(batch_axis, padded))
         return cuts
 
-    def _joined(self, path: str, cuts: list[Cut]) -> Cut:
+    def _joined(self, cuts: list[Cut]) -> Cut:
         """Return the one cut of a tensor that several masks describe."""
         boxes = [box for mask in self._masks for box in zip(*mask.boxes, strict=True)]
         padded: dict[int, int] = {}
         for axis, place in (pair for cut in cuts for pair in cut.padded):
             if boxes[padded.setdefault(axis, place)] != boxes[place]:
-                names = " and ".join(mask.label for mask in self._masks)
-                raise ShapeError(
-                    f"{names} disagree about the padding of `{path}`. Pass mask= a function that "
-                    "returns the one that describes it."
-                )
+                raise _disagreeing(self._masks)
         return Cut(cuts[0].batch_axis, tuple(padded.items()))
 
     def _is_possible(self, path: str, cut: Cut) -> bool:
@@ -451,6 +452,13 @@ def _misfit(
         f"{'' if dims is None else f'axes {dims} of '}`{path}`, of shape {tuple(x.shape)}.\n"
         "Pass mask= a function that returns each sample's sizes in that tensor, and dims= its "
         f"padded axes.{hint}"
+    )
+
+
+def _disagreeing(masks: list[Mask]) -> ShapeError:
+    return ShapeError(
+        f"{' and '.join(mask.label for mask in masks)} disagree about the padding of one tensor. "
+        "Pass mask= a function that returns the one that describes it."
     )
 
 

@@ -1,0 +1,27 @@
+"""The name that a warning gives to the first module that reads its padding."""
+
+import pytest
+import torch
+
+import shapesafe
+from shapesafe._models.find_leak import leaking_module
+from tests.models.batch_invariant.nets import Net, conv_net, speech_model, vectors, waveforms
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_a_conformers_depthwise_convolution_under_skip_padding():
+    model = speech_model("wav2vec2-conformer", feat_extract_norm="layer")
+    assert leaking_module(shapesafe.skip_padding(model), waveforms(), {}) == (
+        "`encoder.layers.0.conv_module.depthwise_conv` (Conv1d)"
+    )
+
+
+def test_takes_a_mask_that_the_call_does_not_name():
+    x, real = vectors()
+    assert leaking_module(conv_net(), (x,), {}) is None
+    assert leaking_module(conv_net(), (x,), {}, lambda x: real) == "`conv` (Conv1d)"
+
+
+def test_names_nothing_if_the_model_is_sound_or_its_samples_cannot_run_alone():
+    assert leaking_module(Net(lambda net, x, real: x.exp()), vectors(), {}) is None
+    assert leaking_module(Net(lambda net, x, real: x + torch.ones(12, 1)), vectors(), {}) is None
