@@ -9,7 +9,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from .batch_invariant import (
     find_batch,
     find_masks,
     gap,
+    ids_in_caches,
     parameter_names,
     read_masks,
     training_batch_norm,
@@ -39,6 +40,7 @@ from .batch_invariant import (
 _TOLERANCE = 1e-4
 _INSIDE = 0.2  # Of that. A leak may start small, and grow from layer to layer.
 _MOST_HARMLESS = 64  # Each difference that proves harmless costs one more run.
+_LARGEST_PATCH = 64
 _ITEM = "[sample]"  # In a path: a sample's own item in a list.
 
 
@@ -258,7 +260,8 @@ def _output_gaps(batch: PaddedBatch, row: int, alone: Any, padded: Any) -> dict[
             find = _crops if _ITEM in path else _parts
             parts = [*find(batch, row, x, theirs[path], True)]
             found = min((float(gap(x, part)) for part in parts), default=None)
-            gaps[path.replace(_ITEM, "").strip(".")] = found
+            if found is not None or x.ndim or x.is_floating_point():  # Else it is a setting.
+                gaps[path.replace(_ITEM, "").strip(".")] = found
     return gaps
 
 
@@ -404,7 +407,22 @@ def _positions(
         for width, span in spans
         if span.start and spare == width - span.length and own > span.length
     ]
-    return [*(slice(start, start + own) for start in sorted(starts)), *with_prefix]
+    return [
+        *(slice(start, start + own) for start in sorted(starts)),
+        *with_prefix,
+        *_flat_grids(batch, row, own, size),
+    ]
+
+
+def _flat_grids(batch: PaddedBatch, row: int, own: int, size: int) -> Iterator[list[int]]:
+    """Yield where an image's real patches lie in a flattened grid, after any class tokens."""
+    strides = range(1, _LARGEST_PATCH + 1) if len(batch.widths) > 1 else ()
+    for stride, rounded in itertools.product(strides, (math.floor, math.ceil)):
+        whole, real = ([rounded(n / stride) for n in x] for x in (batch.widths, batch.lengths(row)))
+        prefix = size - math.prod(whole)
+        if 0 <= prefix == own - math.prod(real):
+            grid = numpy.arange(prefix, size).reshape(whole)
+            yield [*range(prefix), *grid[tuple(map(slice, real))].flatten().tolist()]
 
 
 def _activations(tree: Any) -> dict[str, Tensor]:
@@ -414,20 +432,13 @@ def _activations(tree: Any) -> dict[str, Tensor]:
 
 def _tensors(tree: Any) -> dict[str, Tensor]:
     """Return the tensors, arrays and numbers of a tree, as tensors, apart from those in caches."""
-    cached = set(map(id, tensors_of(_caches(tree)).values()))
+    cached = ids_in_caches(tree)  # Rotary keys hold positions that no result shows.
     return {
         path: torch.as_tensor(x).detach()
         for path, x in values_of(tree).items()
         if has_storage(x) or (not isinstance(x, Tensor) and numpy.asarray(x).dtype.kind in "biuf")
         if id(x) not in cached
     }
-
-
-def _caches(tree: Any) -> list[Any]:
-    """Return the caches of keys and values. Keys may hold positions that no result shows."""
-    if isinstance(tree, (Mapping, tuple)):
-        return [_caches(x) for x in (tree.values() if isinstance(tree, Mapping) else tree)]
-    return [tree] if type(tree).__name__.endswith("Cache") else []
 
 
 def _as_array(item: Any) -> Any:

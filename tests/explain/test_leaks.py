@@ -221,6 +221,7 @@ SOUND = {
     "sorted GRU": lambda: own(sorted_and_packed, first=linear(), gru=gru(), last=linear()),
     "class token, left": lambda: own(with_class_token, "left", attend=attention()),
     "flattened tags": lambda: own(lambda n, x, real: n.a(x.flatten(0, 1)), a=linear()),
+    "flattened patches": lambda: vision(nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Flatten(2))),
     "patches": lambda: vision(nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4))),
     "CRF": lambda: crf(linear()),
 }

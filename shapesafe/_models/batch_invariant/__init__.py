@@ -5,6 +5,7 @@ from .arguments import Arguments, parameter_names
 from .batch import AxisMemory, PaddedBatch, find_batch
 from .layer import BatchInvariant, training_batch_norm
 from .masks import MaskFunction, find_masks, read_masks
+from .outputs import ids_in_caches
 from .trials import SteadyTrial, gap
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "find_batch",
     "find_masks",
     "gap",
+    "ids_in_caches",
     "parameter_names",
     "read_masks",
     "training_batch_norm",

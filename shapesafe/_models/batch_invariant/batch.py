@@ -19,10 +19,11 @@ from ..._runtime.trees import map_values, tensors_of
 from .arguments import Arguments
 from .masks import GIVEN, Box, Mask, Span, is_inverted
 
-# An argument whose name starts with one of these is another sequence, with a mask of its own.
-_OTHER_SEQUENCES = ("decoder", "tgt", "memory")
-# These are another sequence in cross-attention, and the same one in self-attention.
-_DOUBTFUL_SEQUENCES = ("query", "q", "context")
+# An argument whose name starts with one of these is another input, with a mask of its own.
+_OTHER_INPUTS = ("decoder", "tgt", "memory", "pixel")
+# These are another input in cross-attention, and the same one in self-attention.
+_DOUBTFUL_INPUTS = ("query", "q", "context")
+_NO_SIDES = ("attention", "padding", "lengths")  # These masks name no argument.
 _MOST_READINGS, _MOST_REMEMBERED = 32, 1024
 
 
@@ -74,6 +75,8 @@ class PaddedBatch:
         self.count = len(self.boxes)
         self.whole: Box = tuple([Span(0, width) for width in self.widths])
         self._rows: dict[str, tuple[Tensor, ...]] = {}
+        named = arguments.named.items()
+        self._sample_lists = {name for name, x in named if self._has_item_for_each_sample(x)}
 
     def groups(self) -> list[list[int]]:
         """Return the rows of each group of samples that have one size and one position."""
@@ -98,14 +101,15 @@ class PaddedBatch:
         def cut(path: str, x: Any) -> Any:
             return self._cut(path, rows, box) if path in self.cuts else x
 
-        named = {}
-        for name, value in self.arguments.named.items():
-            if isinstance(value, Padding):
+        named = dict(self.arguments.named)
+        for name, value in named.items():
+            if name in self.cuts:
+                named[name] = self._cut(name, rows, box)
+            elif isinstance(value, Padding):
                 named[name] = _select_padding(value, rows, box)
-            elif self._has_item_for_each_sample(value):
-                items = [value[row] for row in rows]
+            elif name in self._sample_lists:
                 is_array = isinstance(value, numpy.ndarray)
-                named[name] = value[rows] if is_array else type(value)(items)
+                named[name] = value[rows] if is_array else type(value)([value[i] for i in rows])
             else:
                 named[name] = map_values(cut, value, name)
         return Arguments(named, self.arguments.positional)
@@ -142,7 +146,9 @@ class PaddedBatch:
 
     def _cut(self, path: str, rows: list[int], box: Box) -> Tensor:
         x, (batch_axis, padded) = self.tensors[path], self.cuts[path]
-        if batch_axis is not None:
+        if batch_axis is not None and len(rows) == 1 and not x.requires_grad:
+            x = x.narrow(batch_axis, rows[0], 1)
+        elif batch_axis is not None:
             # A tensor of indices would have to be sent to the device. And one split has one
             # backward, where each slice would make a gradient of the whole batch.
             if path not in self._rows:
@@ -196,7 +202,7 @@ def find_batch(
         memory.runnable[key] = runnable
     # If none runs, the call raises the model's own error. Lengths prefer an axis that they fill.
     left = [batches[i] for i in runnable] or batches[:1]
-    left = [batch for batch in left if _is_filled(batch)] or left
+    left = [batch for batch in left if _longest(batch.boxes) == batch.widths] or left
     if len(left) > 1:
         raise _in_doubt(left)
     return left[0]
@@ -216,12 +222,14 @@ class _Reader:
         self._model, self._tensors, self._masks = model, tensors, masks
         self._dims, self._memory = dims, memory
         self._count, self._places = len(masks[0].boxes), _places_of(masks)
-        self._subjects = [self._subject_of(mask) for mask in masks]
+        self._subjects: list[str] = []  # By mask: the path of the tensor that it describes.
+        self._placements: list[list[Cut]] = []  # By mask: the ways in which it fits that tensor.
+        for mask, places in zip(masks, self._places, strict=True):
+            self._place(mask, places)
 
     def readings(self) -> Iterator[Reading]:
         """Yield each way to place the masks on their tensors, and then to cut the other tensors."""
-        placements = [self._placements(index) for index in range(len(self._masks))]
-        for own in itertools.product(*placements):
+        for own in itertools.product(*self._placements):
             batch_axes = {(p, cut.batch_axis) for p, cut in zip(self._subjects, own, strict=True)}
             if len(batch_axes) > len(set(self._subjects)):
                 continue
@@ -233,55 +241,69 @@ class _Reader:
             for cuts in itertools.product(*options):
                 yield Reading(widths, dict(zip(paths, cuts, strict=True)))
 
-    def _subject_of(self, mask: Mask) -> str:
-        """Return the path of the tensor that a mask describes: the one it names, or the first."""
+    def _place(self, mask: Mask, places: range) -> None:
+        """Find the tensor that a mask describes, and the ways in which it fits."""
+        paths = self._candidates(mask)
+        for path in paths if mask.widths and mask.name != GIVEN else paths[:1]:
+            if found := self._fitting_cuts(mask, places, path):
+                self._subjects.append(path)
+                self._placements.append(self._likely(path, found))
+                return
+        raise _misfit(mask, paths[0], self._tensors[paths[0]], self._dims_for(mask, paths[0]))
+
+    def _candidates(self, mask: Mask) -> list[str]:
+        """Return the tensors that a mask may describe: the one that it names, or else in order."""
         paths = [
             path
             for path, x in self._tensors.items()
             if x.ndim > 1 and "mask" not in _leaf(path) and _leaf(path) != "lengths"
             if x is not mask.source
         ]
-        side = _side(mask.name)
-        named = [path for path in paths if _side(path) in (side, side[:1])]
-        own = [path for path in paths if _side(path) not in self._other_sides(mask)]
-        if not (named or own or paths):
+        if not paths:
             raise ShapeError(
                 f"{mask.label} describes the call's first tensor that has two axes or more, but "
                 "there is none. Pass the padded batch as one tensor."
             )
-        return (named or own or paths)[0]
+        if mask.name == GIVEN:
+            return paths
+        side = _side(mask.name)
+        words = () if side in _NO_SIDES else (side, side[:1])  # `key_padding_mask` names `k` too.
+        named = [path for path in paths if _side(path) in words]
+        return named or [p for p in paths if _side(p) not in self._other_sides(mask)] or paths
 
     def _other_sides(self, mask: Mask) -> set[str]:
         """Return the first words of the arguments that this mask does not describe."""
-        others = {_side(other.name) for other in self._masks if "mask" in other.name}
-        return (others | {*_OTHER_SEQUENCES}) - {_side(mask.name), "attention", "padding"}
+        sides = {*_OTHER_INPUTS, *(_side(other.name) for other in self._masks)}
+        return sides - {_side(mask.name), *_NO_SIDES}
 
-    def _placements(self, index: int) -> list[Cut]:
-        """Return the ways in which a mask fits the tensor that it describes."""
-        mask, path, places = self._masks[index], self._subjects[index], self._places[index]
-        x = self._tensors[path]
-        longest = [max(box[i].length for box in mask.boxes) for i in range(len(places))]
-        dims = self._dims if path == self._subjects[0] else None
-        dims = mask.source._axes if dims is None and isinstance(mask.source, Padding) else dims
+    def _dims_for(self, mask: Mask, path: str) -> tuple[int, ...] | None:
+        if self._dims is not None and self._subjects[:1] in ([], [path]):
+            return self._dims
+        return mask.source._axes if isinstance(mask.source, Padding) else None
+
+    def _fitting_cuts(self, mask: Mask, places: range, path: str) -> list[Cut]:
+        """Return the ways in which a mask fits a tensor. Its batch is first, or follows the time."""
+        x, dims, longest = self._tensors[path], self._dims_for(mask, path), _longest(mask.boxes)
         if dims is None:
             runs = _runs(x.ndim, len(places))
         else:
             is_valid = len(dims) == len(places) and all(-x.ndim <= a < x.ndim for a in dims)
             runs = [tuple(axis % x.ndim for axis in dims)] if is_valid else []
-        found = [
+        return [
             Cut(batch_axis, tuple(zip(run, places, strict=True)))
             for batch_axis in (0, 1)
             for run in runs
             if x.shape[batch_axis] == self._count and batch_axis not in run
             if (batch_axis == 0 or 0 in run) and _fits(x, run, mask.widths, longest)
         ]
-        if not found:
-            raise _misfit(mask, longest, path, x, dims)
-        found = [cut for cut in found if self._is_possible(path, cut)] or found
-        batch_first = [cut for cut in found if cut.batch_axis == 0]
-        if batch_first and len(batch_first) < len(found) and not _may_be_time_first(self._model):
+
+    def _likely(self, path: str, cuts: list[Cut]) -> list[Cut]:
+        """Drop the cuts that earlier calls, or the model's own layers, speak against."""
+        cuts = [cut for cut in cuts if self._is_possible(path, cut)] or cuts
+        batch_first = [cut for cut in cuts if cut.batch_axis == 0]
+        if batch_first and len(batch_first) < len(cuts) and not _may_be_time_first(self._model):
             return batch_first
-        return found
+        return cuts
 
     def _cuts_for(self, path: str, own: Sequence[Cut], widths: tuple[int, ...]) -> list[Cut]:
         """Return the ways to cut one tensor, once each mask has its place on its own tensor."""
@@ -295,7 +317,7 @@ class _Reader:
         runs: list[tuple[tuple[int, int], ...]] = []  # Axes that have the widths of one mask.
         mirrored = []
         for mask, subject, cut in zip(self._masks, self._subjects, own, strict=True):
-            if _side(path) in self._other_sides(mask):
+            if _side(path) in self._other_sides(mask) - {_side(subject)}:
                 continue
             axes, own_places = zip(*cut.padded, strict=True)
             for run in dict.fromkeys([axes, *_runs(x.ndim, len(axes))]):
@@ -304,7 +326,7 @@ class _Reader:
             if _mirrors(path, x, self._tensors[subject], cut) and self._is_possible(path, cut):
                 mirrored.append(cut)
         cuts = mirrored or self._combinations(path, runs, own[0])
-        if _side(path) in _DOUBTFUL_SEQUENCES:
+        if _side(path) in _DOUBTFUL_INPUTS:
             cuts += [cut._replace(padded=()) for cut in cuts]
         return cuts
 
@@ -392,12 +414,11 @@ def _mirrors(path: str, x: Tensor, subject: Tensor, cut: Cut) -> bool:
     axes = [cut.batch_axis or 0, *dict(cut.padded)]
     if max(axes) >= x.ndim or any(x.shape[axis] != subject.shape[axis] for axis in axes):
         return False
-    if x.shape == subject.shape and "mask" not in _leaf(path):
-        return True
-    # Another axis of that size, as in a mask for each pair of tokens, may be padded too.
-    sizes = [x.shape[axis] for axis, _ in cut.padded]
-    others = [size for axis, size in enumerate(x.shape) if axis not in axes or "mask" in path]
-    return sum(size in sizes for size in others) <= (len(sizes) if "mask" in path else 0)
+    widths = [x.shape[axis] for axis, _ in cut.padded]
+    if "mask" in _leaf(path):  # In a square batch, it may be a mask for each pair of tokens.
+        return sum(size in widths for size in x.shape) == len(widths)
+    others = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return x.shape == subject.shape or not any(size in widths for size in others)
 
 
 def _may_be_time_first(model: nn.Module) -> bool:
@@ -425,10 +446,8 @@ def _telling_pair(batch: PaddedBatch) -> Arguments:
     return batch.select([row] * count)
 
 
-def _is_filled(batch: PaddedBatch) -> bool:
-    """Return True if each padded axis is exactly as wide as its longest sample."""
-    columns = zip(*map(batch.lengths, range(batch.count)), strict=True)
-    return tuple(map(max, columns)) == batch.widths
+def _longest(boxes: list[Box]) -> tuple[int, ...]:
+    return tuple([max([span.length for span in spans]) for spans in zip(*boxes, strict=True)])
 
 
 def _select_padding(padding: Padding, rows: list[int], box: Box) -> Padding:
@@ -442,10 +461,8 @@ def _select_padding(padding: Padding, rows: list[int], box: Box) -> Padding:
     return selected
 
 
-def _misfit(
-    mask: Mask, longest: list[int], path: str, x: Tensor, dims: tuple[int, ...] | None
-) -> ShapeError:
-    sizes = f"sizes of up to {tuple(longest)}" if mask.widths is None else f"widths {mask.widths}"
+def _misfit(mask: Mask, path: str, x: Tensor, dims: tuple[int, ...] | None) -> ShapeError:
+    sizes = f"widths {mask.widths}" if mask.widths else f"sizes of up to {_longest(mask.boxes)}"
     hint = " For token ids, return ids != pad_id." if mask.name == GIVEN else ""
     return ShapeError(
         f"{mask.label} gives {len(mask.boxes)} samples with {sizes}. That does not fit "

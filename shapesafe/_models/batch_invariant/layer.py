@@ -4,8 +4,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +22,7 @@ from ..wrap import Order
 from .arguments import Arguments
 from .batch import AxisMemory, PaddedBatch, find_batch
 from .masks import Mask, MaskFunction, find_masks, read_masks
-from .outputs import GroupResult, OutputLayout
+from .outputs import OutputLayout
 from .trials import SteadyTrial, gap
 
 _BATCH_NORMS = (
@@ -99,16 +98,17 @@ class BatchInvariant:
         _check_separable(module, modules, arguments)
         key = arguments.kind(), tuple([m.training for m in modules]), _autocast_dtype(tensors[0])
         kind = self.kinds.get(key) or self._new_kind(key, batch, trials)
-        results: list[GroupResult] = []
-        for rows in _groups_to_run(kind, batch, trials):
-            selected = batch.select(rows)
-            with _naming_the_sample(batch, rows[0]):
-                result = selected.pass_to(inner)
-            if not results and not kind.outputs.fits(result):  # A setting of the model changed.
-                kind = self._new_kind(key, batch, trials)
-            results.append(kind.outputs.read(rows, selected, result))
+        groups = _groups_to_run(kind, batch, trials)
+        calls = [batch.select(rows) for rows in groups]
+        results = [
+            _on_sample(batch, rows[0], call.pass_to, inner)
+            for rows, call in zip(groups, calls, strict=True)
+        ]
+        if not kind.outputs.fits(results[0]):  # A setting of the model has changed.
+            kind = self._new_kind(key, batch, trials)
+        parts = list(map(kind.outputs.read, groups, calls, results))
         self.memory.note(batch)
-        return kind.outputs.merge(batch, results, trials.run)
+        return kind.outputs.merge(batch, parts, trials.run)
 
     def _read_masks(
         self, module: nn.Module, arguments: Arguments, tensors: list[Tensor]
@@ -132,8 +132,7 @@ class BatchInvariant:
     def _new_kind(self, key: Hashable, batch: PaddedBatch, trials: "_Trials") -> _CallKind:
         """Learn the outputs' batch axes from the smallest sample, run alone and then doubled."""
         row = batch.by_size()[0]
-        with _naming_the_sample(batch, row):
-            one, two = (trials.run(batch.select([row] * count)) for count in (1, 2))
+        one, two = (_on_sample(batch, row, trials.run, batch.select([row] * n)) for n in (1, 2))
         if len(self.kinds) > _MOST_KINDS:
             self.kinds.clear()
         kind = self.kinds[key] = _CallKind(OutputLayout.of(one, two, batch.lengths(row)))
@@ -202,13 +201,13 @@ def _inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
 def _groups_to_run(kind: _CallKind, batch: PaddedBatch, trials: _Trials) -> list[list[int]]:
     """Return the groups of one size, or single rows unless the model is known not to mix them."""
     groups = batch.groups()
-    largest = max(groups, key=lambda rows: (min(batch.lengths(rows[0])) > 1, len(rows) > 1))
-    if len(largest) == 1:
-        largest = max(groups, key=len)
+    # A length of 0 or 1 may hide the mixing.
+    largest = max(
+        groups, key=lambda rows: (len(rows) > 1, min(batch.lengths(rows[0])) > 1, len(rows))
+    )
     may_group = kind.mixes_samples is False
     if kind.mixes_samples is None and len(largest) > 1:
-        with _naming_the_sample(batch, largest[0]):
-            verdict = _compare_with_rows_alone(kind.outputs, batch, largest, trials)
+        verdict = _compare_with_rows_alone(kind.outputs, batch, largest, trials)
         # To read it now would be a second wait for the device, so this call runs singly. But a
         # checkpoint must get the same groups when it repeats the call.
         if verdict.is_cpu or may_be_repeated():
@@ -226,7 +225,7 @@ def _compare_with_rows_alone(
 
     def samples(rows: list[int]) -> Callable[[int], list[Any]]:
         arguments = batch.select(rows)
-        group = outputs.read(rows, arguments, trials.run(arguments))
+        group = outputs.read(rows, arguments, _on_sample(batch, rows[0], trials.run, arguments))
         return functools.partial(outputs.sample, group)
 
     together = samples(rows)
@@ -300,11 +299,10 @@ def _cache_error(name: str) -> ShapeError:
     )
 
 
-@contextmanager
-def _naming_the_sample(batch: PaddedBatch, row: int) -> Iterator[None]:
-    """Add to the model's error which sample it was given, since the caller passed other sizes."""
+def _on_sample(batch: PaddedBatch, row: int, run: Callable[[Any], Any], argument: Any) -> Any:
+    """Return `run(argument)`. An error names the sample, since the caller passed other sizes."""
     try:
-        yield
+        return run(argument)
     except _SIZE_ERRORS as error:
         if isinstance(error, ShapeError) or is_out_of_memory(error):
             raise

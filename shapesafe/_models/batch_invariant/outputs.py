@@ -1,7 +1,7 @@
 """Finds the batch axis of each output, and pads the groups' outputs into one batch again."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class OutputLayout:
     sample_lists: set[int]  # The indices of the outermost lists that have an item for each sample.
     batch_axes: dict[str, int] = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)
+    cache_settings: set[str] = field(default_factory=set)  # They are the longest sample's.
     # The outputs' shapes at some known lengths. They show which axes keep a length.
     witnesses: dict[tuple[int, ...], Shapes] = field(default_factory=dict)
 
@@ -44,19 +45,25 @@ class OutputLayout:
         lists = zip(nested(list, one), nested(list, two), strict=False)
         layout = cls({i for i, (a, b) in enumerate(lists) if (len(a), len(b)) == (1, 2)})
         singles, doubles = (values_of(layout._with_arrays(tree)) for tree in (one, two))
+        cached = ids_in_caches(one)
         for path in {**singles, **doubles}:
             single, double = singles.get(path), doubles.get(path)
             if isinstance(single, int) and single == double:  # A setting, such as a stride.
                 continue
-            layout.batch_axes[path] = _batch_axis(path, single, double)
-            layout.ranks[path] = doubles[path].ndim
+            if (axis := _batch_axis(single, double)) is not None:
+                layout.batch_axes[path], layout.ranks[path] = axis, doubles[path].ndim
+            elif id(single) in cached:
+                layout.cache_settings.add(path)
+            else:
+                raise _no_batch_axis(path, double if single is None else single)
         layout.witnesses[lengths] = _shapes(doubles)
         return layout
 
     def fits(self, result: Any) -> bool:
         """Return True if `result` has the outputs that this layout describes."""
         values = values_of(self._with_arrays(result))
-        return {p for p, y in values.items() if not isinstance(y, int)} == self.batch_axes.keys()
+        paths = {path for path, y in values.items() if not isinstance(y, int)}
+        return paths == self.batch_axes.keys() | self.cache_settings
 
     def read(self, rows: list[int], arguments: Arguments, result: Any) -> GroupResult:
         """Take a group's result apart, and check that each output has its batch axis."""
@@ -99,7 +106,7 @@ class OutputLayout:
         def merged(path: str, y: Any) -> Any:
             parts = [group.values[path] for group in groups]
             if path not in self.batch_axes:
-                if any(part != y for part in parts):
+                if path not in self.cache_settings and any(part != y for part in parts):
                     raise _no_batch_axis(path, y)
                 return y
             if _is_list(y):
@@ -184,14 +191,23 @@ class OutputLayout:
         return map_nested(change, list, result)
 
 
-def _batch_axis(path: str, single: Any, double: Any) -> int:
+def ids_in_caches(tree: Any) -> set[int]:
+    """Return the id of each tensor that lies in a cache of keys and values."""
+    if isinstance(tree, (Mapping, tuple)):
+        parts = tree.values() if isinstance(tree, Mapping) else tree
+        return {each for part in parts for each in ids_in_caches(part)}
+    is_cache = type(tree).__name__.endswith("Cache")
+    return set(map(id, tensors_of(tree).values())) if is_cache else set()
+
+
+def _batch_axis(single: Any, double: Any) -> int | None:
     """Return the one axis that has grown from 1 to 2, or that the single sample lacks."""
     if hasattr(single, "shape") and hasattr(double, "shape"):
         for axis, size in enumerate(double.shape):
             before, after = double.shape[:axis], double.shape[axis + 1 :]
             if size == 2 and single.shape in ((*before, 1, *after), (*before, *after)):
                 return axis
-    raise _no_batch_axis(path, double if single is None else single)
+    return None
 
 
 def _left_padded(

@@ -48,9 +48,9 @@ def gap(expected: Tensor, found: Tensor) -> Tensor:
     a, b = expected.detach().to(dtype), found.detach().to(dtype)
     sizes = a.abs().nan_to_num(0, math.inf)
     scale = sizes.masked_fill(sizes > _LARGEST_SCALE, 0).max()
-    shares = (a - b).abs() / torch.maximum(sizes, b.abs()).clamp(min=scale)
+    shares = (a - b).abs() / sizes.clamp(min=scale)
     is_same = (a == b) | (a.isnan() & b.isnan())
-    return shares.nan_to_num(1).masked_fill(is_same, 0).max().float()
+    return shares.nan_to_num(1, 1).masked_fill(is_same, 0).max().float()
 
 
 class _MeanDraws(dispatch.QuietMode):

@@ -235,6 +235,23 @@ def test_other_arguments_are_split_and_trimmed():
     assert_close(run(wrapped(model), slice(None), 7), stacked(rows))
 
 
+def test_a_model_may_return_a_cache_and_take_embeddings():
+    model = from_config("gemma2", num_key_value_heads=2, head_dim=8, sliding_window=4)
+    x, real = vectors(side="left", channels=16)
+    found = wrapped(model)(
+        inputs_embeds=x, attention_mask=real, position_ids=torch.arange(12)[None]
+    )
+    rows = loop(lambda x, real: model(inputs_embeds=x)[0], x, real)
+    assert_close(found[0], stacked(rows, side="left"), atol=1e-4, rtol=1e-4)
+
+
+def test_an_image_as_high_as_the_text_is_wide_is_not_trimmed():
+    model = Net(lambda net, x, real, pixel_values: x.mean((1, 2)) + pixel_values.mean((1, 2, 3)))
+    (x, real), pixels = vectors(), torch.randn(5, 3, 12, 20)
+    expected = torch.cat(loop(lambda x, real: x.mean((1, 2)), x, real)) + pixels.mean((1, 2, 3))
+    assert_close(wrapped(model)(x, real, pixel_values=pixels), expected)
+
+
 def test_a_batch_may_be_one_dict():
     class FromDict(nn.Module):
         def forward(self, batch):
