@@ -6,22 +6,33 @@ from typing import Any
 
 from torch import nn
 
-from .._models.batch_invariant import batch_invariant, training_batch_norm
+from .._align.options import Axes
+from .._align.size_rule import parse_dims
+from .._models.batch_invariant import batch_invariant, inner_model, training_batch_norm
 from .._models.find_leak import Comparison, Leak, compare_with_rows_alone, module_of
 from .._runtime.errors import ShapeError
 from .._runtime.text import some
 
 Compare = Callable[..., Comparison | None]
 
+_BATCH_NORM = (
+    "A batch norm in training mode gives a sample no result of its own. To go on training, call "
+    "eval() on the batch norms alone, in place of the eval() below."
+)
+
 
 def explain_batch(
-    fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], dims: tuple[int, ...] | None = None
+    fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], dims: Axes | None = None
 ) -> str | None:
     """Say whether each sample gets the result that it would get alone, and if not, why.
 
     It returns None if the call has no mask.
     """
-    compare = functools.partial(compare_with_rows_alone, fn, args, kwargs, dims=dims)
+    given = module_of(fn)
+    model, axes = inner_model(given), parse_dims(dims)
+    compare = functools.partial(
+        compare_with_rows_alone, model if fn is given else fn, args, kwargs, dims=axes
+    )
     try:
         comparison = compare()
     except ShapeError as error:
@@ -30,14 +41,8 @@ def explain_batch(
         return None
     if (leak := comparison.leak) is None:
         return "\n".join(_no_leak(comparison))
-    model = module_of(fn)
-    return "\n".join(
-        [
-            _symptom(comparison, leak),
-            _cause(model, comparison, leak),
-            *_fix(model, leak, compare, dims),
-        ]
-    )
+    lines = [_symptom(comparison, leak), _cause(model, comparison, leak)]
+    return "\n".join(lines + _fix(given, leak, compare, axes))
 
 
 def _no_leak(comparison: Comparison) -> list[str]:
@@ -84,45 +89,35 @@ def _cause(model: nn.Module, comparison: Comparison, leak: Leak) -> str:
     return f"Cause: {leak.where} {fault}."
 
 
-def _fix(model: nn.Module, leak: Leak, compare: Compare, dims: tuple[int, ...] | None) -> list[str]:
-    """Wrap the model, or else a module around the leak. A line is first tried on a copy."""
-    parts = leak.name.split(".") if leak.name else []
-    refusal = None
+def _fix(given: nn.Module, leak: Leak, compare: Compare, dims: tuple[int, ...] | None) -> list[str]:
+    """Advise wrapping the model, or else a module around the leak. Each is tried on a copy."""
+    parts, refusals = leak.name.split(".") if leak.name else [], []
     for name in (".".join(parts[:depth]) for depth in range(len(parts) + 1)):
-        has_norm = training_batch_norm(model.get_submodule(name)) is not None
         own_dims = None if name else dims
-
-        def change(copy: nn.Module, name: str = name, dims: Any = own_dims) -> None:
-            module = copy.get_submodule(name)
-            batch_invariant(module.eval() if training_batch_norm(module) else module, dims=dims)
-
         try:
-            fixed = compare(change=change)
+            fixed = compare(change=functools.partial(_wrap, name=name, dims=own_dims))
         except ShapeError as error:
-            refusal = refusal or str(error).partition("\n")[0]
+            refusals.append(str(error).partition("\n")[0])
             continue
-        if fixed is not None and fixed.leak is None:
-            target = f"{_spelt(name)}.eval()" if has_norm else _spelt(name)
-            options = "" if own_dims is None else f", dims={own_dims}"
-            lines = [_BATCH_NORM] if has_norm else []
-            return [
-                *lines,
-                f"Fix: after the model is built, add shapesafe.batch_invariant({target}{options})",
-            ]
-    return [
-        "batch_invariant cannot fix this call, so pass one sample at a time.",
-        *filter(None, [refusal]),
-    ]
+        if fixed is None or fixed.leak is not None:
+            continue
+        module = inner_model(given).get_submodule(name)
+        target, lines = _spelt(given, module) if name else "model", []
+        if training_batch_norm(module) is not None:
+            target, lines = f"{target}.eval()", [_BATCH_NORM]
+        call = f"shapesafe.batch_invariant({target}{f', dims={own_dims}' if own_dims else ''})"
+        return [*lines, f"Fix: after the model is built, add {call}"]
+    return ["batch_invariant cannot fix this call, so pass one sample at a time.", *refusals[:1]]
 
 
-_BATCH_NORM = (
-    "A batch norm in training mode gives a sample no result of its own. To go on training, call "
-    "eval() on the batch norms alone, in place of the eval() below."
-)
+def _wrap(model: nn.Module, name: str, dims: tuple[int, ...] | None) -> None:
+    module = model.get_submodule(name)
+    batch_invariant(module if training_batch_norm(module) is None else module.eval(), dims=dims)
 
 
-def _spelt(name: str) -> str:
+def _spelt(model: nn.Module, submodule: nn.Module) -> str:
     """Return the code that reaches a submodule."""
+    name = next(name for name, module in model.named_modules() if module is submodule)
     if all(part.isidentifier() for part in name.split(".")):
         return f"model.{name}"
-    return f'model.get_submodule("{name}")' if name else "model"
+    return f'model.get_submodule("{name}")'

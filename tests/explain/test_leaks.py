@@ -346,6 +346,24 @@ def test_a_method_is_explained_too():
     assert explain_batch(model.encode, batch, {}).startswith(SOUND_TEXT)
 
 
+def test_the_fix_fits_a_parallel_model_and_keeps_dims():
+    model = nn.DataParallel(Net(lambda net, x, real: x.flip(1).cumsum(1)))
+    batch = vectors([6, 3], channels=6)
+    assert "in doubt" in explain_batch(model, batch, {})
+    apply_fix(explain_batch(model, batch, {}, dims=1), model)
+    assert explain_batch(model, batch, {}, dims=1).startswith(SOUND_TEXT)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_leak_after_torchs_fast_path_is_found():
+    def body(net, x, real):
+        return over_time(net.conv, net.first(net.encoder(x, src_key_padding_mask=~real)))
+
+    fast = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 1)
+    assert blamed(explain_batch(*own(body, encoder=fast, first=linear(), conv=conv()))) == "conv"
+
+
 def test_a_batch_with_no_padding_or_with_holes_proves_nothing_and_says_so():
     x, real = vectors()
     assert "has no padding" in explain_batch(conv_net(), (x, torch.ones_like(real)), {})

@@ -46,7 +46,9 @@ def test_a_layer_that_has_run_names_no_private_module():
     sized(torch.rand(1, 1, 7, 9))
     skipping = shapesafe.skip_padding(Tagger().eval())
     skipping(torch.tensor([[1, 2, 3, 4], [5, 0, 0, 0]]))
-    assert modules_named_by([sized, skipping]) == {"shapesafe._stored"}
+    invariant = shapesafe.batch_invariant(torch.nn.Identity(), mask=torch.ones_like, dims=1)
+    invariant(torch.rand(2, 3))
+    assert modules_named_by([sized, skipping, invariant]) == {"shapesafe._stored"}
 
 
 class OwnMask(Tagger):

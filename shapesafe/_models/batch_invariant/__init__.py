@@ -1,8 +1,9 @@
 """`batch_invariant` gives each sample of a padded batch the result that it would get alone."""
 
-from .api import batch_invariant
+from .api import batch_invariant, inner_model
 from .arguments import Arguments, parameter_names
-from .batch import AxisMemory, PaddedBatch, find_batch
+from .axes import AxisMemory, find_batch
+from .batch import PaddedBatch
 from .layer import BatchInvariant, training_batch_norm
 from .masks import MaskFunction, find_masks, read_masks
 from .outputs import ids_in_caches
@@ -20,6 +21,7 @@ __all__ = [
     "find_masks",
     "gap",
     "ids_in_caches",
+    "inner_model",
     "parameter_names",
     "read_masks",
     "training_batch_norm",

@@ -51,8 +51,7 @@ def batch_invariant(
             f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
             "For example: mask=lambda x, sizes: sizes."
         )
-    root = compiled_original(model)
-    root = compiled_original(root.module) if isinstance(root, _PARALLEL) else root
+    root = inner_model(model)
     if isinstance(root, torch.jit.ScriptModule):
         raise TypeError(
             "A TorchScript model runs no Python, so batch_invariant cannot change it. Call it "
@@ -60,3 +59,9 @@ def batch_invariant(
         )
     wrap([(root, "forward", BatchInvariant(parameter_names(root.forward), mask, parse_dims(dims)))])
     return model
+
+
+def inner_model(model: nn.Module) -> nn.Module:
+    """Return the model inside `torch.compile` and DDP, or `model` itself."""
+    root = compiled_original(model)
+    return compiled_original(root.module) if isinstance(root, _PARALLEL) else root

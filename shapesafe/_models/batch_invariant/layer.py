@@ -20,7 +20,8 @@ from ..._runtime.trees import tensors_of
 from ..._runtime.trial import is_out_of_memory
 from ..wrap import Order
 from .arguments import Arguments
-from .batch import AxisMemory, PaddedBatch, find_batch
+from .axes import AxisMemory, find_batch
+from .batch import PaddedBatch
 from .masks import Mask, MaskFunction, find_masks, read_masks
 from .outputs import OutputLayout
 from .trials import SteadyTrial, gap
@@ -309,7 +310,8 @@ def _on_sample(batch: PaddedBatch, row: int, run: Callable[[Any], Any], argument
         lengths = batch.lengths(row)
         advice = (
             "If the model needs certain sizes, add shapesafe.any_size. If it takes one size only, "
-            "the padding is part of its input, so do not use batch_invariant."
+            "the padding is part of its input, so do not use batch_invariant. If an argument "
+            "has the batch's size or width only by chance, change that size of the batch."
             if min(lengths)
             else "That sample is empty. Drop it from the batch."
         )

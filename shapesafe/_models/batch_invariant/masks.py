@@ -98,7 +98,8 @@ def _to_host(tensors: list[Tensor]) -> list[Tensor]:
     away = [x for x in tensors if not x.is_cpu]
     if not away:
         return tensors
-    parts = [x.contiguous().flatten().view(torch.uint8).to(away[0].device) for x in away]
+    parts = [x.clone(memory_format=torch.contiguous_format).flatten() for x in away]
+    parts = [part.view(torch.uint8).to(away[0].device) for part in parts]
     copies = iter(torch.cat(parts).cpu().split([len(part) for part in parts]))
     return [x if x.is_cpu else next(copies).clone().view(x.dtype).view(x.shape) for x in tensors]
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.errors import ShapeError
 from ..._runtime.torch_private import dispatch
 from ..._runtime.trial import Trial
 from .arguments import Arguments
@@ -60,6 +61,11 @@ class _MeanDraws(dispatch.QuietMode):
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:  # The other ranks are not in this trial.
+            raise ShapeError(
+                "The model calls a collective, so one rank cannot run its samples alone. Use "
+                "batch_invariant or explain on a submodule that calls none."
+            )
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return result

@@ -149,8 +149,7 @@ def test_torchs_transformer_with_causal_masks(batch_first, lengths):
 def test_a_tagger_with_lengths_gets_the_inputs_width(form, packs, lengths):
     model, (ids, real) = Tagger(packs).eval(), ids_of(lengths, 15)
     rows = loop(lambda ids, real: model(ids, real.sum(1)), ids, real)
-    is_seen = form is torch.tensor or not packs or len(set(lengths)) > 1
-    assert_close(wrapped(model)(ids, form(lengths)), stacked(rows, 15 if is_seen else None))
+    assert_close(wrapped(model)(ids, form(lengths)), stacked(rows, 15))
 
 
 @pytest.mark.parametrize("width", [6, 8, 9])
@@ -255,11 +254,17 @@ def test_an_image_as_high_as_the_text_is_wide_is_not_trimmed():
 def test_a_batch_may_be_one_dict():
     class FromDict(nn.Module):
         def forward(self, batch):
-            return batch["x"].mean(1)
+            return batch["x"].sum(1) / torch.tensor(batch["lengths"])[:, None]
 
     x, real = vectors()
-    found = batch_invariant(FromDict())({"x": x, "attention_mask": real})
+    found = batch_invariant(FromDict())({"x": x, "lengths": LENGTHS})
     assert_close(found, torch.cat(loop(lambda x, real: x.mean(1), x, real)))
+
+
+def test_an_earlier_call_shows_that_a_list_holds_settings_and_not_samples():
+    model = batch_invariant(Net(lambda net, x, real, powers: sum(x**n for n in powers)))
+    for x, real in vectors(), vectors([4, 3]):
+        assert_close(model(x, real, powers=[1, 2]), (x + x * x) * real[..., None])
 
 
 def test_an_earlier_call_shows_that_a_size_is_the_width_only_by_chance():
