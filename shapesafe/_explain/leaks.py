@@ -82,9 +82,9 @@ def _cause(model: nn.Module, comparison: Comparison, leak: Leak) -> str:
         fault = "counts the padding as positions"
     else:
         fault = "reads the padding"
-    if leak.before is not None:
+    if leak.before:
         fault += f", in its own code before it calls `{leak.before}`"
-    elif any(module.children()):
+    elif leak.before is not None and any(module.children()):
         fault += ", in its own code"
     return f"Cause: {leak.where} {fault}."
 

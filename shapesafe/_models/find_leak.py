@@ -49,7 +49,9 @@ class Leak(NamedTuple):
 
     name: str  # Of the module. The model's own is empty.
     kind: str  # The name of its class.
-    before: str | None  # If the module's own code leaks: the submodule that gets the wrong input.
+    # The submodule that gets the first wrong input. It is empty if the module's output is the first
+    # wrong value, and None if the leak may lie anywhere inside the module.
+    before: str | None
     row: int
     output: str  # The path of the output that differs most.
     gap: float | None  # As a share of its largest value. None if it could not be measured.
@@ -106,7 +108,7 @@ def compare_with_rows_alone(
     masks = read_masks(sources)[0]
     runner, padded = _first_that_runs(fn, arguments, change)
     batch = find_batch(model, arguments, masks, dims, AxisMemory(), runner.can_run)
-    if _largest_gap(_tensors(padded), _tensors(runner.run(arguments))) > runner.tolerance:
+    if _largest_gap(padded, runner.run(arguments)) > runner.tolerance:
         padded = runner.without_randomness(arguments)
     try:
         return _compare(runner, batch, padded)
@@ -178,7 +180,7 @@ class _Runner:
         for module in self.model.modules():
             module.training = module.training and hasattr(module, "running_mean")
         first, second = self.run(arguments), self.run(arguments)
-        if _largest_gap(_tensors(first), _tensors(second)) > self.tolerance:
+        if _largest_gap(first, second) > self.tolerance:
             raise ShapeError("The model gives another result each time, even in eval mode.")
         return first
 
@@ -225,9 +227,10 @@ def _compare(runner: _Runner, batch: PaddedBatch, padded: Any) -> Comparison:
         return Comparison(batch, rows, None, list(skipped))
     # A stride may read the padding of an odd length only, so each row may show another module.
     leaky = dict.fromkeys(row for (row, _), found in gaps.items() if found > runner.tolerance)
-    _, name, before = min(_first_harmful_difference(runner, batch, row) for row in leaky)
+    places = [_first_harmful_difference(runner, batch, row) for row in leaky]
+    _, name, before = min(places, key=lambda place: place[0])
     kind = type(runner.model.get_submodule(name)).__name__
-    return Comparison(batch, rows, Leak(name, kind, before or None, row, path, largest), [*skipped])
+    return Comparison(batch, rows, Leak(name, kind, before, row, path, largest), [*skipped])
 
 
 def _rows_to_try(batch: PaddedBatch) -> list[int]:
@@ -282,8 +285,8 @@ class _FirstDifference(BaseException):
 
 def _first_harmful_difference(
     runner: _Runner, batch: PaddedBatch, row: int
-) -> tuple[int, str, str]:
-    """Return the step at which a sample's leak starts, the module, and what that then calls."""
+) -> tuple[int, str, str | None]:
+    """Return the step at which a sample's leak starts, the module, and `Leak.before`."""
     arguments, tolerance = batch.select([row]), _INSIDE * runner.tolerance
     log: dict[_Event, dict[str, Tensor]] = {}
     copied: dict[_Event, dict[str, Tensor]] = {}  # From the padded run into the run alone.
@@ -304,18 +307,18 @@ def _first_harmful_difference(
             raise _FirstDifference(event, caller, values)
         return tree
 
-    expected = _tensors(_run_watched(runner, arguments, record))
-    for _ in range(_MOST_HARMLESS):
+    expected = _run_watched(runner, arguments, record)
+    for _ in range(0 if isinstance(expected, Exception) else _MOST_HARMLESS):
         try:
-            _run_watched(runner, batch.arguments, compare)
-            break
+            has_failed = isinstance(_run_watched(runner, batch.arguments, compare), Exception)
+            return len(log), "", None if has_failed else ""
         except _FirstDifference as stop:
             event, caller, copied[stop.event] = stop.event, stop.caller, stop.values
         step = list(log).index(event)
         result = _run_watched(runner, arguments, record)
-        if isinstance(result, Exception) or _largest_gap(expected, _tensors(result)) > tolerance:
+        if isinstance(result, Exception) or _largest_gap(expected, result) > tolerance:
             return (step, event.name, "") if event.is_end else (step, caller, event.name)
-    return len(log), "", ""
+    return len(log), "", None
 
 
 def _run_watched(
@@ -447,7 +450,9 @@ def _as_array(item: Any) -> Any:
     return numpy.array(item) if is_flat else item
 
 
-def _largest_gap(expected: dict[str, Tensor], found: dict[str, Tensor]) -> float:
+def _largest_gap(first: Any, second: Any) -> float:
+    """Return how far two results of one call are apart."""
+    expected, found = _tensors(first), _tensors(second)
     gaps = (float(gap(x, found[path])) if path in found else 1.0 for path, x in expected.items())
     return max(gaps, default=0.0)
 

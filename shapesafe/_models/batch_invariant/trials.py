@@ -66,6 +66,8 @@ class _MeanDraws(dispatch.QuietMode):
                 "The model calls a collective, so one rank cannot run its samples alone. Use "
                 "batch_invariant or explain on a submodule that calls none."
             )
+        if func is torch.ops.aten.native_dropout.default:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return result
@@ -73,8 +75,6 @@ class _MeanDraws(dispatch.QuietMode):
         given = {argument.name: argument.default_value for argument in schema.arguments}
         given |= dict(zip(given, args, strict=False)) | (kwargs or {})
         name = schema.name.removeprefix("aten::").removesuffix("_like").rstrip("_")
-        if name == "native_dropout":
-            return args[0].clone(), result[1].fill_(True)
         if name == "bernoulli":
             mean = given.get("p", args[0])
         elif name == "uniform":
