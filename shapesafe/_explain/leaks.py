@@ -52,7 +52,7 @@ def _no_leak(comparison: Comparison) -> list[str]:
     if comparison.skipped:
         names = some([f"`{path}`" for path in comparison.skipped])
         lines.append(f"Outputs with no batch axis were not compared: {names}.")
-    if all(box == batch.whole for box in batch.boxes):
+    if not batch.has_padding:
         lines.append(
             "But this batch has no padding. To test that, pass samples of different sizes."
         )

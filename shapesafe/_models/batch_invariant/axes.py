@@ -76,15 +76,16 @@ def find_batch(
         return batches[0]
     if not batches:
         raise _disagreeing(masks)
-    key = arguments.kind(), tuple(tuple(batch.cuts.items()) for batch in batches)
+    key = arguments.kind(), tuple((*batch.cuts.items(), batch.has_padding) for batch in batches)
     if not (runnable := memory.runnable.get(key)):
         runnable = [i for i, batch in enumerate(batches) if can_run(_telling_pair(batch))]
         if len(memory.runnable) > _MOST_REMEMBERED:
             memory.runnable.clear()
         memory.runnable[key] = runnable
-    # If none runs, the call raises the model's own error. Lengths prefer an axis that they fill.
+    # If none runs, the call raises the model's own error.
     left = [batches[i] for i in runnable] or batches[:1]
-    left = [batch for batch in left if _longest(batch.boxes) == batch.widths] or left
+    # Lengths prefer an axis that their longest fills. If all fill it, it may be the channels.
+    left = [b for b in left if b.has_padding and _longest(b.boxes) == b.widths] or left
     if len(left) > 1:
         raise _in_doubt(left)
     return left[0]

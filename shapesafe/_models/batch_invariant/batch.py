@@ -45,6 +45,7 @@ class PaddedBatch:
         ]
         self.count = len(self.boxes)
         self.whole: Box = tuple([Span(0, width) for width in self.widths])
+        self.has_padding = any(box != self.whole for box in self.boxes)
         self._rows: dict[str, tuple[Tensor, ...]] = {}
 
     def groups(self) -> list[list[int]]:

@@ -171,6 +171,16 @@ def test_two_axes_that_both_fit_are_an_error_until_dims_or_an_earlier_call_decid
     assert_close(taught(x, real), expected)
 
 
+def test_lengths_that_all_equal_the_channels_are_not_taken_for_a_full_batch():
+    model = Net(lambda net, x, _, lengths: net.first(x).mean(1), first=nn.Linear(6, 2))
+    ours, x = wrapped(model), torch.randn(2, 9, 6)
+    with pytest.raises(ShapeError, match="in doubt"):
+        ours(x, lengths=[6, 6])
+    expected = torch.cat([model(x[:1, :6], lengths=[6]), model(x[1:, :3], lengths=[3])])
+    assert_close(ours(x, lengths=[6, 3]), expected)
+    assert_close(ours(x, lengths=[6, 6]), model(x[:, :6], lengths=[6, 6]))
+
+
 SIZES = {
     "images": [(9, 12), (12, 7), (5, 5), (9, 12)],
     "squares": [(4, 4), (6, 6)],
