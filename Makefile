@@ -58,6 +58,7 @@ dist: $(VENV)/with-dist
 bench: build
 	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/ --plot docs/speedups.png
 	$(BIN)/python -m benchmarks padding --json benchmarks/results/padding.json
+	$(BIN)/python -m benchmarks batch_invariant --json benchmarks/results/batch_invariant.json
 	$(BIN)/python -m benchmarks sizes --json benchmarks/results/sizes.json
 	$(BIN)/python -m benchmarks run --json benchmarks/results/run.json
 	$(BIN)/python benchmarks/tables.py

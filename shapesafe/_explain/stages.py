@@ -21,6 +21,7 @@ from .._runtime.trees import tensors_of
 from . import loader, masks, meta, rounding
 from .crash import Crash, unwrapped, users_site, value_of
 from .history import Clash, History, tell, tell_origins, tensors_on_line
+from .leaks import explain_batch
 from .replay import SIZE_ERROR, ModelCall, calls_in, is_same_error
 
 SECONDS = 60  # An error's explanation stops after this long.
@@ -221,7 +222,12 @@ def _explain_sound_call(
     """Say whether a call that runs depends on its batch, or rounds its output."""
     fn = call.function_of(call.module)
     args, kwargs = call.arguments.args, call.arguments.kwargs
-    # BATCH
+    if (about_batch := explain_batch(fn, args, kwargs, dims)) is not None:
+        yield about_batch
+        return
+    if dims is None and call.arguments.input().ndim < 4:
+        yield "The call works, and has no mask. To check its sizes too, name their axes in dims=."
+        return
     prober = prober_for("explain", fn, args, kwargs, dims, follow)
     sizing = rounding.rule_at(call, prober, prober.sizes, follow)
     if sizing is None:

@@ -89,7 +89,7 @@ def original_class(kind: type) -> type:
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch`, `any_size` and `skip_padding`, in place.
+    """Undo `patch`, `any_size`, `skip_padding` and `batch_invariant`, in place.
 
     A model that was never changed is left as it is.
 

@@ -1,0 +1,28 @@
+"""`batch_invariant` gives each sample of a padded batch the result that it would get alone."""
+
+from .api import batch_invariant, inner_model
+from .arguments import Arguments, parameter_names
+from .axes import AxisMemory, find_batch
+from .batch import PaddedBatch
+from .layer import BatchInvariant, training_batch_norm
+from .masks import MaskFunction, find_masks, read_masks
+from .outputs import ids_in_caches
+from .trials import SteadyTrial, gap
+
+__all__ = [
+    "Arguments",
+    "AxisMemory",
+    "BatchInvariant",
+    "MaskFunction",
+    "PaddedBatch",
+    "SteadyTrial",
+    "batch_invariant",
+    "find_batch",
+    "find_masks",
+    "gap",
+    "ids_in_caches",
+    "inner_model",
+    "parameter_names",
+    "read_masks",
+    "training_batch_norm",
+]
