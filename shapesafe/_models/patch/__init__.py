@@ -1,6 +1,6 @@
-"""`patch`: makes a model fix the sizes in its own `cat`, `stack` and `+`."""
+"""`patch` makes a model fix the sizes in its own `cat`, `stack` and `+`."""
 
-from .api import patch
-from .layer import Settings, Suspension
+from .api import PatchLayer as Settings
+from .api import Suspension, patch
 
 __all__ = ["Settings", "Suspension", "patch"]

@@ -1,11 +1,14 @@
 """Tells feature maps, which `patch` may crop or pad, from tensors that it must leave alone.
 
-Those are the model's parameters and buffers, such as a position table, and attention's masks and
-scores. A wrong size there is no matter of rounding.
+A *table* is a parameter or a buffer of the model, or a view, copy or sum of such tensors. *Scores*
+are attention's products of queries and keys. In these and in masks, a wrong size is a real bug.
+A graph cannot read a mask's values, so there a mask is followed as a table is.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +17,23 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..._runtime.symbolic import known
 from ..._runtime.tensors import is_capturing, kernel_can_take
 from ..._runtime.torch_private.modules import tables_of
+from ..._runtime.torch_private.tensor_objects import memory_of
+
+if TYPE_CHECKING:
+    from ..._runtime.torch_private.dynamo import TracedTensor
 
 # Torch's functions and methods, by name. What these make of a table is still a table, unless a
 # feature map goes in too.
-_SPLITTING = ("chunk", "split", "unbind")
-_RESHAPING = {
-    *("__getitem__", "getitem", "narrow", "view", "reshape", "unflatten", "unsqueeze", "permute"),
-    *("transpose", "movedim", "expand", "expand_as", "repeat", "tile", "repeat_interleave"),
+_REARRANGING = {
+    "__get__",  # Any property, such as `.data` and `.mT`.
+    *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "vsplit", "dsplit", "unbind"),
+    *("__getitem__", "getitem", "narrow", "select", "index_select", "gather", "as_strided"),
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "t", "adjoint", "movedim", "moveaxis", "swapaxes", "swapdims"),
+    *("expand", "expand_as", "broadcast_to", "repeat", "tile", "repeat_interleave"),
+    *("flip", "roll", "rot90", "unfold", "diagonal", "tril", "triu", "neg", "__neg__"),
     *("contiguous", "clone", "detach", "to", "type", "type_as", "cpu", "cuda"),
-    *("float", "double", "half", "bfloat16", "flatten", "squeeze", "view_as", "reshape_as"),
-    *("t", "swapaxes", "swapdims", "moveaxis", "broadcast_to", "flip", "roll", "index_select"),
-    *("dropout", "interpolate", *_SPLITTING),
-    "__get__",  # Such as `.data` and `.mT`. The compiler does not report these.
+    *("float", "double", "half", "bfloat16", "dropout", "interpolate"),
 }
 _COMBINING = {
     *("mul", "__mul__", "__rmul__", "div", "truediv", "__truediv__"),
@@ -34,57 +42,100 @@ _COMBINING = {
 }
 _WRITING = {"add_", "__iadd__", "iadd", "mul_", "__imul__", "imul", "copy_", "__setitem__"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum"}
-FOLLOWED = _RESHAPING | _COMBINING | _WRITING | _PRODUCTS
+# These make a mask, if they are given a masking value.
+_FILLING = {
+    *("full", "full_like", "new_full", "fill", "fill_", "masked_fill", "masked_fill_", "where"),
+    *("mul", "__mul__", "__rmul__", "mul_", "__imul__", "imul", "__setitem__", "setitem"),
+}
+FOLLOWED = _REARRANGING | _COMBINING | _WRITING | _PRODUCTS | _FILLING
 
-_MARK = "_shapesafe_table"
+_MARK = "_shapesafe_table"  # The attribute in which a tensor keeps its kind.
 _COMPILER_CAN_MARK = torch.__version__ >= "2.11"
 # Models mask with -1e4, -1e9, the least float or minus infinity.
 _MASKED = -1e4
 
 
-class Tables:
-    """The tensors of one call of a patched model that are no feature maps."""
+class TableTracker:
+    """Follows the tables and the scores through one call of a patched model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, arguments: Sequence[object]) -> None:
         self._model = model
-        # The compiler cannot use ids, nor always keep what a later call adds.
-        self._buffers = list(model.buffers()) if is_compiling() else None
-        self._ids: set[int] | None = None
+        self._held: set[int] | None = None  # The ids of the model's parameters and buffers.
+        # The ids of the call's arguments and unmarked results. Most calls ask about no other
+        # tensor, and so never walk the model.
+        self.features: set[int] = set() if is_dynamo_compiling() else set(map(id, arguments))
 
-    def kind_of(self, x: Any) -> str | None:
+    def kind_of(self, x: object) -> str | None:
         """Return "table", "scores", or None for a feature map."""
-        return getattr(x, _MARK, None) or ("table" if self._holds(x) else None)
+        if is_dynamo_compiling():
+            from ..._runtime.torch_private.dynamo import at_compile_time
 
-    def follow(self, name: str, args: Sequence[Any], result: Any) -> None:
-        """Mark the result of one of `FOLLOWED`, if it is no feature map either."""
-        if len(args) == 0 or (name == "__get__" and not isinstance(result, Tensor)):
+            is_tensor = isinstance(x, Tensor)
+            return at_compile_time(_kind_of_memory, x, self._model) if is_tensor else None  # type: ignore[arg-type]
+        if (kind := getattr(x, _MARK, None)) or (id(x) in self.features and type(x) is Tensor):
+            return kind
+        if self._held is None:
+            self._held = set(map(id, _held_tensors(self._model)))
+        return "table" if id(x) in self._held else None
+
+    def is_any_held(self, tensors: Sequence[Tensor]) -> bool:
+        """Return True if a tensor lies in the memory of a parameter or a buffer.
+
+        This is slow, but also finds a buffer that this call made or was passed.
+        """
+        return _holds_any(self._model, tensors)
+
+    def follow(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: object
+    ) -> None:
+        """Mark the result of a call of one of `FOLLOWED`, if it is a table or scores."""
+        is_eager = not is_compiling()
+        if is_eager and name not in _PRODUCTS and self._has_feature(name, args):
+            self.features.update(map(id, result) if type(result) is tuple else (id(result),))
             return
-        if name in _WRITING:
-            if getattr(args[0], _MARK, None) == "table" and self._kind_of_all(args) is None:
+        args = args or tuple(kwargs.values())
+        if name in _FILLING and not is_eager and _has_masking_value((*args, *kwargs.values())):
+            _mark(result if isinstance(result, Tensor) else args[0], "table")
+        elif name in _WRITING:
+            if self._common_kind(args) is None and self.kind_of(args[0]) == "table":
                 _mark(args[0], None)  # A feature map was written into a table's copy.
-            return
-        # The compiler cannot mark a tensor that came in a tuple.
-        if name in _SPLITTING and isinstance(result, tuple) and not is_dynamo_compiling():
+        elif isinstance(result, Tensor):
+            if len(args) == 0 or result is args[0]:
+                return
+            if kind := self._kind_of_result(name, args, result):
+                _mark(result, kind)
+            elif name != "__get__" and not is_dynamo_compiling():  # `_base` is no new tensor.
+                self.features.add(id(result))
+        # The compiler cannot mark a piece of a tuple, but knows each piece by its memory.
+        elif type(result) is tuple and not is_dynamo_compiling():
             for piece in result:
-                self.follow(name, args, piece)
-        if not isinstance(result, Tensor) or result is args[0]:
-            return
-        if name == "einsum":
-            is_of_features = all(self.kind_of(x) is None for x in args[1:])
-            kind = "scores" if is_of_features and _pairs_positions(args[0]) else None
-        elif name in _PRODUCTS:
-            kind = "scores" if _are_queries_and_keys(args[-2:]) else None
-        elif name in _COMBINING:
-            kind = self._kind_of_all(args[0] if isinstance(args[0], (list, tuple)) else args)
-        else:
-            kind = self.kind_of(args[0])
-        if kind == "scores" and name in _RESHAPING and not _ends_alike(args[0], result):
-            kind = None  # Some attention gives its values by a transposed product too.
-        if kind is not None:
-            _mark(result, kind)
+                self.follow(name, args, kwargs, piece)
 
-    def _kind_of_all(self, operands: Sequence[Any]) -> str | None:
-        """Return the first tensor's kind, or None if any of them is a feature map."""
+    def _has_feature(self, name: str, args: Sequence[Any]) -> bool:
+        """Return True if a known feature map decides the result, as it does in most calls."""
+        if name not in _COMBINING:
+            args = args[:1]
+        elif args and type(args[0]) in (list, tuple):
+            args = args[0]
+        for x in args:
+            if id(x) in self.features and type(x) is Tensor and x.dim() and not hasattr(x, _MARK):
+                return True
+        return False
+
+    def _kind_of_result(self, name: str, args: Sequence[Any], result: Tensor) -> str | None:
+        if name == "einsum":
+            is_scores = _pairs_positions(args[0]) and not any(self.kind_of(x) for x in args[1:])
+            return "scores" if is_scores else None
+        if name in _PRODUCTS:
+            return "scores" if _are_queries_and_keys(args[-2:]) else None
+        if name in _COMBINING:
+            return self._common_kind(args[0] if isinstance(args[0], (list, tuple)) else args)
+        kind = self.kind_of(args[0]) if name in _REARRANGING else None
+        # Some attention gives its values by a transposed product too, and then reshapes them.
+        return None if kind == "scores" and not _ends_as(result, args[0].shape) else kind
+
+    def _common_kind(self, operands: Sequence[object]) -> str | None:
+        """Return the first tensor's kind, or None if any operand is a feature map."""
         first = None
         for x in operands:
             if isinstance(x, Tensor) and x.dim():
@@ -93,42 +144,63 @@ class Tables:
                 first = first or kind
         return first
 
-    def _holds(self, x: Any) -> bool:
-        if is_compiling():
-            buffers = self._model.buffers() if self._buffers is None else self._buffers
-            held = self._model.parameters() if isinstance(x, nn.Parameter) else buffers
-            return any(x is tensor for tensor in held)
-        if self._ids is None:
-            self._ids = _ids_of_tensors(self._model)
-        return id(x) in self._ids
+
+def _held_tensors(model: nn.Module) -> list[Tensor | None]:
+    """Return all parameters and buffers. `modules()` would be slow, since it makes names."""
+    held: list[Tensor | None] = []
+    seen, level, values = {id(None)}, [model], methodcaller("values")
+    while level:
+        seen.update(map(id, level))
+        parameters, buffers, children = zip(*map(tables_of, level), strict=True)
+        held += chain.from_iterable(map(values, filter(None, parameters + buffers)))
+        below = chain.from_iterable(map(values, filter(None, children)))
+        level = [module for module in below if id(module) not in seen]
+    return held
 
 
-def _ids_of_tensors(model: nn.Module) -> set[int]:
-    """Each call needs these, and `modules()` would spend most of its time on their names."""
-    ids, seen, pending = set[int](), set[int](), [model]
-    while pending:
-        if (module := pending.pop()) is not None and id(module) not in seen:
-            seen.add(id(module))
-            parameters, buffers, children = tables_of(module)
-            ids.update(map(id, (*parameters.values(), *buffers.values())))
-            pending += children.values()
-    return ids
+def _holds_any(model: nn.Module, tensors: Sequence[Tensor]) -> bool:
+    memories = set(map(memory_of, tensors)) - {None}
+    return not memories.isdisjoint(map(memory_of, _held_tensors(model)))
 
 
 def _mark(x: Tensor, kind: str | None) -> None:
+    if is_dynamo_compiling():
+        from ..._runtime.torch_private.dynamo import at_compile_time
+
+        at_compile_time(_mark_memory, x, kind)
     if _COMPILER_CAN_MARK or not is_dynamo_compiling():
         setattr(x, _MARK, kind)
 
 
-def _are_queries_and_keys(operands: Sequence[Any]) -> bool:
-    """Keys are transposed in place, which the values and weights of other products are not."""
+def _mark_memory(x: "TracedTensor", kind: str | None) -> None:
+    x.notes.update(kind=kind, shape=x.fake.shape)
+
+
+def _kind_of_memory(x: "TracedTensor", model: nn.Module) -> str | None:
+    """Return the kind of a tensor that is being compiled, which all of its views have too."""
+    if not x.notes:
+        kind = None
+        if (real := x.real()) is not None:
+            is_table = _holds_any(model, [real]) or (type(real) is Tensor and _holds_mask([real]))
+            kind = "table" if is_table else getattr(real, _MARK, None)  # From before a graph break.
+        _mark_memory(x, kind)
+    kind = x.notes["kind"]
+    return None if kind == "scores" and not _ends_as(x.fake, x.notes["shape"]) else kind
+
+
+def _has_masking_value(operands: Sequence[object]) -> bool:
+    return any(isinstance(x, (int, float)) and known(x <= _MASKED) for x in operands)
+
+
+def _are_queries_and_keys(operands: Sequence[Tensor]) -> bool:
+    """Return True if a product's second operand is a transposed view, as attention's keys are."""
     if len(operands) < 2 or any(not is_dense(x) or x.dim() < 3 for x in operands):
         return False
     return known(operands[0].stride(-1) == 1) and known(operands[1].stride(-2) == 1)
 
 
-def _pairs_positions(equation: Any) -> bool:
-    """True for an einsum like "bhqd,bhkd->bhqk": each operand gives one of the last two axes."""
+def _pairs_positions(equation: object) -> bool:
+    """Return True for an einsum like "bhqd,bhkd->bhqk", which makes attention scores."""
     if not isinstance(equation, str) or equation.count(",") != 1 or "->" not in equation:
         return False
     queries, keys, scores = equation.replace(" ", "").replace("->", ",").split(",")
@@ -138,22 +210,28 @@ def _pairs_positions(equation: Any) -> bool:
     return is_summed and scores[-2] not in keys and scores[-1] not in queries
 
 
-def _ends_alike(a: Tensor, b: Tensor) -> bool:
-    return b.dim() > 1 and known(a.shape[-1] == b.shape[-1]) and known(a.shape[-2] == b.shape[-2])
+def _ends_as(x: Tensor, shape: torch.Size) -> bool:
+    """Return True if the last two sizes of `x` are those of `shape`."""
+    return x.dim() > 1 and known(x.shape[-1] == shape[-1]) and known(x.shape[-2] == shape[-2])
 
 
-def is_dense(x: Any) -> bool:
+def is_dense(x: object) -> bool:
+    """Return True for a tensor that is neither sparse nor nested."""
     return isinstance(x, Tensor) and not x.is_nested and x.layout == torch.strided
 
 
 def may_be_masks(tensors: Sequence[Tensor]) -> bool | None:
-    """True if one of them holds a mask's values. None if their values cannot tell."""
+    """Return True if a tensor holds an attention mask's values, or None if values cannot tell."""
     if not kernel_can_take(*tensors) or is_capturing(tensors[0].device):
         return None
+    return _holds_mask(tensors)
+
+
+def _holds_mask(tensors: Sequence[Tensor]) -> bool | None:
     ranges = [
         torch.stack(x.detach().aminmax()).tolist()
         for x in tensors
-        if x.is_floating_point() and x.itemsize > 1 and x.numel()
+        if x.is_floating_point() and x.itemsize > 1 and x.numel() and not x.is_meta
     ]
     if any(
         least <= _MASKED and (most == 0 or least < 6 * _MASKED < most) for least, most in ranges

@@ -24,6 +24,14 @@ storage_identity = private("_C._storage_address", lambda tensor: id(tensor.untyp
 PARAMETER_FLAG = "_is_param"
 
 
+def memory_of(x: object) -> int | None:
+    """Return a number that only the views of one tensor share, or None if `x` has no storage."""
+    try:
+        return storage_identity(x) if isinstance(x, Tensor) else None
+    except (RuntimeError, ValueError):  # It is sparse, batched or lazy.
+        return None
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Return True if the tensor's class handles operators itself, as DTensor's does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

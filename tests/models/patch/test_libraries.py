@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shapesafe
-from shapesafe._models.patch.layer import Mender
+from shapesafe._models.patch.api import PatchMode
 from tests.align.oracle import rand
 from tests.support.tensors import assert_identical
 
@@ -61,7 +61,7 @@ def test_trains_with_torch_cat_swapped_for_ours(name, monkeypatch):
 @pytest.fixture
 def joins(monkeypatch):
     """The height and width that each cat and + of a patched model gives."""
-    sizes, handle = [], Mender.__torch_function__
+    sizes, handle = [], PatchMode.__torch_function__
 
     def watch(self, func, *rest):
         result = handle(self, func, *rest)
@@ -69,7 +69,7 @@ def joins(monkeypatch):
             sizes.append(result.shape[2:])
         return result
 
-    monkeypatch.setattr(Mender, "__torch_function__", watch)
+    monkeypatch.setattr(PatchMode, "__torch_function__", watch)
     return sizes
 
 

@@ -48,7 +48,7 @@ def small_unet():
 
 
 UP, SKIP = rand(2, 3, 6, 4), rand(2, 3, 5, 5)
-MENDED = fitted(UP, SKIP.shape)
+FITTED = fitted(UP, SKIP.shape)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ MENDED = fitted(UP, SKIP.shape)
         lambda a, b: b.clone().add_(a, alpha=2),
     ],
 )
-def test_mends_each_way_to_join(call):
-    assert_identical(patch(Calls(call))(UP, SKIP), call(MENDED, SKIP))
+def test_fixes_each_way_to_concatenate_or_add(call):
+    assert_identical(patch(Calls(call))(UP, SKIP), call(FITTED, SKIP))
 
 
 def test_takes_cats_options():
@@ -139,6 +139,8 @@ READS = {
     "a copy": lambda table: 0.5 * table.double().to(torch.float32).repeat(1, 1, 1, 1),
     "reshaped": lambda table: table.flatten(2).view(1, 4, 8, 8).flip(2),
     "a piece": lambda table: table.data.mT.chunk(1)[0],
+    "a piece of a copy": lambda table: (2 * table).mT.tensor_split(1)[0],
+    "a copy of a piece": lambda table: -table.data.unbind()[0].mH[None].clone(),
     "rows and columns": lambda table: torch.cat([table[..., :1] + (1 - table[:, :, :1])], 1),
 }
 
@@ -155,16 +157,36 @@ def test_a_position_table_of_another_size_gets_torchs_error(kind, read, join, si
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
-@pytest.mark.parametrize("read", ["itself", "a view", "a copy", "rows and columns"])
+@pytest.mark.parametrize("read", [name for name in READS if name not in ("a view", "reshaped")])
 def test_a_compiled_model_leaves_its_table_alone_too(kind, read):
-    if read != "itself" and torch.__version__ < "2.11":
-        pytest.skip("this compiler cannot follow a table into its views")
     torch.compiler.reset()
     model = patch(WithTable(kind, READS[read], torch.add))
     compiled, x = torch.compile(model, backend="eager", fullgraph=True), torch.rand(1, 4, 8, 8)
     assert torch.equal(compiled(x), model(x))
     with pytest.raises(RuntimeError, match=r"must match|broadcast"):
         compiled(torch.rand(1, 4, 9, 9))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_keeps_sight_of_a_table_over_a_graph_break():
+    def join(x, table):
+        torch._dynamo.graph_break()
+        return x + table.mT
+
+    torch.compiler.reset()
+    model = torch.compile(patch(WithTable(nn.Buffer, lambda t: t.data, join)), backend="eager")
+    with pytest.raises(RuntimeError, match=r"must match|broadcast"):
+        model(torch.rand(1, 4, 9, 9))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_still_fixes_a_view_of_a_feature_map():
+    def read(table):
+        return table.clone().add_(torch.ones(1, 4, 8, 8)).data.mT.chunk(1)[0]
+
+    torch.compiler.reset()
+    model, x = patch(WithTable(nn.Parameter, read, torch.add)), torch.rand(1, 4, 9, 9)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
 
 
 @pytest.mark.slow
@@ -204,7 +226,28 @@ def test_attention_in_a_checkpoint_compiles_and_exports():
         torch.testing.assert_close(graph(x), model(x))
 
 
-def test_an_input_that_is_a_parameter_is_still_mended():
+def test_a_buffer_that_the_call_makes_or_is_passed_gets_torchs_error():
+    class Caching(nn.Module):
+        def forward(self, x, table=None):
+            if table is None:
+                self.register_buffer("table", torch.rand(1, 4, 8, 8))
+            return x + (self.table if table is None else table).mT
+
+    model, x = patch(Caching()), torch.rand(1, 4, 9, 9)
+    for call in lambda: model(x), lambda: model(x, model.table):
+        with pytest.raises(RuntimeError, match="must match"):
+            call()
+
+
+@pytest.mark.slow
+def test_a_compiled_submodule_of_an_eager_model_is_fixed():
+    torch.compiler.reset()
+    model = patch(Calls(Join()))
+    model.function.compile(backend="eager", fullgraph=True)
+    assert_identical(model(UP, SKIP), Join()(FITTED, SKIP))
+
+
+def test_an_input_that_is_a_parameter_is_still_fixed():
     class Sum(nn.Module):
         def forward(self, a, b):
             return a + b
@@ -214,7 +257,7 @@ def test_an_input_that_is_a_parameter_is_still_mended():
 
 
 @pytest.mark.parametrize("combine", [torch.mul, torch.add, lambda a, b: a.clone().add_(b)])
-def test_features_that_are_combined_with_a_parameter_are_still_mended(combine):
+def test_features_that_are_combined_with_a_parameter_are_still_fixed(combine):
     model = patch(WithTable(nn.Parameter, lambda t: combine(t, torch.ones(1, 4, 8, 8)), torch.add))
     assert model(torch.rand(1, 4, 9, 9)).shape == (1, 4, 9, 9)
 
@@ -242,13 +285,34 @@ def test_nothing_that_is_added_to_attention_scores_is_padded(product):
         patch(Calls(lambda x, bias: product(x) / 4 + bias))(rand(2, 4, 9, 16), rand(2, 4, 8, 8))
 
 
+CAUSAL = torch.full((2, 4, 8, 8), -torch.inf).triu(1)
+MASKINGS = {
+    "a view of a given mask": lambda x, mask: x + mask.data.mT.chunk(1)[0],
+    "a copy of a given mask": lambda x, mask: x + mask.double().mT.float(),
+    "a full mask": lambda x, mask: x + torch.full(mask.shape, fill_value=-1e9).triu(1).mT,
+    "a filled mask": lambda x, mask: x + torch.zeros_like(mask).masked_fill_(mask < 0, -torch.inf),
+    "a scaled mask": lambda x, mask: x + (mask < 0).float() * torch.finfo(x.dtype).min,
+    "a view of scores": lambda x, mask: (x @ x.mT).data.chunk(1)[0] + torch.rand(mask.shape),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MASKINGS)
+def test_a_compiled_model_leaves_its_mask_alone_too(name):
+    torch.compiler.reset()
+    model = patch(Calls(MASKINGS[name]))
+    for call in model, torch.compile(model, backend="eager", fullgraph=True):
+        with pytest.raises(RuntimeError, match=r"must match|broadcast"):
+            call(rand(2, 4, 9, 9), CAUSAL)
+
+
 def test_a_table_that_is_passed_by_keyword_is_followed():
     model = patch(WithTable(nn.Buffer, lambda table: torch.clone(input=table), torch.add))
     with pytest.raises(RuntimeError, match="must match"):
         model(rand(1, 4, 9, 9))
 
 
-def test_a_refusal_names_a_cure_that_a_patched_model_can_take():
+def test_an_error_names_a_fix_that_a_patched_model_can_take():
     model, wide = Join(), rand(2, 3, 7, 7)
     with pytest.raises(ShapeError, match=r'patch\(\), with size="min"'):
         patch(model)(wide, SKIP)
@@ -379,14 +443,14 @@ class Checkpointed(nn.Module):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_module_is_mended_again_in_backward(reentrant):
+def test_a_checkpointed_module_is_fixed_again_in_backward(reentrant):
     ups = [UP.clone().requires_grad_() for _ in range(2)]
     patch(Checkpointed(Join(), reentrant))(ups[0], SKIP).sum().backward()
     Join()(fitted(ups[1], SKIP.shape), SKIP).sum().backward()
     torch.testing.assert_close(ups[0].grad, ups[1].grad)
 
 
-def test_a_checkpointed_plain_function_fails_loudly_and_cat_cures_it():
+def test_a_checkpointed_plain_function_fails_loudly_and_cat_fixes_it():
     def loss(cat):
         model = patch(Checkpointed(lambda a, b: cat([a, b], 1).sin(), reentrant=False))
         return model(UP.clone().requires_grad_(), SKIP).sum()
@@ -428,7 +492,7 @@ class Sums(nn.Module):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.slow
-def test_sums_are_mended_in_an_export_made_at_equal_sizes(strict):
+def test_sums_are_fixed_in_an_export_made_at_equal_sizes(strict):
     model, free = patch(Sums()), [{2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}] * 2
     example = rand(2, 3, 8, 10), rand(2, 3, 8, 10)
     graph = torch.export.export(model, example, dynamic_shapes=free, strict=strict).module()
