@@ -1,14 +1,16 @@
-"""Makes a whole model take any size: `size_rule`, `any_size` and `explain`."""
+"""`any_size` makes a whole model take any size, and `size_rule` finds the sizes that it takes.
+
+`api.find_rule` shows the stages of finding a rule, and `layer.PaddedCall.run` those of each call.
+"""
 
 from .api import any_size, prober_for, size_rule
-from .calls import Follow, Follower
-from .growth import Output, OutputAxis
-from .layer import AnySize
-from .other_methods import OtherMethod
-from .probed import ProbedRule, follow_hint
-from .probes import Outcome, Prober, Sizes, run
-from .unpadded import Unpadded
-from .value_checks import Cause, Fault
+from .arguments import Follow, Follower, Sizes, follow_hint
+from .flow import Cause
+from .layer import AnySize, OtherMethod, Unpadded
+from .outputs import Output, OutputAxis
+from .probe import Outcome, Prober, run
+from .search import ProbedRule
+from .value_checks import Fault
 
 __all__ = [
     "AnySize",

@@ -1,4 +1,4 @@
-"""`size_rule` and `any_size`."""
+"""Defines `size_rule` and `any_size`, and checks their arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +11,12 @@ from ..._align.size_rule import SizeRule, axes_of, parse_dims
 from ..._runtime.errors import ShapeError
 from ..._runtime.fills import Number
 from ..wrap import wrap
-from . import refusals
-from .calls import Call, Follow, find_followers, method_of, parameter_names
-from .layer import AnySize
-from .other_methods import guards_for
-from .probed import ProbedRule
-from .probes import Prober
-from .unpadded import Unpadded
+from . import errors
+from .arguments import Arguments, Follow, find_followers, method_of, parameter_names
+from .layer import AnySize, Unpadded, guards_for
+from .probe import Prober
+from .search import ProbedRule
+from .value_checks import find_faults
 
 
 def size_rule(
@@ -49,7 +48,7 @@ def size_rule(
         Valid sizes on axes 2, 3: 8k.
         The output has size n/8 on axes 2, 3.
     """
-    return _rule_of(prober_for("size_rule", fn, args, kwargs, dims, follow))
+    return find_rule(prober_for("size_rule", fn, args, kwargs, dims, follow))
 
 
 def any_size(
@@ -104,13 +103,13 @@ def any_size(
         layer = AnySize(method, names, rule, fill, paths)
     else:
         args = () if rule is None and not args else (rule, *args)
-        if not Call(names, args, kwargs).tensors():
+        if not Arguments(names, args, kwargs).tensors():
             raise TypeError(
                 f"any_size() needs a SizeRule, or a call that works, but got no tensor and "
                 f"rule={rule!r}. For a multiple, pass SizeRule(32)."
             )
         prober = prober_for("any_size", fn, args, kwargs, dims, follow)
-        rule = _rule_of(prober)
+        rule = find_rule(prober)
         unpadded = Unpadded.sample(prober, rule)
         layer = AnySize(
             method, names, rule, fill, paths, unpadded=unpadded, faults={**rule._faults}
@@ -119,20 +118,29 @@ def any_size(
     return module
 
 
-def _rule_of(prober: Prober) -> ProbedRule:
+def find_rule(prober: Prober) -> ProbedRule:
+    """Trace the example, search for the valid sizes round it, and check its values."""
     _, error, trace = prober.trace_at(prober.sizes)
     if error is not None:
-        raise refusals.example_failed(prober.sizes, error) from error
+        raise errors.example_failed(prober.sizes, error) from error
     rule = ProbedRule(prober, prober.sizes, trace)
-    rule._check_values(prober)
+    faults = find_faults(prober, rule, rule.next(prober.sizes))
+    if faults is not None:  # A graph cannot check values, and so relies on these.
+        rule._faults = {(prober.call.kind(prober.call.tensors()), prober.module.training): faults}
     return rule
 
 
 def prober_for(
-    function: str, fn: Any, args: Any, kwargs: Any, dims: Axes | None, follow: Follow
+    function: str,
+    fn: object,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dims: Axes | None,
+    follow: Follow,
 ) -> Prober:
+    """Return the prober for a call that was passed to the public `function`."""
     module, method = method_of(function, fn)
-    call = Call(parameter_names(getattr(module, method)), args, kwargs)
+    call = Arguments(parameter_names(getattr(module, method)), args, kwargs)
     first = call.input()
     if not first.numel():
         raise ShapeError(f"The input of shape {tuple(first.shape)} is empty. Pass one with data.")
@@ -140,7 +148,7 @@ def prober_for(
     return Prober(module, method, call, axes, find_followers(call, axes, follow))
 
 
-def _parse_uncropped(given: Any) -> bool | tuple[str, ...]:
+def _parse_uncropped(given: object) -> bool | tuple[str, ...]:
     if isinstance(given, bool):
         return given
     names = given if isinstance(given, (list, tuple, set, frozenset)) else [given]

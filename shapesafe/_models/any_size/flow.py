@@ -5,6 +5,7 @@ It needs no values, so it only raises suspicions. `value_checks.py` confirms the
 
 import collections
 import enum
+import math
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -19,11 +20,11 @@ from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES
 from ..._runtime.trees import nested, tensors_of
 from ..._runtime.trial import written_by
-from .calls import Call
+from .arguments import Arguments
 
 
 class Cause(enum.Enum):
-    """Why a padded call would be wrong. Pickles hold these values."""
+    """Names a reason why a padded call would be wrong."""
 
     FLIP = "flip"
     SPECTRUM = "spectrum"
@@ -32,13 +33,15 @@ class Cause(enum.Enum):
     RESIZED = "resized"  # Another argument is resized to the input.
     FRACTIONS = "fractions"  # Another argument is multiplied by the input's size.
     CONCAT = "concat"
-    SHIFT = "shift"  # A roll, a slice or a pad starts at a place that depends on the size.
+    SHIFT = "shift"  # A roll, a slice, a tile or a pad starts at a place that depends on the size.
     TRANSPOSED = "transposed"
     STATE = "state"
     DROPPED = "dropped"  # The model ignores its last frames, at a size that the rule calls valid.
 
 
-class Mark(NamedTuple):
+class Suspicion(NamedTuple):
+    """Records one step that may not survive a pad and a crop."""
+
     cause: Cause
     detail: Any = None  # An argument's path, a concat's or slice's length, or a grid's operator.
 
@@ -47,17 +50,29 @@ Turns = frozenset[tuple[Cause, int]]  # The flips, rolls and FFTs, by axis, that
 
 
 class _Origin(NamedTuple):
-    """Where a tensor's values come from."""
+    """Records where a tensor's values come from."""
 
     turns: frozenset[Turns] = frozenset()  # One for each way from the input. Empty if none leads.
     has_end: bool = False  # Whether the input's last slices may still be in it.
     arguments: frozenset[str] = frozenset()  # Those that are not padded.
-    marks: frozenset[Mark] = frozenset()
+    marks: frozenset[Suspicion] = frozenset()
+
+
+class _Span(NamedTuple):
+    """Locates an axis that grows with the input, by the product of the sizes up to each end."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop // self.start
 
 
 _CONSTANT = _Origin()
 _INPUT = _Origin(frozenset([frozenset()]), has_end=True)
-_AFFINE_GRID = Mark(Cause.GRID, "affine_grid_generator")
+_AFFINE_GRID = Suspicion(Cause.GRID, "affine_grid_generator")
+_BY_LENGTH = (Cause.CONCAT, Cause.SHIFT)  # These last while some axis has the suspect length.
 
 _READS_ONLY_SIZES = re.compile(r"\w+_like|new_\w+")
 _RESIZES = re.compile(r"_?upsample_\w+|_?adaptive_\w+")
@@ -68,28 +83,25 @@ _SPLITS = re.compile(r"(unsafe_)?split\w*")
 _POOLS = re.compile(r"(?:max|avg)_pool(\d)d\w*")
 
 
-class NoCollectives(dispatch.QuietMode):
-    """Stops a trial from waiting for other ranks, which may not be running one."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError(f"A probe cannot run the collective {func}.")
-        return func(*args, **(kwargs or {}))
-
-
-class Flow(dispatch.QuietMode):
+class ValueFlow(dispatch.QuietMode):
     """Watches one pass. An `earlier` pass, at other sizes, shows which lengths follow the input."""
 
     def __init__(
-        self, call: Call, axes: Sequence[int], followers: Collection[str], earlier: "Flow | None"
+        self,
+        call: Arguments,
+        axes: Sequence[int],
+        followers: Collection[str],
+        earlier: "ValueFlow | None",
     ) -> None:
         super().__init__()
-        self.suspects: dict[str, list[Mark]] = {}  # By an output's path.
+        self.suspects: dict[str, list[Suspicion]] = {}  # By an output's path.
         self.shapes: dict[str, torch.Size] = {}
         self.may_drop_end = False  # Whether no output seems to depend on the input's last slices.
         self.state: str | None = None  # The name of something that keeps values of this call.
         self._origins, self._bases = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._inputs = WeakIdKeyDictionary()
+        self._first_spans = WeakIdKeyDictionary()  # Of a reshape's result, before any reshape.
+        self._regrouped: set[tuple[Cause, int, int]] = set()  # With the pieces, and their total.
         for place, (path, x) in enumerate(call.tensors().items()):
             if place == 0 or path in followers:
                 self._origins[x] = self._inputs[x] = _INPUT._replace(has_end=place == 0)
@@ -100,17 +112,20 @@ class Flow(dispatch.QuietMode):
         self._earlier = {} if earlier is None else earlier._seen
 
     def note_outputs(self, result: Any) -> None:
+        """Note the shape of each output, and what is suspect in it."""
         outputs = tensors_of(result)
         origins = {path: self._origins.get(y, _CONSTANT) for path, y in outputs.items()}
         self.shapes = {path: y.shape for path, y in outputs.items()}
         self.may_drop_end = bool(origins) and not any(x.has_end for x in origins.values())
         for path, origin in origins.items():
-            marks = origin.marks | {Mark(cause) for turns in origin.turns for cause, _ in turns}
+            marks = origin.marks | {
+                Suspicion(cause) for turns in origin.turns for cause, _ in turns
+            }
             if marks:
                 self.suspects[path] = sorted(marks, key=lambda x: list(Cause).index(x.cause))
 
     def note_state(self, model: nn.Module) -> None:
-        """Call this once the outputs are freed. Whatever is still alive then has been stored."""
+        """Note a tensor that the model stored: one that is alive once the outputs are freed."""
         names = (name for name, x in held_tensors(model) if self._origins.get(x, _CONSTANT).turns)
         is_alive = any(y.turns and x not in self._inputs for x, y in list(self._origins.items()))
         self.state = next(names, "a tensor" if is_alive else None)
@@ -129,6 +144,8 @@ class Flow(dispatch.QuietMode):
                     self._bases[y] = self._bases.get(operands[0], operands[0])
         merged = _merged(self._origins.get(x, _CONSTANT) for x in operands)
         merged = self._marked(name, _unmarked(name, merged, outputs[0]), args, outputs[0])
+        if name in ("view", "_unsafe_view", "_reshape_alias") and outputs[0].numel():
+            merged = self._reshaped(merged, args[0], outputs[0])
         if name in ("index", "index_select", "gather") and not merged.turns:
             merged = merged._replace(marks=self._marks_of_lookup(args[0], merged))
         if merged.has_end and self._drops_end(name, args, outputs[0]):
@@ -141,7 +158,7 @@ class Flow(dispatch.QuietMode):
             if (base := self._bases.get(x)) is not None:
                 self._origins[base] = _merged([self._origins.get(base, _CONSTANT), merged])
         if name.endswith("_with_indices") or name.startswith("adaptive_max_pool"):
-            self._origins[outputs[1]] = _with(merged, Mark(Cause.INDICES))
+            self._origins[outputs[1]] = _with(merged, Suspicion(Cause.INDICES))
         elif _SPLITS.fullmatch(name) and self._may_be_padded(args[0], axis := _at(args, 2, 0)):
             start = 0
             for y in outputs:
@@ -154,19 +171,35 @@ class Flow(dispatch.QuietMode):
         """Suspect a piece whose start and length both follow the size, as a second half's do."""
         earlier_start, earlier_length = self._earlier_value("slice", (start, length))
         if origin.turns and start != earlier_start and length != earlier_length:
-            return _with(origin, Mark(Cause.SHIFT, length))
+            return _with(origin, Suspicion(Cause.SHIFT, length))
         return origin
 
-    def _marks_of_lookup(self, table: Tensor, origin: _Origin) -> frozenset[Mark]:
-        """Positions that only select from a table are as sound as an embedding's."""
+    def _reshaped(self, origin: _Origin, x: Tensor, y: Tensor) -> _Origin:
+        """Suspect a reshape that concatenates maps or cuts tiles, unless it undoes the opposite."""
+        earlier_x, earlier_y = self._earlier_value("view", (x.shape, y.shape))
+        old, new = _spans(x.shape, earlier_x), _spans(y.shape, earlier_y)
+        gone = {span.length for span in old} - {span.length for span in new}
+        marks = {x for x in origin.marks if x.cause not in _BY_LENGTH or x.detail not in gone}
+        self._first_spans[y] = first = self._first_spans.get(x, old)
+        for span, cause, pieces, total in _regroupings(first, new):
+            opposite = Cause.SHIFT if cause is Cause.CONCAT else Cause.CONCAT
+            if (opposite, pieces, total) not in self._regrouped:
+                self._regrouped.add((cause, pieces, total))
+                if origin.turns:
+                    marks.add(Suspicion(cause, span.length))
+        return origin._replace(marks=frozenset(marks))
+
+    def _marks_of_lookup(self, table: Tensor, origin: _Origin) -> frozenset[Suspicion]:
+        """Return the suspicions that survive a lookup. Positions that only select are sound."""
         own = self._origins.get(table, _CONSTANT).marks
         return own | {x for x in origin.marks if x.cause not in (Cause.GRID, Cause.FLIP)}
 
     def _varies(self, name: str, value: Any) -> bool:
-        """True if the same operator had another value in the earlier pass."""
+        """Return True if the same operator had another value in the earlier pass."""
         return self._earlier_value(name, value) != value
 
     def _earlier_value(self, name: str, value: Any) -> Any:
+        """Note `value` for this line of the model, and return the earlier pass's."""
         site = name, *_lines_in_model()  # A loop over chunks has more turns at another size.
         seen, earlier = self._seen[site], self._earlier.get(site, ())
         seen.append(value)
@@ -198,7 +231,7 @@ class Flow(dispatch.QuietMode):
         if origin.turns and _PADS.fullmatch(name):
             fronts = [(-1 - place, front) for place, front in enumerate(args[1][::2])]
             moved = [axis for axis, front in fronts if self._varies(name, front)]
-            return _with(origin, *(Mark(Cause.SHIFT, y.shape[axis]) for axis in moved))
+            return _with(origin, *(Suspicion(Cause.SHIFT, y.shape[axis]) for axis in moved))
         if origin.turns and name == "rot90":
             if self._varies(name, [y.shape[axis] for axis in _at(args, 2, (0, 1))]):
                 turns = frozenset(_rotated(each, _at(args, 1, 1)) for each in origin.turns)
@@ -207,25 +240,25 @@ class Flow(dispatch.QuietMode):
             axis, lengths = _pieces(name, args, y)
             earlier = self._earlier_value(name, lengths)
             if len(earlier) == len(lengths) and sum(map(int.__ne__, earlier, lengths)) > 1:
-                return _with(origin, Mark(Cause.CONCAT, y.shape[axis]))
+                return _with(origin, Suspicion(Cause.CONCAT, y.shape[axis]))
         elif _counts_down(name, args, y):  # Indexing with it flips.
             if not origin.turns and not origin.arguments and self._varies(name, y.shape):
-                return _with(origin, Mark(Cause.FLIP))
+                return _with(origin, Suspicion(Cause.FLIP))
         elif origin.turns and name == "sort":
             if self._varies(name, y.shape[_at(args, 1, -1) :][:1]):
-                return _with(origin, Mark(Cause.INDICES))
+                return _with(origin, Suspicion(Cause.INDICES))
         elif not origin.turns and name in ("mul", "div") and isinstance(args[1], (int, float)):
             if self._varies(name, args[1]):
-                marks = [Mark(Cause.FRACTIONS, path) for path in origin.arguments]
-                return _with(origin, *marks or [Mark(Cause.GRID, name)])
+                marks = [Suspicion(Cause.FRACTIONS, path) for path in origin.arguments]
+                return _with(origin, *marks or [Suspicion(Cause.GRID, name)])
         elif not origin.turns and _RESIZES.fullmatch(name):
             sizes = zip(args[0].shape, y.shape, self._earlier_value(name, y.shape), strict=False)
             if any(before > 1 and after != earlier for before, after, earlier in sizes):
-                return _with(origin, *(Mark(Cause.RESIZED, path) for path in origin.arguments))
+                return _with(origin, *(Suspicion(Cause.RESIZED, path) for path in origin.arguments))
         elif (not origin.turns or name == _AFFINE_GRID.detail) and self._makes_grid(
             name, origin, args, y
         ):
-            return _with(origin, Mark(Cause.GRID, name))
+            return _with(origin, Suspicion(Cause.GRID, name))
         elif name.startswith("grid_sampler"):
             # A flow is added to a grid that stands for no movement, at any size.
             grid = self._origins.get(args[1], _CONSTANT)
@@ -235,7 +268,7 @@ class Flow(dispatch.QuietMode):
         return origin
 
     def _makes_grid(self, name: str, origin: _Origin, args: Any, y: Tensor) -> bool:
-        """True if this operator may give each position a value that depends on the size."""
+        """Return True if this operator may give each position a value that depends on the size."""
         if _SPANS_AXIS.fullmatch(name):
             return self._varies(name, y.shape)
         if name == "arange":
@@ -251,7 +284,7 @@ class Flow(dispatch.QuietMode):
         return axis % x.dim() >= self._first_axis or x.shape[axis] in self._sizes
 
     def _drops_end(self, name: str, args: Any, y: Tensor) -> bool:
-        """True if this operator may leave the last entries of its operand unread."""
+        """Return True if this operator may leave the last entries of its operand unread."""
         x = args[0]
         if name == "slice":
             axis, start, stop, step = _at(args, 1, 0), _at(args, 2), _at(args, 3), _at(args, 4, 1)
@@ -304,15 +337,15 @@ def _merged(origins: Iterable[_Origin]) -> _Origin:
     return merged
 
 
-def _with(origin: _Origin, *marks: Mark) -> _Origin:
+def _with(origin: _Origin, *marks: Suspicion) -> _Origin:
     return origin._replace(marks=origin.marks.union(marks))
 
 
 def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
     """Remove the suspicions that this operator ends."""
 
-    def ends(mark: Mark) -> bool:
-        if mark.cause in (Cause.CONCAT, Cause.SHIFT):
+    def ends(mark: Suspicion) -> bool:
+        if mark.cause in _BY_LENGTH:
             return mark.detail not in y.shape
         if mark.cause in (Cause.GRID, Cause.FLIP):
             # An encoding of positions is as sound as a resized table.
@@ -324,8 +357,34 @@ def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
     return origin._replace(marks=frozenset(x for x in origin.marks if not ends(x)))
 
 
+def _spans(shape: torch.Size, earlier: torch.Size) -> list[_Span]:
+    """Return a span for each axis that had another size in the earlier pass."""
+    if len(shape) != len(earlier):
+        return []
+    grown = [axis for axis, size in enumerate(shape) if 1 < size != earlier[axis]]
+    return [_Span(math.prod(shape[:axis]), math.prod(shape[: axis + 1])) for axis in grown]
+
+
+def _regroupings(old: list[_Span], new: list[_Span]) -> Iterator[tuple[_Span, Cause, int, int]]:
+    """Yield each new axis that does not start where an old one did, with its pieces and total.
+
+    `(w, 2)` to `2w` interleaves, as a pixel shuffle does, and keeps the padding at the end. But
+    `(2, w)` to `2w` concatenates two maps, and the reverse cuts one map into two tiles.
+    """
+    for span in new:
+        source = next((x for x in old if x.stop > span.start and x.start < span.stop), None)
+        if source is None:
+            continue
+        if source.start > span.start:
+            yield span, Cause.CONCAT, source.start // span.start, span.length
+        # Where tokens become rows and columns, the columns come after a growing axis.
+        is_inner = any(source.start < x.stop <= span.start for x in new)
+        if source.start < span.start and not is_inner:
+            yield span, Cause.SHIFT, span.start // source.start, source.length
+
+
 def _counts_down(name: str, args: Any, y: Tensor) -> bool:
-    """True if this operator may make indices that run backwards."""
+    """Return True if this operator may make indices that run backwards."""
     if name == "arange":
         return _at(args, 2, 1) < 0
     return name == "flip" and y.dtype == torch.int64
@@ -341,13 +400,13 @@ def _order_of_axes(name: str, args: Any) -> list[int]:
 
 
 def _reordered(turns: Turns, order: list[int]) -> Turns:
-    """A flip stays with its axis when that moves."""
+    """Return `turns` after a permutation. A flip stays with its axis when that moves."""
     places = {axis: place - len(order) for place, axis in enumerate(order)}
     return frozenset((x, places.get(axis, axis) if x is Cause.FLIP else axis) for x, axis in turns)
 
 
 def _rotated(turns: Turns, quarters: int) -> Turns:
-    """Axes are negative in `turns`, so a positive number there counts quarter turns."""
+    """Return `turns` after a rotation. Axes are negative there, so a count of quarters is not."""
     total = (quarters + sum(n for _, n in turns if n > 0)) % 4
     others = frozenset(turn for turn in turns if turn[1] < 0)
     return others | {(Cause.FLIP, total)} if total else others
@@ -363,7 +422,7 @@ def _pieces(name: str, args: Any, y: Tensor) -> tuple[int, list[int]]:
 
 
 def _leaves_tail(x: Tensor, y: Tensor, kernel: Sequence[int], *options: Sequence[int]) -> bool:
-    """True if the last window ends early. The options are the stride, padding and dilation."""
+    """Return True if the last window ends early. `options` are stride, padding and dilation."""
     count = len(kernel)
     stride, padding, dilation = (list(each) * (count // len(each)) for each in options)
     return any(

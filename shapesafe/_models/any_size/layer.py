@@ -1,7 +1,7 @@
-"""What `any_size` does in each call: pad the input, run the model, check and crop each output."""
+"""Runs each call of a model under `any_size`. `PaddedCall.run` shows the stages."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,25 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from ..._align import fit
-from ..._align.pad_collate import crop_end
-from ..._align.size_rule import SizeRule, axes_of, matching_axes
+from ..._align.size_rule import SizeRule, axes_of
+from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.tensors import is_capturing
 from ..._runtime.torch_private.tracing import is_recording
-from ..._runtime.trees import is_within, map_values, tensors_of, values_of
+from ..._runtime.trees import is_within, tensors_of, values_of
 from ..._runtime.trial import is_out_of_memory
-from ..wrap import Order
-from . import refusals
-from .calls import Call, Follower, Kind, fill_for, has_sizes_of
+from ..wrap import Order, layers_of
+from . import errors
+from .arguments import Arguments, CallKind, Fill, Sizes, fill_for, has_sizes_of, parameter_names
 from .flow import Cause
-from .growth import Output, OutputAxis, Outputs, describes, probe_outputs
-from .probed import ProbedRule
-from .probes import Prober, Sizes, shapes_of
-from .unpadded import Unpadded
+from .outputs import Outputs, Shapes, crop_outputs, describes, shapes_of, stated_output
+from .probe import Prober
+from .search import ProbedRule, probe_outputs
 from .value_checks import Fault, find_faults, uses_all_input
 
-# No `uncropped` makes these right.
-_CALL_FAULTS = (Cause.STATE, Cause.DROPPED, Cause.RESIZED, Cause.FRACTIONS)
+_CALL_FAULTS = (Cause.STATE, Cause.DROPPED, Cause.RESIZED, Cause.FRACTIONS)  # Of no one output.
+_MOST_VERDICTS = 4096
 
 
 class _Thread(threading.local):
@@ -40,318 +39,394 @@ _thread = _Thread()
 
 @dataclass(eq=False)
 class AnySize:
-    """The layer that pads and crops. Pickles name it, and its fields."""
+    """Pads and crops the calls of one method, and keeps what earlier calls have shown."""
 
     method: str
     names: tuple[str, ...]
     rule: SizeRule
-    fill: Any  # None for the default.
+    fill: Fill
     uncropped: bool | tuple[str, ...]
     later_outputs: list[Outputs] = field(default_factory=list)  # Of calls unlike the example.
     has_padded: bool = False
-    unpadded: Unpadded | None = None  # None if every call is padded.
+    unpadded: "Unpadded | None" = None  # None if every call is padded.
     # What the check of values found, by the kind of call and whether the model was in training.
-    faults: dict[tuple[Kind, bool], tuple[Fault, ...]] = field(default_factory=dict)
+    faults: dict[tuple[CallKind, bool], tuple[Fault, ...]] = field(default_factory=dict)
     cropped: Outputs = field(default_factory=dict)  # The outputs of the first padded call.
     order = Order.ANY_SIZE
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"faults": {}, "cropped": {}, **state})
-
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer, mark = _thread.running, (self, module)
+        outer = _thread.running
         if any(layer is self and other is module for layer, other in outer):
             return inner(*args, **kwargs)  # The model calls itself.
         try:
             try:
-                _thread.running = (*outer, mark)
-                return self._run(module, inner, args, kwargs)
+                _thread.running = (*outer, (self, module))
+                return PaddedCall(self, module, Arguments(self.names, args, kwargs)).run(inner)
             finally:
                 _thread.running = outer
         finally:
             _thread.running = outer  # Ctrl-C may have stopped the first.
 
-    def _run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = Call(self.names, args, kwargs)
-        first = call.input()
-        axes = self._axes(first)
-        sizes = tuple([first.shape[axis] for axis in axes])
-        if not torch.compiler.is_compiling() and self.rule._surely_takes(sizes):
-            return inner(*args, **kwargs)
-        tensors = call.tensors()
-        kind, can_probe = call.kind(tensors), can_run_trial(first)
-        resized = [p for p in self.rule._fixed if known(sizes[p] != self.rule.minimum[p])]
-        valid = None if resized else self.rule.next(sizes)
-        padded = resized or [i for i in range(len(axes)) if not known(sizes[i] == valid[i])]  # type: ignore[index]
-        if not padded or self._leaves_alone(module, call, tensors, kind, axes, sizes, can_probe):
-            return inner(*args, **kwargs)
-        if valid is None:
-            raise refusals.fixed_size(self.rule, sizes)
 
-        call = self._padded(module, call, tensors, axes, sizes, valid)
-        faults = self._faults(module, call, kind, axes, valid, can_probe)
-        faults = [fault for fault in faults if _overlap(fault.places, padded)]
-        for fault in faults:
-            if fault.cause in _CALL_FAULTS:
-                raise refusals.spoilt(fault, sizes, valid, self._fed_back(tensors, sizes, valid))
-        try:
-            result = inner(*call.args, **call.kwargs)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            if not is_out_of_memory(error) and (states := self._fed_back(tensors, sizes, valid)):
-                raise refusals.cropped_state(states) from error
-            raise
+class PaddedCall:
+    """Takes one call of a model through the stages of `any_size`."""
 
+    def __init__(self, layer: AnySize, module: nn.Module, given: Arguments) -> None:
+        self.layer, self.rule, self.module, self.given = layer, layer.rule, module, given
+        self.probed = layer.rule if isinstance(layer.rule, ProbedRule) else None
+        self.input = x = given.input()
+        if self.probed is not None and x.dim() != self.probed._rank:
+            raise errors.other_rank(self.probed._rank, x)
+        self.axes = axes_of(x.shape, self.rule.dims)
+        self.sizes = tuple([x.shape[axis] for axis in self.axes])
+
+    def run(self, inner: Callable[..., Any]) -> Any:
+        """Pad the arguments if they need it, run the model, and check and crop its outputs."""
+        if not self._needs_padding():
+            return inner(*self.given.args, **self.given.kwargs)
+        padded = self._pad_arguments()
+        faults = self._check_values(padded, self.kind)
+        result = self._run_model(inner, padded)
         shapes = shapes_of(result)
-        outputs = self._outputs_of(module, call, axes, valid, shapes, can_probe)
-        cropping = self._to_crop(result, shapes, outputs, faults, padded, sizes, valid)
-
-        def crop(path: str, y: Any) -> Any:
-            if path not in cropping:
-                return y
-            own = cropping[path].axes
-            return crop_end(
-                y, [a.axis for a in own], [a.scale for a in own], [sizes[a.place] for a in own]
-            )
-
-        cropped = map_values(crop, result)
-        if can_probe and not (self.has_padded and self.cropped):
-            self._check_for_nan(first, len(axes), result, cropped)
-            self.cropped = cropping
+        outputs = self._describe_outputs(padded, shapes)
+        faults += self._check_batch_order(padded, outputs)
+        to_crop = self._choose_crops(result, shapes, outputs, faults)
+        cropped = crop_outputs(result, to_crop, self.sizes)
+        if self.can_probe and not (self.layer.has_padded and self.layer.cropped):
+            self._check_for_nan(result, cropped)
+            self.layer.cropped = to_crop
         return cropped
 
-    def _axes(self, first: Tensor) -> tuple[int, ...]:
-        if isinstance(self.rule, ProbedRule) and first.dim() != self.rule._rank:
-            raise refusals.other_rank(self.rule._rank, first)
-        return axes_of(first.shape, self.rule.dims)
-
-    def _followers(self, paths: Mapping[str, Tensor]) -> dict[str, Follower]:
-        followers = self.rule._followers if isinstance(self.rule, ProbedRule) else {}
-        return {path: followers[path] for path in paths if path in followers}
-
-    def _prober(
-        self, module: nn.Module, call: Call, axes: tuple[int, ...], is_alone: bool = True
-    ) -> Prober:
-        followers = self._followers(call.tensors())
-        tries_meta = not isinstance(self.rule, ProbedRule) or self.rule._runs_on_meta
-        return Prober(module, self.method, call, axes, followers, tries_meta, is_alone)
-
-    def _leaves_alone(
-        self,
-        module: nn.Module,
-        call: Call,
-        tensors: dict[str, Tensor],
-        kind: Kind,
-        axes: tuple[int, ...],
-        sizes: Sizes,
-        can_probe: bool,
-    ) -> bool:
-        rule = self.rule
-        if self.unpadded is None or not isinstance(rule, ProbedRule):
+    def _needs_padding(self) -> bool:
+        """Return False for a call that is already right. For any other, set the `valid` sizes."""
+        rule, sizes = self.rule, self.sizes
+        if not torch.compiler.is_compiling() and rule._surely_takes(sizes):
             return False
-        if not can_probe:
-            return self.unpadded.is_surely_needless(kind, rule, sizes)
-
-        def trial() -> bool:
-            prober = self._prober(module, call, axes)
-            shapes = prober.shapes_at(sizes)
-            if shapes is None:
+        self.tensors = self.given.tensors()
+        self.kind, self.can_probe = self.given.kind(self.tensors), _can_run_trial(self.input)
+        followers = {} if self.probed is None else self.probed._followers
+        self.followers = {path: followers[path] for path in self.tensors if path in followers}
+        if any(known(sizes[place] != rule.minimum[place]) for place in rule._fixed):
+            if self._is_right_unpadded():
                 return False
-            outputs = self._known_outputs(shapes, sizes)
-            if outputs is None and not rule._fixed:  # They may be new, or only rounded.
-                valid = rule.next(sizes)
-                whole = prober.shapes_at(valid)
-                if whole is not None:
-                    at_valid = prober.call_at(valid, call)
-                    outputs = self._described(module, at_valid, axes, valid, whole)
-                    if outputs is None or not describes(outputs, shapes, sizes):
-                        return False
-            return uses_all_input(prober, sizes, range(len(sizes)))
+            raise errors.fixed_size(rule, sizes)  # type: ignore[arg-type]
+        self.valid = rule.next(sizes)
+        self.places = [i for i in range(len(sizes)) if not known(sizes[i] == self.valid[i])]
+        return len(self.places) > 0 and not self._is_right_unpadded()
 
-        others = [x for path, x in list(tensors.items())[1:] if path not in rule._followers]
-        return self.unpadded.is_needless(kind, rule, sizes, others, trial)
+    def _is_right_unpadded(self) -> bool:
+        unpadded, rule = self.layer.unpadded, self.probed
+        if unpadded is None or rule is None:
+            return False
+        if not self.can_probe:
+            return unpadded.is_surely_needless(self.kind, rule, self.sizes)
+        others = [x for path, x in list(self.tensors.items())[1:] if path not in self.followers]
+        return unpadded.is_needless(self.kind, rule, self.sizes, others, self._try_unpadded)
 
-    def _padded(
-        self,
-        module: nn.Module,
-        call: Call,
-        tensors: dict[str, Tensor],
-        axes: tuple[int, ...],
-        sizes: Any,
-        valid: Any,
-    ) -> Call:
-        (name, first), *others = tensors.items()
-        fill = fill_for(first, len(axes), self.fill)
-        new = {name: fit(first, valid, dims=axes, anchor="start", fill=fill)}
-        followers, strays = self._followers(tensors), []
-        suspects = self.rule._others if isinstance(self.rule, ProbedRule) else {}
+    def _try_unpadded(self) -> bool:
+        """Return True if a trial runs, uses all of the input, and gives the cropped shapes."""
+        prober, sizes = self._prober(self.given), self.sizes
+        if (shapes := prober.shapes_at(sizes)) is None:
+            return False
+        is_new_or_rounded = self._known_outputs(shapes, sizes) is None and not self.rule._fixed
+        if is_new_or_rounded and (whole := prober.shapes_at(self.valid)) is not None:
+            outputs = self._learn_outputs(prober.call_at(self.valid, self.given), whole)
+            if outputs is None or not describes(outputs, shapes, sizes):
+                return False
+        return uses_all_input(prober, sizes, range(len(sizes)))
+
+    def _pad_arguments(self) -> Arguments:
+        """Pad the input and its followers. Raise if another argument has the input's sizes."""
+        (name, first), *others = self.tensors.items()
+        fill = fill_for(first, len(self.axes), self.layer.fill)
+        new, strays = {name: fit(first, self.valid, dims=self.axes, anchor="start", fill=fill)}, []
+        constant = {} if self.probed is None else self.probed._others
         for path, x in others:
-            if path in followers:
-                followers[path].check(path, x, sizes)
-                new[path] = followers[path].at(x, valid, self.fill)
-            elif has_sizes_of(x, first, axes) and not _has_shape(x, suspects.get(path)):
+            if path in self.followers:
+                self.followers[path].check(path, x, self.sizes)
+                new[path] = self.followers[path].at(x, self.valid, self.layer.fill)
+            elif has_sizes_of(x, first, self.axes) and not _has_shape(x, constant.get(path)):
                 strays.append(path)
-        call = call.with_tensors(new)
+        padded = self.given.with_tensors(new)
         if strays:
-            outputs = (self._probe(module, call, axes) or {}) if can_run_trial(first) else {}
+            outputs = (self._probe_outputs(padded) or {}) if self.can_probe else {}
             lost = [path for path in outputs if not outputs[path].axes]
-            raise refusals.not_followed(strays, sizes, lost, self._fed_back(tensors, sizes, valid))
-        return call
+            raise errors.not_followed(strays, self.sizes, lost, self._states_fed_back())
+        return padded
 
-    def _faults(
-        self,
-        module: nn.Module,
-        call: Call,
-        kind: Kind,
-        axes: tuple[int, ...],
-        valid: Any,
-        can_probe: bool,
-    ) -> Sequence[Fault]:
-        """Check values once for each kind of call. A graph can only use what is known."""
-        key = kind, module.training
-        if not can_probe:
-            found = self.rule._faults if isinstance(self.rule, ProbedRule) else {}
-            other_mode = kind, not module.training
-            for known_faults in found, self.faults:
-                for each in key, other_mode:
-                    if each in known_faults:
-                        return known_faults[each]
+    def _check_values(self, padded: Arguments, kind: CallKind) -> list[Fault]:
+        """Raise if padding would spoil the call, and return the faults of single outputs."""
+        faults = [x for x in self._faults(padded, kind) if _overlap(x.places, self.places)]
+        for fault in faults:
+            if fault.cause in _CALL_FAULTS:
+                raise errors.wrong_values(fault, self.sizes, self.valid, self._states_fed_back())
+        return faults
+
+    def _faults(self, padded: Arguments, kind: CallKind) -> Sequence[Fault]:
+        """Find the faults once for each kind of call. A graph can only use those that are known."""
+        key, found = (kind, self.module.training), self.layer.faults
+        if not self.can_probe:
+            for table in {} if self.probed is None else self.probed._faults, found:
+                for each in key, (kind, not self.module.training):
+                    if each in table:
+                        return table[each]
             return ()
-        if key not in self.faults:
-            prober = self._prober(module, call, axes)
-            faults = find_faults(prober, self.rule, valid)
-            is_offloaded = not (prober.has_values or call.input().is_meta)
+        if key not in found:
+            prober = self._prober(padded)
+            faults = find_faults(prober, self.rule, self.valid)
+            is_offloaded = not (prober.has_values or self.input.is_meta)
             if faults is None and not is_offloaded:  # A later call may have the values to tell.
                 return ()
-            self.faults[key] = faults or ()
-        return self.faults[key]
+            found[key] = faults or ()
+        return found[key]
 
-    def _fed_back(self, tensors: dict[str, Tensor], sizes: Any, valid: Any) -> dict[str, str]:
-        """Return the arguments that look like cropped outputs, with the path of each output."""
-        followers, found = self._followers(tensors), {}
-        for name, x in list(tensors.items())[1:]:
-            paths = [
-                path
-                for path, output in self.cropped.items()
-                if output.fits(x.shape, sizes) and not output.fits(x.shape, valid)
-            ]
-            if paths and name not in followers:
-                found[name] = paths[-1]  # A state comes after the result.
-        return found
+    def _run_model(self, inner: Callable[..., Any], padded: Arguments) -> Any:
+        try:
+            return inner(*padded.args, **padded.kwargs)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            if not is_out_of_memory(error) and (states := self._states_fed_back()):
+                raise errors.cropped_state(states) from error
+            raise
 
-    def _outputs_of(
-        self,
-        module: nn.Module,
-        call: Call,
-        axes: tuple[int, ...],
-        valid: Any,
-        shapes: Any,
-        can_probe: bool,
-    ) -> Outputs:
+    def _describe_outputs(self, padded: Arguments, shapes: Shapes) -> Outputs:
         """Return a description that agrees with every output's rank and size."""
-        if not isinstance(self.rule, ProbedRule):
-            rank = call.input().dim()
-            return {path: self._as_stated(y, axes, rank, valid) for path, y in shapes.items()}
-        outputs = self._known_outputs(shapes, valid)
-        if outputs is None and can_probe:
-            outputs = self._described(module, call, axes, valid, shapes)
-        if outputs is None:
-            raise refusals.unexpected(shapes, valid, not can_probe)
+        if self.probed is None:
+            known_of_input = self.axes, self.input.dim(), self.valid
+            return {
+                path: stated_output(self.rule, y, *known_of_input) for path, y in shapes.items()
+            }
+        if (outputs := self._learn_outputs(padded, shapes)) is None:
+            raise errors.unexpected(shapes, self.valid, not self.can_probe)
         return outputs
 
-    def _known_outputs(self, shapes: Any, sizes: Any) -> Outputs | None:
-        assert isinstance(self.rule, ProbedRule)
-        for outputs in (self.rule._outputs, *self.later_outputs):
+    def _known_outputs(self, shapes: Shapes, sizes: Sizes) -> Outputs | None:
+        assert self.probed is not None
+        for outputs in self.probed._outputs, *self.layer.later_outputs:
             if describes(outputs, shapes, sizes):
                 return outputs
         return None
 
-    def _described(
-        self, module: nn.Module, call: Call, axes: tuple[int, ...], valid: Sizes, shapes: Any
-    ) -> Outputs | None:
-        """As `_known_outputs`, but outputs that are new are probed."""
-        if (outputs := self._known_outputs(shapes, valid)) is not None:
+    def _learn_outputs(self, padded: Arguments, shapes: Shapes) -> Outputs | None:
+        """Describe these shapes at the valid sizes. Probe them if they are new."""
+        if (outputs := self._known_outputs(shapes, self.valid)) is not None or not self.can_probe:
             return outputs
-        outputs = self._probe(module, call, axes)
-        if outputs is None or not describes(outputs, shapes, valid):
+        outputs = self._probe_outputs(padded)
+        if outputs is None or not describes(outputs, shapes, self.valid):
             return None
-        self.later_outputs.append(outputs)
+        self.layer.later_outputs.append(outputs)
         return outputs
 
-    def _as_stated(self, shape: Any, axes: tuple[int, ...], rank: int, valid: Any) -> Output:
-        """Describe an output under a rule that was written by hand."""
-        if shape is None:
-            return Output(None, (), False)
-        own = matching_axes(axes, rank, len(shape)) or ()
-        scales = self.rule._scales * (len(axes) // len(self.rule._scales))
-        stated = tuple([OutputAxis(axis, place, scales[place]) for place, axis in enumerate(own)])
-        is_batch = 0 in own and 0 not in axes
-        fits = not is_batch and Output(len(shape), stated, False).fits(shape, valid)
-        return Output(len(shape), stated if fits else (), False)
+    def _check_batch_order(self, padded: Arguments, outputs: Outputs) -> list[Fault]:
+        """Check again if a first axis grows. One sample cannot show that it holds the batch too."""
+        if not self.layer.later_outputs or known(self.input.shape[0] == 1):
+            return []
+        if not any(each.axis == 0 for output in outputs.values() for each in output.axes):
+            return []
+        return self._check_values(padded, (*self.kind, "several samples"))
 
-    def _probe(self, module: nn.Module, call: Call, axes: tuple[int, ...]) -> Outputs | None:
-        """Describe the outputs of a call at a valid size."""
-        return probe_outputs(self._prober(module, call, axes, is_alone=False), self.rule)
-
-    def _to_crop(
-        self,
-        result: Any,
-        shapes: Any,
-        outputs: Outputs,
-        faults: Sequence[Fault],
-        padded: Sequence[int],
-        sizes: Any,
-        valid: Any,
+    def _choose_crops(
+        self, result: Any, shapes: Shapes, outputs: Outputs, faults: Sequence[Fault]
     ) -> Outputs:
-        """Return the outputs to crop. Each other one must have been let through."""
+        """Return the outputs to crop. Raise for any other, unless `uncropped` names it."""
+        sizes, valid, uncropped = self.sizes, self.valid, self.layer.uncropped
         if not shapes:
-            raise refusals.no_output(sizes, valid)
-        names = self._named_uncropped(result)
-        asked = [path for path in shapes if not any(is_within(path, name) for name in names)]
-        cropping = {path: outputs[path] for path in asked if _can_crop(outputs[path], padded)}
-        refused = [path for path in asked if path not in cropping]
-        if refused and self.uncropped is not True:
-            values = values_of(result)
-            raise refusals.cannot_crop(self.rule, refused, values, outputs, sizes, valid)
+            raise errors.no_output(sizes, valid)
+        asked = list(shapes)
+        if not isinstance(uncropped, bool) and uncropped:
+            # A named tuple's field may be given by its index.
+            fields = [
+                x for i, x in enumerate(getattr(result, "_fields", ())) if f"{i}" in uncropped
+            ]
+            asked = [p for p in asked if not any(is_within(p, x) for x in (*uncropped, *fields))]
+        to_crop = {path: outputs[path] for path in asked if outputs[path].has_places(self.places)}
+        refused = [path for path in asked if path not in to_crop]
+        if refused and uncropped is not True:
+            raise errors.cannot_crop(self.rule, refused, values_of(result), outputs, sizes, valid)
         for fault in faults:
-            if fault.path == "" and self.uncropped is True:  # A lone output has no other name.
+            if fault.path == "" and uncropped is True:  # A lone output has no other name.
                 return {}
-            if fault.path in cropping:
-                raise refusals.spoilt(fault, sizes, valid, {})
-        return cropping
+            if fault.path in to_crop:
+                raise errors.wrong_values(fault, sizes, valid, {})
+        return to_crop
 
-    def _named_uncropped(self, result: Any) -> Sequence[str]:
-        if isinstance(self.uncropped, bool):
-            return ()
-        # A named tuple's field may be given by its index.
-        fields = getattr(result, "_fields", ())
-        by_index = [name for i, name in enumerate(fields) if f"{i}" in self.uncropped]
-        return *self.uncropped, *by_index
-
-    def _check_for_nan(self, first: Tensor, axis_count: int, result: Any, cropped: Any) -> None:
-        """Check only once, since it waits for a GPU."""
-        if self.has_padded or first.is_meta:
+    def _check_for_nan(self, result: object, cropped: object) -> None:
+        """Raise if the first padded call made NaN. Later calls do not wait for a GPU to tell."""
+        if self.layer.has_padded or self.input.is_meta:
             return
         whole = tensors_of(result)
         for path, y in tensors_of(cropped).items():
             if y.requires_grad:  # NaN that is cropped still reaches gradients.
                 y = whole[path]
             is_spoilt = not y.is_sparse and y.numel() and (y.isnan().any() or y.isinf().all())
-            if is_spoilt and torch.isfinite(first).all():
-                raise refusals.made_nan(path, fill_for(first, axis_count, self.fill))
-        self.has_padded = True
+            if is_spoilt and torch.isfinite(self.input).all():
+                raise errors.made_nan(path, fill_for(self.input, len(self.axes), self.layer.fill))
+        self.layer.has_padded = True
+
+    def _states_fed_back(self) -> dict[str, str]:
+        """Return the arguments that look like cropped outputs, with the path of each output."""
+        return {
+            name: path  # The last one wins, since a state comes after the result.
+            for name, x in list(self.tensors.items())[1:]
+            for path, output in self.layer.cropped.items()
+            if name not in self.followers
+            and output.fits(x.shape, self.sizes)
+            and not output.fits(x.shape, self.valid)
+        }
+
+    def _prober(self, call: Arguments, is_alone: bool = True) -> Prober:
+        tries_meta = self.probed is None or self.probed._runs_on_meta
+        method = self.layer.method
+        return Prober(self.module, method, call, self.axes, self.followers, tries_meta, is_alone)
+
+    def _probe_outputs(self, padded: Arguments) -> Outputs | None:
+        return probe_outputs(self._prober(padded, is_alone=False), self.rule)
 
 
-def is_inside_any_size(module: nn.Module) -> bool:
-    """True if this thread is in a call of `module` that `any_size` has already seen."""
-    return any(other is module for _, other in _thread.running)
+@dataclass(eq=False)
+class Unpadded:
+    """Remembers which calls need no padding, although their sizes are not valid.
+
+    Such a call already runs, reads all of its input, and has the shapes that the crop would give. A
+    trial shows that. Sizes with the same remainders round alike, so few trials serve every size.
+    """
+
+    kind: CallKind  # The example's.
+    never: tuple[int, ...]  # The places at which no sampled size was left alone.
+    always: bool  # Whether every sampled size was.
+    verdicts: dict[Hashable, bool] = field(default_factory=dict)
+
+    @classmethod
+    def sample(cls, prober: Prober, rule: ProbedRule) -> "Unpadded":
+        """Try the remainders that a model which rounds up, rounds down or halves would take."""
+        valid, always = rule.next(prober.sizes), not (rule._fixed or rule._tied)
+        never: list[int] = []
+        for group in rule._groups(len(valid)):
+            multiple = rule._classes(len(valid))[group[0]][0]
+            found = []
+            for step in {1, multiple // 2, multiple - 1} - {0, multiple}:
+                sizes = tuple(n + step if place in group else n for place, n in enumerate(valid))
+                shapes = prober.shapes_at(sizes)
+                fits = shapes is not None and describes(rule._outputs, shapes, sizes)
+                found.append(fits and uses_all_input(prober, sizes, group))
+            always = always and all(found)
+            if found and not any(found) and not rule._others:  # Other arguments may be the cause.
+                never += group
+        return cls(prober.call.kind(prober.call.tensors()), tuple(never), always)
+
+    def is_surely_needless(self, kind: CallKind, rule: ProbedRule, sizes: Sizes) -> bool:
+        """Return True if the samples show that padding is needless. A graph can run no trial."""
+        if rule._fixed and rule._others:  # Their sizes, and not the model, may fix the input's.
+            return True
+        is_small = any(known(n < least) for n, least in zip(sizes, rule.minimum, strict=True))
+        return self.always and kind == self.kind and not is_small
+
+    def is_needless(
+        self,
+        kind: CallKind,
+        rule: ProbedRule,
+        sizes: Sizes,
+        others: Sequence[Tensor],
+        trial: Callable[[], bool],
+    ) -> bool:
+        """Return True if this call needs no padding. Ask `trial` when that is not known."""
+        rests: list[Hashable] = []
+        is_plain = not (rule._fixed or rule._tied)
+        for place, (multiple, remainder, least) in enumerate(rule._classes(len(sizes))):
+            size = sizes[place]
+            is_round = size >= least and place not in rule._fixed and place not in rule._tied
+            if not is_round:
+                rests.append((kind, place, size, None))
+                is_plain = False
+            elif size % multiple != remainder:
+                if place in self.never and kind == self.kind:
+                    return False
+                rests.append((kind, place, size % multiple, multiple))
+        # Axes round independently, so a remainder that was sound once is sound beside any other.
+        if is_plain and all(self.verdicts.get(rest) for rest in rests):
+            return True
+        key = (*rests, *(x.shape for x in others))
+        if (verdict := self.verdicts.get(key)) is None:
+            verdict = trial()
+            if len(self.verdicts) > _MOST_VERDICTS:
+                self.verdicts = {}
+            self.verdicts.update(dict.fromkeys(rests if verdict and is_plain else [key], verdict))
+        return verdict
 
 
-def can_run_trial(first: Tensor) -> bool:
-    """True unless a graph is being recorded, which can neither run a trial nor wait for a GPU."""
+@dataclass(eq=False)
+class OtherMethod:
+    """Guards a method that is not padded, such as `encode`, from losing part of its input."""
+
+    method: str
+    names: tuple[str, ...]
+    rule: SizeRule
+    losses: dict[Hashable, bool] = field(default_factory=dict)  # By kind of call and remainders.
+    order = Order.ANY_SIZE
+
+    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not any(other is module for _, other in _thread.running):
+            self._check(module, Arguments(self.names, args, kwargs))
+        return inner(*args, **kwargs)
+
+    def _check(self, module: nn.Module, call: Arguments) -> None:
+        tensors, rule = call.tensors(), self.rule
+        if not tensors or rule._fixed or not _can_run_trial(first := call.input()):
+            return
+        if isinstance(rule, ProbedRule) and first.dim() != rule._rank:
+            return
+        try:
+            axes = axes_of(first.shape, rule.dims)
+            sizes = tuple(first.shape[axis] for axis in axes)
+            valid = sizes if rule._surely_takes(sizes) else rule.next(sizes)
+        except ShapeError:  # This method takes something other than the model's input.
+            return
+        if valid == sizes or not first.numel():
+            return
+        key = call.kind(tensors), *(new - old for new, old in zip(valid, sizes, strict=True))
+        if key not in self.losses:
+            prober = Prober(module, self.method, call, axes, {}, is_alone=True)
+            self.losses[key] = _loses_input(prober, rule, valid)
+        if self.losses[key]:
+            raise errors.other_method(type(module).__name__, self.method, sizes, valid)
+
+
+def guards_for(module: nn.Module, rule: SizeRule) -> list[tuple[nn.Module, str, OtherMethod]]:
+    """Return a layer for each method that takes the input of `forward`, and is not yet padded."""
+    seen = rule._methods if isinstance(rule, ProbedRule) else ()
+    return [
+        (module, name, OtherMethod(name, parameter_names(getattr(module, name)), rule))
+        for name in dict.fromkeys([*seen, "encode"])
+        if callable(getattr(type(module), name, None))
+        and not any(isinstance(layer, AnySize) for layer in layers_of(module).get(name, ()))
+    ]
+
+
+def _loses_input(prober: Prober, rule: SizeRule, valid: Sizes) -> bool:
+    """Return True if the call would work at the `valid` sizes, but here fails, or rounds down."""
+    call = prober.call_at(valid, prober.call)
+    padded = Prober(prober.module, prober.method, call, prober.axes, {}, is_alone=True)
+    if (outputs := probe_outputs(padded, rule)) is None:
+        return False
+    if (shapes := prober.trace_at(prober.sizes).shapes) is None:
+        return True
+    for path, output in outputs.items():
+        if len(shape := shapes.get(path) or ()) == output.rank and any(
+            shape[each.axis] < each.scale.at(prober.sizes[each.place]) for each in output.axes
+        ):
+            return True
+    places = [place for place, size in enumerate(prober.sizes) if size != valid[place]]
+    # A result with no axis to crop, such as a class, is what the user has always had.
+    is_map = any(output.axes for output in outputs.values())
+    return is_map and prober.has_values and not uses_all_input(prober, prober.sizes, places)
+
+
+def _can_run_trial(first: Tensor) -> bool:
+    """Return False while a graph is recorded, which can neither run a trial nor wait for a GPU."""
     return not is_recording() and not is_capturing(first.device)
 
 
-def _has_shape(x: Tensor, shape: tuple[int, ...] | None) -> bool:
+def _has_shape(x: Tensor, shape: Sizes | None) -> bool:
+    """Return True if each sample of `x` has this shape."""
     if shape is None or len(shape) != x.dim() - 1:
         return False
     return all(known(a == b) for a, b in zip(x.shape[1:], shape, strict=True))
@@ -360,7 +435,3 @@ def _has_shape(x: Tensor, shape: tuple[int, ...] | None) -> bool:
 def _overlap(places: Sequence[int], others: Sequence[int]) -> bool:
     # Not `in`, which is wrong in torch 2.6 where `dynamic=True` has made the places symbolic.
     return any(True for place in places for other in others if place == other)
-
-
-def _can_crop(output: Output, padded: Sequence[int]) -> bool:
-    return all(any(True for each in output.axes if each.place == place) for place in padded)

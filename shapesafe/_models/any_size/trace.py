@@ -4,13 +4,15 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._runtime.trees import nested
 
 _MIXING = {
     "fft_|i?stft": "an FFT",
@@ -22,6 +24,8 @@ _STATISTICS = ("mean", "var", "std", "var_mean", "std_mean", "amax", "amin")
 
 
 class NotCopied(TypeError):
+    """Says that a trial's model reached a tensor of the original."""
+
     def __init__(self) -> None:
         super().__init__(
             "The model cannot be copied (a function in it still uses the original's tensors), and "
@@ -29,8 +33,8 @@ class NotCopied(TypeError):
         )
 
 
-class Shrinking(NamedTuple):
-    """One operation with a stride."""
+class StridedStep(NamedTuple):
+    """Records one operation with a stride."""
 
     layer: str
     operator: str
@@ -39,14 +43,17 @@ class Shrinking(NamedTuple):
     after: tuple[int, ...]
 
     def remainders(self) -> list[int]:
+        """Return what is left of each size after dividing by its stride."""
         return [size % stride for size, stride in zip(self.before, self.strides, strict=True)]
 
 
-class Trace(TorchFunctionMode):
+class StrideTrace(TorchFunctionMode):
+    """Watches one pass of `model`, a copy of `original`, whose input is `first`."""
+
     def __init__(self, model: nn.Module, first: Tensor, original: nn.Module) -> None:
         super().__init__()
         self.stride = 1  # A first guess at the multiple.
-        self.shrinkings: list[Shrinking] = []
+        self.shrinkings: list[StridedStep] = []
         self.mixing: dict[str, None] = {}
         self.methods: set[str] = set()  # The model's public methods that got the whole input.
         self._model, self._shape = id(model), first.shape
@@ -68,12 +75,12 @@ class Trace(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        operands = list(_tensors([*args, *kwargs.values()]))
+        operands = nested(Tensor, (args, kwargs))
         if any(id(x) in self._forbidden for x in operands):
             raise NotCopied
         result = func(*args, **kwargs)
         known = [self._strides[x] for x in operands if x in self._strides]
-        outputs = list(_tensors([result]))
+        outputs = nested(Tensor, result)
         if known and outputs:
             name, stride = getattr(func, "__name__", ""), max(known)
             if operands[0] in self._strides and operands[0].dim() >= 2:
@@ -87,6 +94,7 @@ class Trace(TorchFunctionMode):
         return result
 
     def _factor(self, name: str, x: Tensor, out: Tensor, args: Any, kwargs: Any) -> Fraction:
+        """Return the factor by which an operation shrinks its input, and note a stride."""
         if re.match(r"interpolate|pixel_shuffle|conv_transpose", name):
             return Fraction(1, max(round(out.shape[-1] / max(x.shape[-1], 1)), 1))
         if name == "pixel_unshuffle":
@@ -109,7 +117,7 @@ class Trace(TorchFunctionMode):
         strides *= count // len(strides)
         if max(strides) > 1:
             sizes = tuple(x.shape[-count:]), tuple(out.shape[-count:])
-            self.shrinkings.append(Shrinking(self._layer(), name, tuple(strides), *sizes))
+            self.shrinkings.append(StridedStep(self._layer(), name, tuple(strides), *sizes))
         return Fraction(math.lcm(*strides))
 
     def _note_mixing(self, name: str, x: Tensor, args: Any, kwargs: Any) -> None:
@@ -122,6 +130,7 @@ class Trace(TorchFunctionMode):
                 self.mixing["statistics over space"] = None
 
     def _note_methods(self) -> None:
+        """Note each running public method of the model that got a tensor of the input's shape."""
         frame: Any = sys._getframe()
         while self._unseen and (frame := frame.f_back):
             code = frame.f_code
@@ -133,6 +142,7 @@ class Trace(TorchFunctionMode):
                         self.methods.add(code.co_name)
 
     def _layer(self) -> str:
+        """Return the name of the innermost module that is running."""
         frame: Any = sys._getframe()
         while frame and id(frame.f_locals.get("self")) not in self._names:
             frame = frame.f_back
@@ -141,11 +151,3 @@ class Trace(TorchFunctionMode):
 
 def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
     return args[place] if len(args) > place else kwargs.get(name)
-
-
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..._align import fit
 from ..._align.size_rule import SizeRule, matching_axes
-from .calls import Call
-from .flow import Cause, Flow, Mark
-from .probes import Prober, Sizes
+from .arguments import Arguments, Sizes
+from .flow import Cause, Suspicion, ValueFlow
+from .outputs import scales_of
+from .probe import Prober
 
 # A check runs at four multiples or more, so that most of an output lies far from its edge.
 _LEAST_STEPS, _LEAST_SIZE = 4, 32
@@ -26,7 +27,7 @@ _MARGIN = 4
 
 
 class Fault(NamedTuple):
-    """One reason why padding would give a wrong result. Pickles name it."""
+    """Records one confirmed reason why padding would give a wrong result."""
 
     cause: Cause
     path: str  # Of the output, or the name of the state.
@@ -64,7 +65,7 @@ def find_faults(prober: Prober, rule: SizeRule, valid: Sizes) -> tuple[Fault, ..
 
 
 def uses_all_input(prober: Prober, sizes: Sizes, places: Collection[int]) -> bool:
-    """True if the model runs at these sizes, and reads the last slice of each of these axes."""
+    """Return True if the model runs at these sizes, and reads the last slice at each place."""
     flow = prober.flow_at(sizes)
     if flow is None or not flow.may_drop_end:
         return flow is not None
@@ -144,7 +145,7 @@ def _size_pairs(rule: SizeRule, valid: Sizes) -> Iterator[tuple[Sizes, Sizes]]:
 
 
 def _moved(
-    prober: Prober, flow: Flow, small: Sizes, large: Sizes, places: tuple[int, ...]
+    prober: Prober, flow: ValueFlow, small: Sizes, large: Sizes, places: tuple[int, ...]
 ) -> Iterator[Fault]:
     """Yield a fault for each suspect output whose values move when the input goes on for longer."""
     suspects = {
@@ -166,7 +167,7 @@ def _moved(
     if first is None or again is None or longer is None or control is None:
         return
 
-    def is_confirmed(path: str, mark: Mark, runs: Sequence[Tensor]) -> bool:
+    def is_confirmed(path: str, mark: Suspicion, runs: Sequence[Tensor]) -> bool:
         if mark.cause is not Cause.RESIZED:
             return _has_moved(mark.cause, *runs)
         # That it is stretched is sure, so it only has to matter.
@@ -215,7 +216,7 @@ def _has_moved(cause: Cause, *runs: Tensor) -> bool:
     return differs(*values) or (cause is Cause.GRID and differs(*scaled))
 
 
-def _state(prober: Prober, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
+def _state(prober: Prober, flow: ValueFlow, sizes: Sizes) -> Iterator[Fault]:
     """Yield a fault if the model keeps values of a call, and its next call reads them."""
     if flow.state is None:
         return
@@ -229,16 +230,16 @@ def _state(prober: Prober, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
     yield Fault(Cause.STATE, flow.state, tuple(range(len(sizes))))
 
 
-def _dropped(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
+def _dropped(prober: Prober, rule: SizeRule, flow: ValueFlow, sizes: Sizes) -> Iterator[Fault]:
     """Yield a fault for each axis on which the rule's own sizes lose their last frames."""
-    scales = rule._scales * (len(sizes) // len(rule._scales))
+    scales = scales_of(rule, len(sizes))
     for place, (multiple, _, _) in enumerate(rule._classes(len(sizes))):
         is_reduced = scales[place].times < scales[place].over
         if flow.may_drop_end and is_reduced and dropped_frames(prober, sizes, place, multiple):
             yield Fault(Cause.DROPPED, "", (place,))
 
 
-def _transposed(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
+def _transposed(prober: Prober, rule: SizeRule, flow: ValueFlow, sizes: Sizes) -> Iterator[Fault]:
     """Yield a fault for each square output whose columns follow the input's rows."""
     if len(rule._tied) != 2 or not prober.has_values:
         return
@@ -260,14 +261,14 @@ def _transposed(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Ite
                 yield Fault(Cause.TRANSPOSED, path, rule._tied)
 
 
-def _permuted(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Iterator[Fault]:
+def _permuted(prober: Prober, rule: SizeRule, flow: ValueFlow, sizes: Sizes) -> Iterator[Fault]:
     """Yield a fault for each output with a written rule's sizes in another order.
 
     An input that is padded to a square would hide that. A probed rule knows each output's axes.
     """
     if type(rule) is not SizeRule:
         return
-    scales = rule._scales * (len(sizes) // len(rule._scales))
+    scales = scales_of(rule, len(sizes))
     stated = [scale.at(size) for scale, size in zip(scales, sizes, strict=True)]
     for path, shape in flow.shapes.items():
         axes = matching_axes(prober.axes, prober.call.input().dim(), len(shape)) or ()
@@ -276,7 +277,7 @@ def _permuted(prober: Prober, rule: SizeRule, flow: Flow, sizes: Sizes) -> Itera
             yield Fault(Cause.TRANSPOSED, path, tuple(range(len(sizes))))
 
 
-def _is_argument(mark: Mark) -> bool:
+def _is_argument(mark: Suspicion) -> bool:
     return mark.cause in (Cause.RESIZED, Cause.FRACTIONS)
 
 
@@ -306,7 +307,7 @@ def _noise(x: Tensor, shape: Sequence[int], seed: int) -> Tensor:
     return (low + (high - low) * noise).to(x.device, x.dtype)
 
 
-def _noisy(prober: Prober, sizes: Sizes, seed: int, others: Collection[str] = ()) -> Call:
+def _noisy(prober: Prober, sizes: Sizes, seed: int, others: Collection[str] = ()) -> Arguments:
     """Return the call at these sizes, with noise as its input and in these other arguments."""
     if not prober.has_values:
         raise _NoVerdict
@@ -316,14 +317,14 @@ def _noisy(prober: Prober, sizes: Sizes, seed: int, others: Collection[str] = ()
     return call.with_tensors({p: _noise(tensors[p], tensors[p].shape, seed) for p in paths})
 
 
-def _resized(prober: Prober, call: Call, sizes: Sizes) -> Call:
+def _resized(prober: Prober, call: Arguments, sizes: Sizes) -> Arguments:
     tensors = call.tensors()
     new = {path: each.at(tensors[path], sizes, 0) for path, each in prober.followers.items()}
     new[next(iter(tensors))] = fit(call.input(), sizes, dims=prober.axes, anchor="start")
     return call.with_tensors(new)
 
 
-def _with_start(ending: Call, call: Call, start: Call) -> Call:
+def _with_start(ending: Arguments, call: Arguments, start: Arguments) -> Arguments:
     """Return `call` with an input that begins as that of `start`, and ends as that of `ending`."""
     x = ending.input().clone()
     x[tuple(map(slice, start.input().shape))] = start.input()

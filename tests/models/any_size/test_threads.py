@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shapesafe import SizeRule, any_size, explain, size_rule
+from shapesafe import ShapeError, SizeRule, any_size, explain, size_rule
 from shapesafe._models.any_size import layer
 from shapesafe._runtime.trial import is_in_trial
 from tests.align.oracle import rand
@@ -144,14 +144,25 @@ def test_running_out_of_memory_is_an_error_and_no_invalid_size(probe):
         probe(Calls(forward), EXAMPLE)
 
 
-def test_a_first_padded_call_in_a_capture_runs_no_trial_and_reads_no_value(monkeypatch):
-    model = any_size(nn.Sequential(nn.PixelUnshuffle(8), nn.PixelShuffle(8)), SizeRule(8))
+@pytest.mark.parametrize("rule", [EXAMPLE, SizeRule(8)], ids=["example", "rule"])
+def test_a_first_padded_call_in_a_capture_runs_no_trial_and_reads_no_value(rule, monkeypatch):
+    passes = []
+    monkeypatch.setattr(Calls, "count", staticmethod(passes.append), raising=False)
+
+    def forward(x):
+        Calls.count(x.shape)
+        return by_eights(x.log())
+
+    model, x = any_size(Calls(forward), rule, fill=-1).eval(), ODD.abs() + 1
+    passes.clear()
     with monkeypatch.context() as patch:
         patch.setattr(layer, "is_capturing", lambda device: True)
-        patch.setattr(layer, "Prober", None)
-        patch.setattr(torch.Tensor, "__bool__", None)
-        result = model(ODD)
-    assert torch.equal(result, ODD)
+        for name in "__bool__", "__int__", "__float__", "item", "tolist", "cpu", "numpy":
+            patch.setattr(torch.Tensor, name, None)  # On a GPU, each of these waits.
+        result = model(x)
+    assert passes == [(2, 1, 16, 24)] and torch.equal(result, x.log())
+    with pytest.raises(ShapeError, match="has NaN"):  # The check was only put off.
+        model(x.requires_grad_())
 
 
 @pytest.mark.gpu

@@ -51,6 +51,30 @@ def written_into(x):
     return out
 
 
+def in_windows(x):
+    """It mixes windows of 4 by 4, which share the batch axis, as Swin does."""
+    batch, _, height, width = x.shape
+    windows = x.view(batch, height // 4, 4, width // 4, 4).transpose(2, 3).reshape(-1, 16)
+    windows = (windows @ windows.new_ones(16, 16).tril()).view(batch, height // 4, -1, 4, 4)
+    return windows.transpose(2, 3).reshape(x.shape)
+
+
+def unpatchified(x):
+    tokens = F.pixel_unshuffle(x, 4).flatten(2).mT
+    tokens = tokens + tokens.mean(1, keepdim=True)
+    patches = tokens.reshape(len(x), x.shape[2] // 4, -1, 4, 4)
+    return torch.einsum("nhwpq->nhpwq", patches).reshape(x.shape)
+
+
+def on_a_grid(x):
+    """It mixes positions that lie a quarter of the width apart, as MaxViT does."""
+    return x.unflatten(-1, (4, -1)).mT.cumsum(-1).mT.flatten(-2)
+
+
+def pair(x, axis):
+    return torch.stack([net(x), x], axis)
+
+
 SPOILT = {
     "flip": (lambda x: net(x).flip(-1), "flipped"),
     "flip of the input": (lambda x: net(x.flip(2)), "flipped"),
@@ -77,6 +101,11 @@ SPOILT = {
     "a centre crop": (lambda x: net(x)[:, :, x.shape[2] // 4 : -x.shape[2] // 4], "sliced"),
     "concat": (lambda x: torch.cat([net(x), F.avg_pool2d(x, (1, 4))], -1).relu(), "concatenated"),
     "repeat": (lambda x: net(x).repeat(1, 1, 1, 2), "concatenated"),
+    "stacked columns": (lambda x: pair(x, 3).flatten(3).relu(), "concatenated"),
+    "stacked rows": (lambda x: pair(x, 2).reshape(len(x), 1, -1, x.shape[3]), "concatenated"),
+    "by way of tokens": (lambda x: pair(x, 3).flatten(2).view(*x.shape[:3], -1), "concatenated"),
+    "expanded": (lambda x: net(x)[:, :, None].expand(-1, -1, 3, -1, -1).flatten(2, 3), "concat"),
+    "tiles": (lambda x: net(x).unflatten(-1, (2, -1)).movedim(3, 1).flatten(1, 2), "tiled"),
     "transposed": (lambda x: net(x).mT + 0 * x, "transposed"),
 }
 SOUND = {
@@ -93,6 +122,11 @@ SOUND = {
     "rolling back": lambda x: torch.fft.ifftshift(net(torch.fft.fftshift(x, 3)), 3),
     "a relative bias": lambda x: net(x) + relative_bias(x),
     "pixel coordinates": lambda x: net(x) + columns(x) / x.new_tensor(9),
+    "windows": lambda x: in_windows(net(x)),
+    "unpatchify": lambda x: unpatchified(net(x)),
+    "a grid of windows": lambda x: on_a_grid(net(x)),
+    "interleaving": lambda x: F.avg_pool2d(pair(x, 4).flatten(3), (1, 2)),
+    "rows in the batch": lambda x: net(x).transpose(1, 2).flatten(0, 1).sin().view(x.shape),
     "two halves": lambda x: torch.cat([half * 2 for half in net(x).chunk(2, -1)], -1),
 }
 
@@ -115,12 +149,26 @@ def test_a_sound_model_that_looks_alike_works(name):
         assert_close(any_size(Calls(function), rule)(ODD), expected)
 
 
+def test_a_pixel_shuffle_that_is_written_as_stacks_works():
+    def forward(x):
+        wide = pair(x, 4).flatten(3)
+        return torch.stack([wide, -wide], 3).flatten(2, 3)
+
+    expected = forward(pad_to(ODD, 16, 24))[..., :26, :38]
+    assert_close(any_size(Calls(forward), EXAMPLE)(ODD), expected)
+
+
+def test_samples_that_share_an_axis_with_their_frames_are_an_error_but_one_sample_is_not():
+    model = Calls(lambda x: x.unflatten(1, (-1, 4)).flatten(0, 2))
+    any_size(model, rand(1, 8, 3), dims=1)
+    assert torch.equal(model(x := rand(1, 7, 3)), x[0])
+    with pytest.raises(ShapeError, match="concatenated"):
+        model(rand(2, 7, 3))
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_written_rule_and_an_old_pickle_are_checked_too(mode):
+def test_a_written_rule_is_checked_too_and_after_pickling(mode):
     model = any_size(nn.Sequential(Calls(torch.fliplr)), SizeRule(8, dims=1))
-    layer = next(iter(model._shapesafe_layers["forward"]))
-    for name in "faults", "cropped", "unpadded":
-        delattr(layer, name)
     with mode(), pytest.raises(ShapeError, match="flipped"):
         pickle.loads(pickle.dumps(model))(rand(2, 13))
 

@@ -1,15 +1,15 @@
-"""The words of each error: what was seen, the likely cause, and the fix."""
+"""Words each error of `any_size`: what was seen, the likely cause, and the fix."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from ..._align.size_rule import SizeRule
 from ..._runtime.errors import ShapeError
+from .arguments import Fill, Sizes, follow_hint
 from .flow import Cause
-from .growth import Output
-from .probed import ProbedRule, follow_hint
+from .outputs import Outputs, Shapes
+from .search import ProbedRule
 from .value_checks import Fault
 
 _OUTPUT_FAULTS = {
@@ -18,13 +18,13 @@ _OUTPUT_FAULTS = {
     Cause.INDICES: "holds indices, which would count in the padded width",
     Cause.GRID: "depends on a grid that is made from the size, and so would span the padding too",
     Cause.CONCAT: "is several maps concatenated along a padded axis, with padding between them",
-    Cause.SHIFT: "is rolled, sliced or padded by a share of its size, so padding moves it",
+    Cause.SHIFT: "is rolled, sliced, tiled or padded by a share of its size, so padding moves it",
     Cause.TRANSPOSED: "is transposed, so it would be cropped on the wrong axes",
 }
 _PAD_BY_HAND = "call shapesafe.pad(x, rule) yourself, and give the padded input to every call"
 
 
-def example_failed(sizes: Sequence[int], error: Exception) -> ShapeError:
+def example_failed(sizes: Sizes, error: Exception) -> ShapeError:
     return ShapeError(
         f"The example must be a call that works, but at sizes {tuple(sizes)} the model raised "
         f"{type(error).__name__}: {error}\nPass an input of a size that the model takes, such as "
@@ -41,7 +41,7 @@ def other_rank(rank: int, first: Tensor) -> ShapeError:
     )
 
 
-def fixed_size(rule: Any, sizes: Sequence[Any]) -> ShapeError:
+def fixed_size(rule: ProbedRule, sizes: Sizes) -> ShapeError:
     if not rule._is_dense:
         return ShapeError(
             f"The input has sizes {tuple(sizes)}, but the model has a fixed size. "
@@ -61,7 +61,7 @@ def fixed_size(rule: Any, sizes: Sequence[Any]) -> ShapeError:
 
 
 def not_followed(
-    paths: Sequence[str], sizes: Sequence[Any], outputs: Sequence[str], states: Mapping[str, str]
+    paths: Sequence[str], sizes: Sizes, outputs: Sequence[str], states: Mapping[str, str]
 ) -> ShapeError:
     fills = ", ".join([f"{path!r}: <its fill>" for path in paths])
     also = f"\n{_names(outputs)} cannot be cropped either, and would count the padding."
@@ -72,9 +72,7 @@ def not_followed(
     )
 
 
-def spoilt(
-    fault: Fault, sizes: Sequence[Any], valid: Sequence[Any], states: Mapping[str, str]
-) -> ShapeError:
+def wrong_values(fault: Fault, sizes: Sizes, valid: Sizes, states: Mapping[str, str]) -> ShapeError:
     start = f"The input would be padded from {tuple(sizes)} to {tuple(valid)}."
     if fault.cause is Cause.STATE:
         return ShapeError(
@@ -109,7 +107,7 @@ def cropped_state(states: Mapping[str, str]) -> ShapeError:
     return ShapeError(f"The model failed on the padded input.{_state_hint(states)}")
 
 
-def no_output(sizes: Sequence[Any], valid: Sequence[Any]) -> ShapeError:
+def no_output(sizes: Sizes, valid: Sizes) -> ShapeError:
     return ShapeError(
         f"The input was padded from {tuple(sizes)} to {tuple(valid)}, but the call returned "
         "nothing to crop. Whatever it stores includes the padding.\n"
@@ -117,7 +115,7 @@ def no_output(sizes: Sequence[Any], valid: Sequence[Any]) -> ShapeError:
     )
 
 
-def other_method(kind: str, method: str, sizes: Sequence[int], valid: Sequence[int]) -> ShapeError:
+def other_method(kind: str, method: str, sizes: Sizes, valid: Sizes) -> ShapeError:
     return ShapeError(
         f"any_size() pads only the forward of this {kind}. At sizes {tuple(sizes)}, {method}() "
         f"would fail or lose the end of its input. The next valid sizes are {tuple(valid)}.\n"
@@ -129,10 +127,10 @@ def other_method(kind: str, method: str, sizes: Sequence[int], valid: Sequence[i
 def cannot_crop(
     rule: SizeRule,
     paths: Sequence[str],
-    values: dict[str, Any],
-    outputs: dict[str, Output],
-    sizes: Sequence[Any],
-    valid: Sequence[Any],
+    values: dict[str, object],
+    outputs: Outputs,
+    sizes: Sizes,
+    valid: Sizes,
 ) -> ShapeError:
     lines = [f"The input was padded from {tuple(sizes)} to {tuple(valid)}."]
     for path in paths[:8]:
@@ -155,7 +153,7 @@ def cannot_crop(
     return ShapeError("\n".join(lines))
 
 
-def unexpected(shapes: dict[str, Any], valid: Sequence[Any], traced: bool) -> ShapeError:
+def unexpected(shapes: Shapes, valid: Sizes, traced: bool) -> ShapeError:
     seen = ", ".join([f"{path} {shape or 'a number'}".strip() for path, shape in shapes.items()])
     fix = (
         "A graph cannot probe the model again. Make this call once without compiling."
@@ -167,7 +165,7 @@ def unexpected(shapes: dict[str, Any], valid: Sequence[Any], traced: bool) -> Sh
     )
 
 
-def made_nan(path: str, fill: Any) -> ShapeError:
+def made_nan(path: str, fill: Fill) -> ShapeError:
     other = "a number that its data could hold" if isinstance(fill, str) else '"replicate"'
     return ShapeError(
         f"{_names([path])} has NaN or infinity, though the input is finite. The model may take "
@@ -177,7 +175,7 @@ def made_nan(path: str, fill: Any) -> ShapeError:
 
 
 def _state_hint(states: Mapping[str, str]) -> str:
-    """`states` gives, for each argument, the cropped output that has its shape."""
+    """Offer `uncropped=`. `states` maps each argument to the cropped output of its shape."""
     if not states:
         return ""
     return (
@@ -191,7 +189,7 @@ def _names(paths: Sequence[str]) -> str:
     return f"The output {' and '.join(paths)}".strip()
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     if isinstance(value, Tensor):
         return f"of shape {tuple(value.shape)}"
     return f"of type {type(value).__name__}"

@@ -1,7 +1,7 @@
-"""A call's arguments by name: which is the input, and which others follow its size."""
+"""Names a call's arguments, and finds its input and the others that are padded with it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -10,14 +10,20 @@ from torch import Tensor, nn
 from ..._align import fit
 from ..._align.size_rule import Scale, matching_axes
 from ..._runtime.errors import ShapeError
+from ..._runtime.fills import Number
 from ..._runtime.symbolic import known
 from ..._runtime.trees import is_within, map_values, tensors_of
 
-Follow = str | Sequence[str] | Mapping[str, Any]
-Kind = tuple[Any, ...]  # What decides which way a call takes through a model.
+Follow = str | Sequence[str] | Mapping[str, Number | str | None]
+Fill = Number | str | None  # None stands for the default.
+Sizes = tuple[int, ...]  # Of the input's axes in `dims`. An index into them is called a place.
+# The paths of a call's tensors and its switches, which decide its way through the model.
+CallKind = tuple[str | tuple[str, bool | str], ...]
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
+    """Holds the arguments of one call of a model's method."""
+
     names: tuple[str, ...]  # Of the parameters, in the signature's order, up to any `*args`.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -26,19 +32,20 @@ class Call(NamedTuple):
         return self.names[place] if place < len(self.names) else f"{place}"
 
     def tensors(self) -> dict[str, Tensor]:
-        """By path, in the signature's order. The first is the input."""
+        """Return the tensors by path, in the signature's order. The first is the input."""
         bound = {self._name(place): x for place, x in enumerate(self.args)}
         bound.update({name: self.kwargs[name] for name in self.names if name in self.kwargs})
         return tensors_of({**bound, **self.kwargs})
 
     def input(self) -> Tensor:
+        """Return the call's first tensor."""
         if self.args and isinstance(self.args[0], Tensor):
             return self.args[0]
         for x in self.tensors().values():
             return x
         raise TypeError("The call has no tensor. Pass the model's input, as a tensor.")
 
-    def kind(self, paths: Iterable[str]) -> Kind:
+    def kind(self, paths: Iterable[str]) -> CallKind:
         """Return the paths of the call's tensors, and the switches that it sets."""
         given = [(self._name(place), x) for place, x in enumerate(self.args)]
         switches = [
@@ -48,36 +55,34 @@ class Call(NamedTuple):
         ]
         return *paths, *switches
 
-    def with_tensors(self, new: Mapping[str, Tensor]) -> "Call":
+    def with_tensors(self, new: Mapping[str, Tensor]) -> "Arguments":
+        """Return the same arguments, with other tensors at these paths."""
+
         def visit(path: str, value: Any) -> Any:
             return new.get(path, value)
 
         args = [map_values(visit, x, self._name(place)) for place, x in enumerate(self.args)]
-        return Call(self.names, tuple(args), map_values(visit, self.kwargs))
+        return Arguments(self.names, tuple(args), map_values(visit, self.kwargs))
 
 
 class Follower(NamedTuple):
-    """A further argument that is padded with the input."""
+    """Describes a further argument that is padded with the input."""
 
     axes: tuple[int, ...]
     scales: tuple[Scale, ...]
-    fill: Any  # None for the input's.
+    fill: Fill  # None for the input's.
     is_square: bool = False  # Whether its last two axes both follow one, as a full mask's do.
 
-    def at(self, x: Tensor, sizes: Sequence[Any], fill: Any) -> Tensor:
-        """`x`, for an input of these sizes."""
+    def at(self, x: Tensor, sizes: Sizes, fill: Fill) -> Tensor:
+        """Return `x`, padded or cropped to suit an input of these sizes."""
         own = [scale.at(size) for scale, size in zip(self.scales, sizes, strict=True)]
         fill = fill_for(x, len(sizes), fill if self.fill is None else self.fill)
-        return fit(
-            x,
-            own * (1 + self.is_square),
-            dims=(-2, -1) if self.is_square else self.axes,
-            anchor="start",
-            fill=fill,
-        )
+        if self.is_square:
+            return fit(x, own * 2, dims=(-2, -1), anchor="start", fill=fill)
+        return fit(x, own, dims=self.axes, anchor="start", fill=fill)
 
-    def check(self, path: str, x: Tensor, sizes: Sequence[Any]) -> None:
-        """Its sizes must be those of the input's, but for rounding."""
+    def check(self, path: str, x: Tensor, sizes: Sizes) -> None:
+        """Raise unless `x` is in proportion to an input of these sizes, but for rounding."""
         for axis, scale, size in zip(self.axes, self.scales, sizes, strict=True):
             gap = x.shape[axis] * scale.over - size * scale.times if axis < x.dim() else None
             unit = max(scale.times, scale.over)
@@ -89,7 +94,7 @@ class Follower(NamedTuple):
                 )
 
 
-def fill_for(x: Tensor, axis_count: int, fill: Any) -> Any:
+def fill_for(x: Tensor, axis_count: int, fill: Fill) -> Number | str:
     """Return `fill`, or its default. Zeros cost a denoiser 4 to 5 dB at an image's edge."""
     if fill is not None:
         return fill
@@ -97,8 +102,8 @@ def fill_for(x: Tensor, axis_count: int, fill: Any) -> Any:
     return "reflect" if axis_count > 1 and x.is_floating_point() and not is_empty else 0
 
 
-def method_of(function: str, fn: Any) -> tuple[nn.Module, str]:
-    """The module, and the name of its method that `fn` is."""
+def method_of(function: str, fn: object) -> tuple[nn.Module, str]:
+    """Return the module that `fn` belongs to, and the name of the method."""
     if isinstance(fn, nn.Module):
         return fn, "forward"
     module = getattr(fn, "__self__", None)
@@ -115,6 +120,7 @@ def method_of(function: str, fn: Any) -> tuple[nn.Module, str]:
 
 
 def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    """Return the names of a method's positional parameters."""
     try:
         parameters = inspect.signature(method).parameters.values()
     except ValueError:  # One that is written in C++ may have no signature.
@@ -122,8 +128,8 @@ def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
     return tuple([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD])
 
 
-def find_followers(call: Call, axes: tuple[int, ...], follow: Follow) -> dict[str, Follower]:
-    """By path, with the scales that they have in this call."""
+def find_followers(call: Arguments, axes: tuple[int, ...], follow: Follow) -> dict[str, Follower]:
+    """Return the arguments that `follow` names by path, with their scales in this call."""
     fills = (
         follow
         if isinstance(follow, Mapping)
@@ -152,14 +158,21 @@ def find_followers(call: Call, axes: tuple[int, ...], follow: Follow) -> dict[st
     return found
 
 
+def follow_hint(others: Collection[str]) -> str:
+    """Return the sentence that offers `follow=` for these arguments, if there are any."""
+    if not others:
+        return ""
+    return f" If {' or '.join(others)} must grow with the input, name it in follow=."
+
+
 def _ratio(size: int, input_size: int) -> Scale:
-    """51 beside 101 is a half."""
+    """Return the scale from `input_size` to `size`, such as a half from 101 to 51."""
     shrink = Scale.of(Fraction(1, max(round(input_size / size), 1)))
     return shrink if shrink.at(input_size) == size else Scale.of(Fraction(size, input_size))
 
 
 def has_sizes_of(x: Tensor, first: Tensor, axes: tuple[int, ...]) -> bool:
-    """Whether `x` has the input's sizes, as a mask or labels would."""
+    """Return True if `x` has the input's sizes, as a mask or labels would."""
     if len(axes) == 1 and x.dim() < min(first.dim(), 2):  # One value for each sample.
         return False
     return _axes_with_sizes(x, first, axes) is not None
