@@ -44,6 +44,7 @@ class Suspicion(NamedTuple):
 
     cause: Cause
     detail: Any = None  # An argument's path, a concat's or slice's length, or a grid's operator.
+    inner: int | None = None  # A concat's own length, while it is part of a longer axis.
 
 
 Turns = frozenset[tuple[Cause, int]]  # The flips, rolls and FFTs, by axis, that are not undone.
@@ -143,9 +144,9 @@ class ValueFlow(dispatch.QuietMode):
                 if y is not operands[0]:
                     self._bases[y] = self._bases.get(operands[0], operands[0])
         merged = _merged(self._origins.get(x, _CONSTANT) for x in operands)
-        merged = self._marked(name, _unmarked(name, merged, outputs[0]), args, outputs[0])
         if name in ("view", "_unsafe_view", "_reshape_alias") and outputs[0].numel():
             merged = self._reshaped(merged, args[0], outputs[0])
+        merged = self._marked(name, _unmarked(name, merged, outputs[0]), args, outputs[0])
         if name in ("index", "index_select", "gather") and not merged.turns:
             merged = merged._replace(marks=self._marks_of_lookup(args[0], merged))
         if merged.has_end and self._drops_end(name, args, outputs[0]):
@@ -178,8 +179,10 @@ class ValueFlow(dispatch.QuietMode):
         """Suspect a reshape that concatenates maps or cuts tiles, unless it undoes the opposite."""
         earlier_x, earlier_y = self._earlier_value("view", (x.shape, y.shape))
         old, new = _spans(x.shape, earlier_x), _spans(y.shape, earlier_y)
-        gone = {span.length for span in old} - {span.length for span in new}
-        marks = {x for x in origin.marks if x.cause not in _BY_LENGTH or x.detail not in gone}
+        marks = {each for mark in origin.marks for each in _after_reshape(mark, old, new)}
+        for _, cause, _, total in _regroupings(old, new):
+            if cause is Cause.SHIFT:  # The cut ends a concat, even if another axis is as long.
+                marks = {x for x in marks if (x.cause, x.detail) != (Cause.CONCAT, total)}
         self._first_spans[y] = first = self._first_spans.get(x, old)
         for span, cause, pieces, total in _regroupings(first, new):
             opposite = Cause.SHIFT if cause is Cause.CONCAT else Cause.CONCAT
@@ -363,6 +366,20 @@ def _spans(shape: torch.Size, earlier: torch.Size) -> list[_Span]:
         return []
     grown = [axis for axis, size in enumerate(shape) if 1 < size != earlier[axis]]
     return [_Span(math.prod(shape[:axis]), math.prod(shape[: axis + 1])) for axis in grown]
+
+
+def _after_reshape(mark: Suspicion, old: list[_Span], new: list[_Span]) -> Iterator[Suspicion]:
+    """Yield the suspicion if it lasts. A concat outlasts the flattening inside `nn.Linear`."""
+    lengths = [span.length for span in new]
+    source = next((span for span in old if span.length == mark.detail), None)
+    if mark.cause not in _BY_LENGTH or source is None or mark.detail in lengths:
+        yield mark
+    elif mark.inner in lengths:
+        yield Suspicion(mark.cause, mark.inner)
+    elif mark.cause is Cause.CONCAT:
+        for span in new:
+            if span.start <= source.start and source.stop <= span.stop:
+                yield Suspicion(mark.cause, span.length, mark.inner or mark.detail)
 
 
 def _regroupings(old: list[_Span], new: list[_Span]) -> Iterator[tuple[_Span, Cause, int, int]]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shapesafe import ShapeError, SizeRule, any_size, explain, size_rule
+from shapesafe import ShapeError, SizeRule, any_size, explain, pad, size_rule
 from shapesafe._models.any_size import layer
 from shapesafe._runtime.trial import is_in_trial
 from tests.align.oracle import rand
@@ -155,6 +155,7 @@ def test_a_first_padded_call_in_a_capture_runs_no_trial_and_reads_no_value(rule,
 
     model, x = any_size(Calls(forward), rule, fill=-1).eval(), ODD.abs() + 1
     passes.clear()
+    pad(x, 8, fill=-1)  # The first use of a fill reads its bytes, from a tensor on the CPU.
     with monkeypatch.context() as patch:
         patch.setattr(layer, "is_capturing", lambda device: True)
         for name in "__bool__", "__int__", "__float__", "item", "tolist", "cpu", "numpy":

@@ -105,6 +105,10 @@ SPOILT = {
     "stacked rows": (lambda x: pair(x, 2).reshape(len(x), 1, -1, x.shape[3]), "concatenated"),
     "by way of tokens": (lambda x: pair(x, 3).flatten(2).view(*x.shape[:3], -1), "concatenated"),
     "expanded": (lambda x: net(x)[:, :, None].expand(-1, -1, 3, -1, -1).flatten(2, 3), "concat"),
+    "stacked, then a linear head": (
+        lambda x: F.linear(pair(x, 3).flatten(3)[..., None].clone(), x.new_ones(1, 1))[..., 0],
+        "concatenated",
+    ),
     "tiles": (lambda x: net(x).unflatten(-1, (2, -1)).movedim(3, 1).flatten(1, 2), "tiled"),
     "transposed": (lambda x: net(x).mT + 0 * x, "transposed"),
 }
