@@ -26,7 +26,7 @@ from .search import ProbedRule, probe_outputs
 from .value_checks import Fault, find_faults, uses_all_input
 
 _CALL_FAULTS = (Cause.STATE, Cause.DROPPED, Cause.RESIZED, Cause.FRACTIONS)  # Of no one output.
-_MOST_VERDICTS = 4096
+_MOST_REMEMBERED = 4096
 
 
 class _Thread(threading.local):
@@ -52,6 +52,7 @@ class AnySize:
     # What the check of values found, by the kind of call and whether the model was in training.
     faults: dict[tuple[CallKind, bool], tuple[Fault, ...]] = field(default_factory=dict)
     cropped: Outputs = field(default_factory=dict)  # The outputs of the first padded call.
+    targets: dict[Sizes, tuple[Sizes, list[int]]] = field(default_factory=dict)  # Of `_target`.
     order = Order.ANY_SIZE
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -78,7 +79,16 @@ class PaddedCall:
         if self.probed is not None and x.dim() != self.probed._rank:
             raise errors.other_rank(self.probed._rank, x)
         self.axes = axes_of(x.shape, self.rule.dims)
-        self.sizes = tuple([x.shape[axis] for axis in self.axes])
+        shape = x.shape
+        self.sizes = sizes = tuple([shape[axis] for axis in self.axes])
+        if torch.compiler.is_compiling() or {*map(type, sizes)} != {int}:
+            self.valid, self.places = _target(self.rule, sizes)
+        elif (remembered := layer.targets.get(sizes)) is not None:
+            self.valid, self.places = remembered
+        else:
+            if len(layer.targets) > _MOST_REMEMBERED:
+                layer.targets = {}
+            self.valid, self.places = layer.targets[sizes] = _target(self.rule, sizes)
 
     def run(self, inner: Callable[..., Any]) -> Any:
         """Pad the arguments if they need it, run the model, and check and crop its outputs."""
@@ -98,21 +108,18 @@ class PaddedCall:
         return cropped
 
     def _needs_padding(self) -> bool:
-        """Return False for a call that is already right. For any other, set the `valid` sizes."""
-        rule, sizes = self.rule, self.sizes
-        if not torch.compiler.is_compiling() and rule._surely_takes(sizes):
+        """Return False for a call that is already right."""
+        if len(self.places) == 0:
             return False
         self.tensors = self.given.tensors()
         self.kind, self.can_probe = self.given.kind(self.tensors), _can_run_trial(self.input)
         followers = {} if self.probed is None else self.probed._followers
         self.followers = {path: followers[path] for path in self.tensors if path in followers}
-        if any(known(sizes[place] != rule.minimum[place]) for place in rule._fixed):
-            if self._is_right_unpadded():
-                return False
-            raise errors.fixed_size(rule, sizes)  # type: ignore[arg-type]
-        self.valid = rule.next(sizes)
-        self.places = [i for i in range(len(sizes)) if not known(sizes[i] == self.valid[i])]
-        return len(self.places) > 0 and not self._is_right_unpadded()
+        if self._is_right_unpadded():
+            return False
+        if self.probed is not None and _resized(self.probed, self.sizes):
+            raise errors.fixed_size(self.probed, self.sizes)
+        return True
 
     def _is_right_unpadded(self) -> bool:
         unpadded, rule = self.layer.unpadded, self.probed
@@ -347,7 +354,7 @@ class Unpadded:
         key = (*rests, *(x.shape for x in others))
         if (verdict := self.verdicts.get(key)) is None:
             verdict = trial()
-            if len(self.verdicts) > _MOST_VERDICTS:
+            if len(self.verdicts) > _MOST_REMEMBERED:
                 self.verdicts = {}
             self.verdicts.update(dict.fromkeys(rests if verdict and is_plain else [key], verdict))
         return verdict
@@ -377,7 +384,7 @@ class OtherMethod:
         try:
             axes = axes_of(first.shape, rule.dims)
             sizes = tuple(first.shape[axis] for axis in axes)
-            valid = sizes if rule._surely_takes(sizes) else rule.next(sizes)
+            valid = rule.next(sizes)
         except ShapeError:  # This method takes something other than the model's input.
             return
         if valid == sizes or not first.numel():
@@ -418,6 +425,19 @@ def _loses_input(prober: Prober, rule: SizeRule, valid: Sizes) -> bool:
     # A result with no axis to crop, such as a class, is what the user has always had.
     is_map = any(output.axes for output in outputs.values())
     return is_map and prober.has_values and not uses_all_input(prober, prober.sizes, places)
+
+
+def _target(rule: SizeRule, sizes: Sizes) -> tuple[Sizes, list[int]]:
+    """Return the sizes to pad to, and the places that differ. A wrong fixed size has no target."""
+    if fixed := _resized(rule, sizes):
+        return sizes, fixed
+    valid = rule.next(sizes)
+    return valid, [place for place in range(len(sizes)) if not known(sizes[place] == valid[place])]
+
+
+def _resized(rule: SizeRule, sizes: Sizes) -> list[int]:
+    """Return the places whose size is fixed, and is not the one given."""
+    return [place for place in rule._fixed if known(sizes[place] != rule.minimum[place])]
 
 
 def _can_run_trial(first: Tensor) -> bool:
