@@ -25,19 +25,19 @@ from ._explain.api import explain
 from ._kernels.span.plan import Pattern, Rows
 from ._masks import AttentionMask, Packing
 from ._models.any_size import (
-    AnySize,
+    AnySizeLayer,
     Cause,
     Fault,
     Follower,
-    OtherMethod,
+    MethodGuard,
     Output,
     OutputAxis,
     ProbedRule,
-    Unpadded,
+    UnpaddedCalls,
     any_size,
     size_rule,
 )
-from ._models.patch import Settings, Suspension, patch
+from ._models.patch import PatchLayer, Suspension, patch
 from ._models.skip_padding import InsideHooks, OutsideHooks, Skipper, Skipping, skip_padding
 from ._models.wrap import subclass, unpatch, unwrap, wrap, wrapped_module
 
@@ -52,15 +52,15 @@ _RULE = "multiple remainder minimum scale offset dims _count _scales"
 
 # By label: the class, and the fields that are stored. Any other field is a cache, with a default.
 _RECORDS: dict[str, tuple[type, str]] = {
-    "patch": (Settings, "options dims warned fast_resize"),
+    "patch": (PatchLayer, "options dims warned fast_resize"),
     "patch suspension": (Suspension, ""),
     "old tolerance": (type(A_THIRD), "name"),
     "any_size": (
-        AnySize,
+        AnySizeLayer,
         "method names rule fill uncropped later_outputs has_padded unpadded faults cropped",
     ),
-    "any_size guard": (OtherMethod, "method names rule"),
-    "unpadded calls": (Unpadded, "kind never always"),
+    "any_size guard": (MethodGuard, "method names rule"),
+    "unpadded calls": (UnpaddedCalls, "kind never always"),
     "fault": (Fault, " ".join(Fault._fields)),
     "cause": (Cause, "name"),
     "size rule": (SizeRule, _RULE),
@@ -190,13 +190,13 @@ def _patched_module_of_0_1(original: type[nn.Module], method: str) -> nn.Module:
 
 # By module: what each name in a pickle of 0.1 or 0.2 means today.
 _OLD_NAMES: dict[str, dict[str, Any]] = {
-    "_align.mender": {"Settings": Settings},
+    "_align.mender": {"Settings": PatchLayer},
     "_align.padding": {"Padding": Padding, "collate": collate, "pad": pad},
     "_align.patching": {"_new_patched": _patched_module_of_0_1, "patch": patch, "unpatch": unpatch},
     "_align.rule": {"Scale": Scale, "SizeRule": SizeRule},
     "_masks.attention": {"AttentionMask": AttentionMask},
     "_masks.plan": {"Pattern": Pattern},
-    "_models.joins.mender": {"Settings": Settings, "Suspension": Suspension},
+    "_models.joins.mender": {"Settings": PatchLayer, "Suspension": Suspension},
     "_models.joins.patching": {"patch": patch},
     "_models.padding.api": {"skip_padding": skip_padding},
     "_models.padding.call": {"Skipping": Skipping},
@@ -206,7 +206,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_models.sizes.calls": {"Follower": Follower},
     "_models.sizes.explaining": {"explain": explain},
     "_models.sizes.growth": {"Output": Output, "OutputAxis": OutputAxis},
-    "_models.sizes.layer": {"AnySize": AnySize},
+    "_models.sizes.layer": {"AnySize": AnySizeLayer},
     "_models.sizes.probed": {"ProbedRule": ProbedRule},
     "_models.wrapping": {"_rebuild": wrapped_module, "unpatch": unpatch},
 }

@@ -140,17 +140,6 @@ class SizeRule:
             valid.append(steps * multiple + remainder)
         return tuple(valid)
 
-    def _surely_takes(self, sizes: tuple[Any, ...]) -> bool:
-        """Return True if these real sizes are plainly valid. Otherwise `next` must decide."""
-        if self._fixed or self._tied or self._count not in (None, len(sizes)):
-            return False
-        for size, (multiple, remainder, minimum) in zip(
-            sizes, self._classes(len(sizes)), strict=True
-        ):
-            if type(size) is not int or size < minimum or size % multiple != remainder:
-                return False
-        return True
-
     def _classes(self, count: int) -> list[tuple[int, int, int]]:
         """Return the multiple, remainder and minimum of each axis."""
         fields = self.multiple, self.remainder, self.minimum

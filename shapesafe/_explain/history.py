@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._models.any_size import Call
+from .._models.any_size import Arguments
 from .._runtime.text import printable
 from .._runtime.trees import nested, values_of
 from .crash import Crash, Site, is_users, value_of
@@ -69,7 +69,7 @@ class History(TorchFunctionMode):
         self._failed: tuple[Exception, str, list[Tensor], Any] | None = None
         self.result, self.error = call.replay(self._begin)
 
-    def _begin(self, model: nn.Module, arguments: Call) -> "History":
+    def _begin(self, model: nn.Module, arguments: Arguments) -> "History":
         self._layers = {id(module): name for name, module in model.named_modules()}
         for name, x in (*model.named_parameters(), *model.named_buffers()):
             shape = () if nn.parameter.is_lazy(x) else x.shape

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._models.any_size import Call
+from .._models.any_size import Arguments
 from .._runtime.text import printable
 from .._runtime.trees import nested, tensors_of
 from .crash import Crash, Site, is_users
@@ -110,7 +110,7 @@ class _Widening(TorchFunctionMode):
         self._narrow, self._wide = narrow, wide
         self.found: _Mask | None = None
 
-    def begin(self, model: nn.Module, arguments: Call) -> "_Widening":
+    def begin(self, model: nn.Module, arguments: Arguments) -> "_Widening":
         return self
 
     def __torch_function__(

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._models.any_size import Call, NoCollectives, parameter_names, run
+from .._models.any_size import Arguments, call_method, parameter_names
 from .._runtime.trees import tensors_of
-from .._runtime.trial import Trial, is_out_of_memory
+from .._runtime.trial import NoCollectives, Trial, is_out_of_memory
 from .crash import Crash, unwrapped
 
 # What torch, einops and models' own checks say when sizes do not fit.
@@ -31,7 +31,7 @@ class ModelCall(NamedTuple):
 
     module: nn.Module
     method: str
-    arguments: Call
+    arguments: Arguments
     device: str | None = None  # None for the module's own.
     autocast: torch.dtype | None = None
 
@@ -39,7 +39,7 @@ class ModelCall(NamedTuple):
     def of(cls, module: nn.Module, method: str, args: Any, kwargs: Any) -> "ModelCall":
         module = unwrapped(module)
         names = parameter_names(getattr(module, method))
-        return cls(module, method, Call(names, tuple(args), dict(kwargs)))
+        return cls(module, method, Arguments(names, tuple(args), dict(kwargs)))
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors of the arguments and of the module."""
@@ -54,7 +54,7 @@ class ModelCall(NamedTuple):
 
     def replay(
         self,
-        prepare: Callable[[nn.Module, Call], Any] = lambda model, arguments: None,
+        prepare: Callable[[nn.Module, Arguments], Any] = lambda model, arguments: None,
     ) -> tuple[Any, Exception | None]:
         """Make the call on a copy, and return its result or its error.
 
@@ -66,7 +66,9 @@ class ModelCall(NamedTuple):
             with self.setting():
                 mode = prepare(trial.model, arguments)
                 scopes: list[Any] = [torch.no_grad(), NoCollectives(), *([mode] if mode else [])]
-                return trial.run(lambda: run(trial.model, self.method, arguments), *scopes), None
+                return trial.run(
+                    lambda: call_method(trial.model, self.method, arguments), *scopes
+                ), None
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -75,7 +77,7 @@ class ModelCall(NamedTuple):
     def replay_after(self, change: Callable[[nn.Module], object]) -> tuple[Any, Exception | None]:
         """Replay the call on a copy that `change` has changed."""
 
-        def prepare(model: nn.Module, arguments: Call) -> None:
+        def prepare(model: nn.Module, arguments: Arguments) -> None:
             change(model)
 
         return self.replay(prepare)

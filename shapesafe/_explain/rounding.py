@@ -15,7 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from .._align.size_rule import axes_of, matching_axes, parse_dims
-from .._models.any_size import Call, Follow, ProbedRule, Prober, Sizes, any_size, find_followers
+from .._models.any_size import (
+    Arguments,
+    Follow,
+    ProbedRule,
+    Prober,
+    Sizes,
+    any_size,
+    find_followers,
+)
 from .._models.patch import patch
 from .._runtime.errors import ShapeError
 from .._runtime.trees import tensors_of
@@ -148,7 +156,7 @@ def _prober_for(
         if path not in arguments.names or len(arguments.args) > len(arguments.names):
             return None
         named = dict(zip(arguments.names, arguments.args, strict=False)) | arguments.kwargs
-        arguments = Call((path,), (), named)
+        arguments = Arguments((path,), (), named)
     weights = next((w for w in call.module.parameters() if w.is_floating_point()), None)
     if call.autocast and weights is not None:  # It casts nothing on the meta device.
         floats = {k: y for k, y in arguments.tensors().items() if y.is_floating_point()}

@@ -69,6 +69,15 @@ def own_draws(generator: torch.Generator) -> AbstractContextManager[Any]:
     return isolation
 
 
+class NoCollectives(dispatch.QuietMode):
+    """Stops a trial from waiting for other ranks, which may not be running one."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"A probe cannot run the collective {func}.")
+        return func(*args, **(kwargs or {}))
+
+
 def is_in_trial() -> bool:
     """Return True if this thread is running a trial."""
     return any(isinstance(mode, _Isolation) for mode in dispatch.dispatch_modes())

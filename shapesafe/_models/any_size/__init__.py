@@ -1,38 +1,44 @@
-"""Makes a whole model take any size: `size_rule`, `any_size` and `explain`."""
+"""`any_size` makes a whole model take any size, and `size_rule` finds the sizes that it takes.
+
+`api.find_rule` shows the stages of finding a rule, and `layer.PaddedCall.run` those of each call.
+"""
 
 from .api import any_size, prober_for, size_rule
-from .calls import Call, Follow, Follower, find_followers, method_of, parameter_names
-from .flow import NoCollectives
-from .growth import Output, OutputAxis
-from .layer import AnySize
-from .other_methods import OtherMethod
-from .probed import ProbedRule, follow_hint
-from .probes import Outcome, Prober, Sizes, run
-from .unpadded import Unpadded
-from .value_checks import Cause, Fault
+from .arguments import (
+    Arguments,
+    Follow,
+    Follower,
+    Sizes,
+    find_followers,
+    method_of,
+    parameter_names,
+)
+from .flow import Cause
+from .layer import AnySizeLayer, MethodGuard, UnpaddedCalls
+from .outputs import Output, OutputAxis
+from .probe import Prober, call_method
+from .search import ProbedRule
+from .value_checks import Fault
 
 __all__ = [
-    "AnySize",
-    "Call",
+    "AnySizeLayer",
+    "Arguments",
     "Cause",
     "Fault",
     "Follow",
     "Follower",
-    "NoCollectives",
-    "OtherMethod",
-    "Outcome",
+    "MethodGuard",
     "Output",
     "OutputAxis",
     "ProbedRule",
     "Prober",
     "Sizes",
-    "Unpadded",
+    "UnpaddedCalls",
     "any_size",
+    "call_method",
     "find_followers",
-    "follow_hint",
     "method_of",
     "parameter_names",
     "prober_for",
-    "run",
     "size_rule",
 ]

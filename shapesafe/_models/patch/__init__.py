@@ -1,6 +1,5 @@
-"""`patch`: makes a model fix the sizes in its own `cat`, `stack` and `+`."""
+"""`patch` makes a model fix the sizes in its own `cat`, `stack` and `+`."""
 
-from .api import patch
-from .layer import Settings, Suspension
+from .api import PatchLayer, Suspension, patch
 
-__all__ = ["Settings", "Suspension", "patch"]
+__all__ = ["PatchLayer", "Suspension", "patch"]
