@@ -169,7 +169,7 @@ def _new_loop(crash: Crash) -> str:
         for loop in site.nodes()[:1]:
             if isinstance(loop, ast.For) and loop.lineno == site.line:
                 target, source = loop.target, loop.iter
-                if isinstance(source, ast.Arguments) and ast.unparse(source.func) == "enumerate":
+                if isinstance(source, ast.Call) and ast.unparse(source.func) == "enumerate":
                     target = target.elts[-1] if isinstance(target, ast.Tuple) else target
                 old, inner = site.source_of(loop.target), site.source_of(target)
                 if isinstance(target, ast.Tuple) and not inner.startswith("("):

@@ -141,7 +141,7 @@ def _replacement(site: Site, option: str) -> str | None:
     for statement in site.nodes()[:1]:
         call = statement.value if isinstance(statement, ast.Expr) else None
         for node in site.nodes():
-            method = node.func if isinstance(node, ast.Arguments) else None
+            method = node.func if isinstance(node, ast.Call) else None
             if isinstance(method, ast.Attribute) and method.attr == "load_state_dict" and node.args:
                 model, state = site.source_of(method.value), site.source_of(node.args[0])
                 new = f"shapesafe.materialize({model}, {state}{option})"

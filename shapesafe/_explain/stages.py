@@ -247,9 +247,7 @@ def _explain_rounded_output(crash: Crash) -> list[str] | None:
         if isinstance(frame.f_locals.get("self"), nn.Module):
             return None
         earlier = [
-            n
-            for n in site.nodes_of_file()
-            if isinstance(n, ast.Arguments) and n.lineno <= site.line
+            n for n in site.nodes_of_file() if isinstance(n, ast.Call) and n.lineno <= site.line
         ]
         for node in sorted(earlier, key=lambda node: -node.lineno):
             module, args = value_of(node.func, frame), [value_of(x, frame) for x in node.args]

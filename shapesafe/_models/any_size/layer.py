@@ -48,7 +48,7 @@ class AnySizeLayer:
     uncropped: bool | tuple[str, ...]
     later_outputs: list[Outputs] = field(default_factory=list)  # Of calls unlike the example.
     has_padded: bool = False
-    unpadded: "Unpadded | None" = None  # None if every call is padded.
+    unpadded: "UnpaddedCalls | None" = None  # None if every call is padded.
     # What the check of values found, by the kind of call and whether the model was in training.
     faults: dict[tuple[CallKind, bool], tuple[Fault, ...]] = field(default_factory=dict)
     cropped: Outputs = field(default_factory=dict)  # The outputs of the first padded call.
@@ -303,7 +303,7 @@ class UnpaddedCalls:
     verdicts: dict[Hashable, bool] = field(default_factory=dict)
 
     @classmethod
-    def sample(cls, prober: Prober, rule: ProbedRule) -> "Unpadded":
+    def sample(cls, prober: Prober, rule: ProbedRule) -> "UnpaddedCalls":
         """Try the remainders that a model which rounds up, rounds down or halves would take."""
         valid, always = rule.next(prober.sizes), not (rule._fixed or rule._tied)
         never: list[int] = []
