@@ -1,6 +1,7 @@
 """How transformers loads a model."""
 
 import copy
+import dis
 import functools
 import inspect
 import os
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._runtime.text import printable, some
 from ..checkpoint.folders import CONFIG, GENERATION_CONFIG, read_config
@@ -147,17 +148,37 @@ class Transformers(Library):
         parts = [*children, *(name for name, _ in self.module.base_model.named_children())]
         own = [rf"{top}{name}\." for name in parts if re.fullmatch(_TOWERS, name)]
         found = matching([rf"{top}({_HEADS}|{_TOWERS})(\.|$)"], unused) - matching(own, unused)
-        found |= matching([rf"{top}(.*\.)?pooler\."], unused)
-        # If the file has the model's body under one name, all beside that is for other tasks.
+        found |= matching([rf"{top}(.*\.)?(pooler\.|embeddings\.mask_token$)"], unused)
+        beside = [name[len(scope) :] for name in unused if name.startswith(scope)]
         for body in [base, f"{children[0]}."] if len(children) == 1 else [base]:
             if any(key.startswith(scope + body) for key in keys):
-                found |= {
-                    x for x in unused if x.startswith(scope) and not x.startswith(scope + body)
-                }
+                found.update(scope + name for name in self._heads_in_family(body, beside))
                 break
         if f".{scope}".endswith(f".{base}"):  # The user's module stands where a task's model would.
             found |= matching([rf"^{re.escape(scope.removesuffix(base))}({_HEADS})\."], unused)
         return found
+
+    def _heads_in_family(self, body: str, keys: list[str]) -> set[str]:
+        """Return the `keys` for what another class of this model's family has beside its `body`."""
+        keys, found = [key for key in keys if not key.startswith(body)], set()
+        for kind in _family_of(type(self.module)) if keys else ():
+            if body[:-1] in (parts := _attributes_set_by(kind)):
+                found |= matching(kind._keys_to_ignore_on_load_unexpected, keys)
+                for key, renamed in zip(keys, self._as_renamed_for(kind, keys), strict=True):
+                    if not parts.isdisjoint([key.partition(".")[0], renamed.partition(".")[0]]):
+                        found.add(key)
+        return found
+
+    def _as_renamed_for(self, kind: type, keys: list[str]) -> list[str]:
+        """Return the names that the class `kind` would give these keys, which may be old ones."""
+        if not self.is_at_least(5):
+            return keys
+        core: Any = sys.modules["transformers.core_model_loading"]
+        mapping = sys.modules.get("transformers.conversion_mapping")
+        lookup = self.need(mapping, "get_checkpoint_conversion_mapping")
+        transforms = lookup(kind.__name__) or lookup(self.module.config.model_type) or ()
+        renamings = [x for x in transforms if isinstance(x, core.WeightRenaming)]
+        return [core.rename_source_key(key, renamings, [])[0] for key in keys]
 
     def untying(self, names: Collection[str]) -> dict[str, Any] | None:
         listed = vars(self.module).get("all_tied_weights_keys", {})
@@ -208,6 +229,33 @@ class Transformers(Library):
             return vars(present).get("_original_object_hash") == hash(present)
         except TypeError:  # A setting that is not JSON came from no file.
             return False
+
+
+def _family_of(kind: type) -> list[Any]:
+    """Return the other model classes in the files that define `kind` and its bases."""
+    root = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    files = {base.__module__ for base in kind.__mro__ if issubclass(base, root)}
+    return [
+        other
+        for file in files & sys.modules.keys()
+        for other in list(vars(sys.modules[file]).values())
+        if issubclass(type(other), type) and other.__module__ == file
+        if root in other.__mro__ and other not in kind.__mro__
+    ]
+
+
+def _attributes_set_by(kind: type) -> set[str]:
+    """Return the names that a class's constructors assign or register, without running them."""
+    names = set()
+    for base in kind.__mro__:
+        constructor = inspect.unwrap(vars(base).get("__init__", object.__init__))
+        is_general = base.__module__ in ("transformers.modeling_utils", nn.Module.__module__)
+        if inspect.isfunction(constructor) and not is_general:
+            steps = dis.get_instructions(constructor)
+            names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            if {"register_buffer", "register_parameter"} & {*constructor.__code__.co_names}:
+                names |= {x for x in constructor.__code__.co_consts if isinstance(x, str)}
+    return names
 
 
 @functools.cache

@@ -208,6 +208,29 @@ def test_another_tasks_head_is_no_fault_but_a_final_norm_is(saved, tmp_path, fil
         loaded(kind, tmp_path, "meta", None, state | {f"{base}last_norm.weight": torch.ones(1)})
 
 
+@pytest.mark.filterwarnings("ignore::shapesafe.LoadWarning")
+@pytest.mark.parametrize(
+    ("file", "model"),
+    [
+        ("BertForPreTraining", "BertForSequenceClassification"),
+        ("ViTForMaskedImageModeling", "ViTForImageClassification"),
+        ("Wav2Vec2ForPreTraining", "Wav2Vec2ForCTC"),  # Its quantizer has no head's usual name.
+        ("GPTNeoXForCausalLM", "GPTNeoXForSequenceClassification"),  # Saved under an old name.
+        ("ModernBertForMaskedLM", "ModernBertForTokenClassification"),  # Its body has a final_norm.
+    ],
+)
+def test_beside_the_body_only_a_head_of_the_models_own_family_is_no_fault(file, model, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    kind, other = getattr(transformers, model), getattr(transformers, file)
+    save_random(other, config := small_config(other), tmp_path)
+    state, model = load_file(tmp_path / "model.safetensors"), built(deferred_init, kind, config)
+    init = materialize(kind(config), state, strict=False, dry_run=True).kept
+    for key in "final_norm.weight", "reg_token":
+        with pytest.raises(MaterializeError, match=f"unused: {key}\\. "):
+            materialize(model, state | {key: torch.ones(1)}, init=init)
+    assert materialize(model, state, init=init).unused
+
+
 @pytest.mark.parametrize(
     ("file", "model"), [("SiglipModel", "SiglipTextModel"), ("SamModel", "SamVisionModel")]
 )
