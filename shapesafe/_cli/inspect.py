@@ -13,8 +13,8 @@ from rich.text import Text
 
 from .._runtime.text import printable, some
 from .._weights.checkpoint.contents import Checkpoint
-from .._weights.checkpoint.opening import open_checkpoint
 from .._weights.checkpoint.quantisation import describe_quantisation
+from .._weights.checkpoint.sources import open_checkpoint
 
 _MOST_COMPONENTS = 24
 _MOST_PARTS = 8

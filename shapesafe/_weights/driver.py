@@ -4,44 +4,36 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
 from .checkpoint.contents import Checkpoint
-from .checkpoint.opening import open_checkpoint
-from .commit.staging import stage
-from .commit.transaction import Transaction
-from .commit.untying import untie_as_libraries_do
+from .checkpoint.sources import open_checkpoint
+from .commit import Transaction
 from .deferred.session import own_modes_lifted
-from .distributed.ranks import Ranks
-from .distributed.sharding import reshard
-from .errors import LoadWarning
-from .hooks.initialising import trace_init_hooks
-from .hooks.post_load import run_post_load_hooks
-from .hooks.pre_load import trace_load_hooks
-from .model.inventory import named_modules, take_inventory
-from .model.slots import Inventory, Modules
-from .model.ties import join_tied
+from .distributed import Ranks, reshard
+from .errors import LoadWarning, MaterializeError
+from .hooks import join_tied, run_post_load_hooks, trace_load_hooks
+from .model import Inventory, Modules, named_modules, take_inventory
 from .options import Options
-from .plan.draft import first_draft
-from .plan.dtypes import choose_dtypes
+from .plan.conversion import (
+    apply_prefix_or_rules,
+    trace_library_conversions,
+    trace_users_conversion,
+)
 from .plan.faults import refuse_faults
-from .plan.keys import apply_prefix, count_filled, find_extra_state, rename_keys
-from .plan.library_settings import ask_libraries
-from .plan.origins import choose_origins
-from .plan.plan import Plan
-from .plan.reporting import report_of, reported
-from .plan.seeds import HookSeeds, shard_seeds
+from .plan.from_pretrained import ask_libraries, untie_as_libraries_do
+from .plan.keys import find_extra_state, rename_keys
+from .plan.load_plan import LoadPlan, report_of, reported
+from .plan.origins import choose_dtypes, choose_origins, first_draft
+from .plan.quantised import refuse_other_formats
 from .report import Report
-from .stream.loading import load_one
-from .stream.request import Request
+from .staging import HookSeeds, shard_seeds, stage
 
 
 def load_model(
-    model: nn.Module, source: Any, check: Callable[[], Options], dry_run: bool
+    model: nn.Module, source: object, check: Callable[[], Options], dry_run: bool
 ) -> Report:
     """All or nothing, on every rank. `check` runs here so that a bad option reaches them all."""
     ranks, transaction = Ranks(), Transaction()
@@ -64,12 +56,13 @@ def load_model(
 
 def _run_stages(
     modules: Modules,
-    source: Any,
+    source: object,
     options: Options,
     dry_run: bool,
     ranks: Ranks,
     transaction: Transaction,
 ) -> Report:
+    """List the model's tensors, open the checkpoint, plan, stage the values, and commit them."""
     inventory = join_tied(take_inventory(modules))
     seeds = HookSeeds()
     with nullcontext() if source is None else open_checkpoint(source) as checkpoint:
@@ -96,60 +89,25 @@ def _run_stages(
 
 def make_plan(
     inventory: Inventory, checkpoint: Checkpoint | None, options: Options, seeds: torch.Generator
-) -> Plan:
-    """Changes nothing: the model's hooks are only traced, on copies that have no values."""
-    steps: list[Callable[[Plan], Plan]] = []
-    if checkpoint is not None:
-        steps += rename_keys, partial(_convert_for_user, seeds), _apply_prefix
-        steps += partial(_convert_for_libraries, seeds), partial(trace_load_hooks, seeds)
-        steps += find_extra_state, _check_format
-    ask_hooks = partial(trace_init_hooks, inventory.modules, seeds)
-    steps += partial(choose_origins, ask_hooks), choose_dtypes, refuse_faults, ask_libraries
+) -> LoadPlan:
+    """Decide where each value comes from. The model's hooks run on copies, so nothing changes."""
     plan = first_draft(inventory, checkpoint, options)
-    for step in steps:
-        with reported(plan):
-            plan = step(plan)
-    return plan
-
-
-# Most loads need none of these, and their imports would add a tenth to the time of planning.
-
-
-def _convert_for_user(seeds: torch.Generator, plan: Plan) -> Plan:
-    if plan.options.convert is None:
-        return plan
-    from .hooks.converting import trace_users_conversion
-
-    return trace_users_conversion(seeds, plan, plan.options.convert)
-
-
-def _apply_prefix(plan: Plan) -> Plan:
-    if not plan.libraries:
-        return apply_prefix(plan)
-    from .plan.routing import apply_prefix_or_rules
-
-    return apply_prefix_or_rules(plan)
-
-
-def _convert_for_libraries(seeds: torch.Generator, plan: Plan) -> Plan:
-    if not plan.libraries:
-        return plan
-    filled = count_filled(plan)
-    if filled == sum(slot.is_saved for slot in plan.inventory.slots):
-        return plan
-    from .hooks.converting import trace_library_conversions
-
-    return trace_library_conversions(seeds, plan, filled)
-
-
-def _check_format(plan: Plan) -> Plan:
-    assert plan.checkpoint is not None
-    has_spare_keys = not plan.sources.keys() <= plan.inventory.saved_names().keys()
-    if not (has_spare_keys or plan.checkpoint.scales):
-        return plan
-    from .plan.other_formats import refuse_other_formats
-
-    return refuse_other_formats(lambda key, x: load_one(Request(key, x, torch.float64)), plan)
+    try:
+        if checkpoint is not None:
+            plan = rename_keys(plan)
+            plan = trace_users_conversion(plan, seeds)
+            plan = apply_prefix_or_rules(plan)
+            plan = trace_library_conversions(plan, seeds)
+            plan = trace_load_hooks(plan, seeds)
+            plan = find_extra_state(plan)
+            refuse_other_formats(plan)
+        plan = choose_origins(plan, seeds)
+        plan = choose_dtypes(plan)
+        plan = refuse_faults(plan)
+        return ask_libraries(plan)
+    except MaterializeError as error:
+        error.report = error.report or report_of(plan)
+        raise
 
 
 @contextmanager

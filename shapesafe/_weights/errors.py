@@ -1,6 +1,6 @@
 """The one error that loading raises, and its one warning."""
 
-from typing import Any
+from .report import Report
 
 
 class LoadWarning(UserWarning):
@@ -13,6 +13,6 @@ class MaterializeError(RuntimeError):
     `report` is the `Report` of what was planned, as far as planning got.
     """
 
-    def __init__(self, message: str, report: Any = None) -> None:
+    def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report

@@ -23,16 +23,16 @@ class Options(NamedTuple):
 
 
 def check_options(
-    device: Any,
-    dtype: Any,
-    prefix: Any,
-    rename: Any,
-    init: Any,
-    mmap: Any,
-    progress: Any,
-    convert: Any = None,
-    strict: Any = None,
-    ignore: Any = (),
+    device: object,
+    dtype: object,
+    prefix: object,
+    rename: object,
+    init: object,
+    mmap: object,
+    progress: bool | None,
+    convert: object = None,
+    strict: bool | None = None,
+    ignore: object = (),
 ) -> Options:
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
@@ -60,7 +60,7 @@ def check_options(
     )
 
 
-def _device(device: Any) -> torch.device:
+def _device(device: object) -> torch.device:
     if isinstance(device, bool) or not isinstance(device, (str, int, torch.device)):
         raise TypeError(f"device must be one device, such as 'cpu' or 'cuda:0'; got {device!r}.")
     try:
@@ -76,7 +76,7 @@ def _device(device: Any) -> torch.device:
     return resolved
 
 
-def _dtype(dtype: Any) -> torch.dtype | str | None:
+def _dtype(dtype: object) -> torch.dtype | str | None:
     if isinstance(dtype, torch.dtype):
         if not dtype.is_floating_point:
             raise ValueError(f"dtype must be a floating type; a cast to {dtype} ruins weights.")
@@ -100,7 +100,7 @@ def _patterns(option: str, given: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _rename(rename: Any) -> Rename | None:
+def _rename(rename: object) -> Rename | None:
     if isinstance(rename, Mapping):
         return _segment_replacer(rename)
     if rename is not None and not callable(rename):

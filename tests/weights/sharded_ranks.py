@@ -1,4 +1,4 @@
-"""One of two gloo ranks for test_sharding.py: runs each scenario, and writes down how it went."""
+"""One of two gloo ranks for test_distributed.py: runs each scenario, and notes how it went."""
 
 import copy
 import datetime
@@ -17,8 +17,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from shapesafe import MaterializeError, deferred_init, materialize
-from shapesafe._weights.commit import staging
-from shapesafe._weights.commit.transaction import Transaction
+from shapesafe._weights import staging
+from shapesafe._weights.commit import Transaction
 from tests.support.tensors import assert_identical
 from tests.weights.models import built, on_meta
 

@@ -57,7 +57,7 @@ def test_a_dry_run_reports_the_load_and_reads_no_weights(build, tmp_path, monkey
     state, model = Tied().state_dict(), built(build, Tied)
     path, before = saved(tmp_path, state), fingerprint(model)
     with monkeypatch.context() as patch:
-        patch.setattr("shapesafe._weights.stream.loading._stream", None)
+        patch.setattr("shapesafe._weights.read.reader._stream", None)
         report = materialize(model, path, dry_run=True)
     assert fingerprint(model) == before
     assert isinstance(report, Report)

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from shapesafe import MaterializeError, deferred_init, materialize
-from shapesafe._weights import driver
-from shapesafe._weights.commit import staging, transaction
+from shapesafe._weights import commit, driver, staging
 from tests.test_structure import MODULES, imported_modules
 from tests.weights.models import (
     Flux,
@@ -50,7 +49,7 @@ def open_resources():
         (staging, "_agreed_value"),
         (staging, "load"),
         (driver, "run_post_load_hooks"),
-        (transaction, "changes_for"),
+        (commit, "changes_for"),
     ],
 )
 def test_a_failure_at_any_stage_leaves_the_model_as_it_was(

@@ -14,12 +14,10 @@ import torch
 
 from ..._runtime.text import printable
 from ..errors import MaterializeError
-from .archives import Archive, Window, blamed_on_damage
 from .contents import Assembly, Checkpoint, DataFile, Entry, Run, Unreadable, runs_of_box
 from .folders import shard_paths
-from .pickled_tensors import BUILDERS, Stored, as_shape, as_sizes, dtype_of
-from .torch_file import Contents
-from .unpickling import MAX_BYTES, Unpickler
+from .pickles import BUILDERS, MAX_BYTES, Stored, Unpickler, as_shape, as_sizes, dtype_of
+from .torch_file import Archive, PickleAdapter, Window, blamed_on_damage
 
 MAX_CHUNKS = 200_000  # A pickle can list one chunk many times, at no cost in steps.
 _KIND = "distributed checkpoint"
@@ -48,7 +46,7 @@ def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Ch
                 entries[key] = _entry(_text(key), item.state, windows)
             elif _text(key).endswith("_extra_state"):
                 archive = Archive(windows[key, ""], is_zip=True)
-                extras[key] = Contents(archive).adapt(key, archive.value)
+                extras[key] = PickleAdapter(archive).adapt(key, archive.value)
             else:
                 extras[key] = Unreadable("a value that is no tensor")
     found = Checkpoint(metadata.name, ("torch (distributed)",), entries, extras)

@@ -7,11 +7,21 @@ from torch import Tensor
 
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.shortcuts import empty_on_cpu
-from .history import Ref, Step, found_in, map_arguments, note_made, now, record_of, ref_of
+from .history import (
+    Ref,
+    Step,
+    found_in,
+    is_defined,
+    map_arguments,
+    note_made,
+    now,
+    record_of,
+    ref_of,
+    replay,
+)
 from .operators import CPU, Traits, constant, meta_result, traits_of
-from .replay import is_defined, replay
 
-CURE = "Fill the model first: shapesafe.materialize(model, checkpoint, device=...)."
+HOW_TO_FIX = "Fill the model first: shapesafe.materialize(model, checkpoint, device=...)."
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -249,7 +259,9 @@ def _stays_on_meta(
     if leaves and traits.has_template:
         return False
     if leaves or traits.needs_values or any(not tensor.is_meta for tensor in written):
-        raise NotImplementedError(f"Cannot copy out of meta tensor; no data! {CURE}")
+        raise NotImplementedError(f"Cannot copy out of meta tensor; no data! {HOW_TO_FIX}")
     if not written and traits.name != "index" and any(not t.is_meta and t.dim() for t in tensors):
-        raise RuntimeError(f"{traits.name} got a real tensor and one on the meta device. {CURE}")
+        raise RuntimeError(
+            f"{traits.name} got a real tensor and one on the meta device. {HOW_TO_FIX}"
+        )
     return True

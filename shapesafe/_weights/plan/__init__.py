@@ -1,1 +1,1 @@
-"""Decides where each value comes from. Each step takes a `Plan`, and gives a fuller one."""
+"""Decides where each value comes from. Each step takes a `LoadPlan`, and gives a fuller one."""

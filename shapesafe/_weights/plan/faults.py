@@ -1,19 +1,40 @@
-"""Raises for a plan that would give the wrong model, and says what fixes each fault."""
+"""Raises for missing tensors and unused keys, and says what fixes each fault."""
 
-from collections.abc import Iterator
-from typing import Any
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from ..._runtime.text import some
+from torch import nn
+
+from ..._runtime.text import printable, some
+from ..checkpoint.contents import Unreadable
 from ..errors import MaterializeError
-from ..model.slots import PARAMETER
+from ..model import PARAMETER
 from ..report import components
-from .plan import KEPT, MISSING, Plan
-from .refusals import absent_names, explain_missing, has_peft_layers, is_most_of_model
-from .stray_scales import refuse_stray_scales
-from .unused import Unused, advise_ignore, explain_unused, find_unused, unused_faults
+from .from_pretrained import is_for_inference
+from .keys import unwrapped
+from .load_plan import KEPT, LOADED, MISSING, Choice, LoadPlan, report_of
+from .quantised import refuse_stray_scales
 
 
-def refuse_faults(plan: Plan) -> Plan:
+class UnusedKeys(NamedTuple):
+    """The keys that nothing read, less those that are never a fault or that `ignore` names."""
+
+    inside: dict[str, str]  # Those inside the prefix, by the names that the model would give them.
+    outside: list[str]
+    in_layers: list[str]  # The names of those inside a layer or a numbered block that was loaded.
+    has_more_layers: bool
+
+    def adapters(self) -> dict[str, str]:
+        return {name: key for name, key in self.all().items() if _ADAPTER.search(key)}
+
+    def all(self) -> dict[str, str]:
+        return self.inside | {key: key for key in self.outside}
+
+
+def refuse_faults(plan: LoadPlan) -> LoadPlan:
     """Raise one error with every fault. With `strict=False`, note what to warn of instead."""
     strict = plan.options.strict
     has_missing = any(choice.origin == MISSING for choice in plan.choices)
@@ -38,7 +59,7 @@ def refuse_faults(plan: Plan) -> Plan:
     return plan._replace(warnings=tuple(_warnings(plan, unused))) if strict is False else plan
 
 
-def _warnings(plan: Plan, unused: Unused) -> Iterator[str]:
+def _warnings(plan: LoadPlan, unused: UnusedKeys) -> Iterator[str]:
     """A partial file, or another component in the file, is what `strict=False` is for."""
     kept = _kept_parameters(plan)
     names = unused.inside if kept else unused.in_layers
@@ -49,7 +70,7 @@ def _warnings(plan: Plan, unused: Unused) -> Iterator[str]:
     yield from _outside_the_keys(plan)
 
 
-def _kept_parameters(plan: Plan) -> list[str]:
+def _kept_parameters(plan: LoadPlan) -> list[str]:
     return [
         c.slot.name
         for c in plan.choices
@@ -61,12 +82,12 @@ def _explain_kept(names: list[str]) -> str:
     return f"These parameters keep their old values: {some(components(names), 6)}."
 
 
-def _absent_extra_state(plan: Plan) -> Iterator[str]:
+def _absent_extra_state(plan: LoadPlan) -> Iterator[str]:
     if plan.absent_extra_state:
         yield f"This extra state is not in the checkpoint: {some(plan.absent_extra_state)}."
 
 
-def _outside_the_keys(plan: Plan) -> Iterator[str]:
+def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
     if plan.checkpoint is not None and plan.checkpoint.beside:
         yield (
             f"The folder also holds {some(plan.checkpoint.beside)}, which is not loaded with "
@@ -83,7 +104,342 @@ def _outside_the_keys(plan: Plan) -> Iterator[str]:
         )
 
 
-def _offloads(module: Any) -> bool:
+def _offloads(module: nn.Module) -> bool:
     if (hook := vars(module).get("_hf_hook")) is None:
         return False
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
+
+
+NOT_IN_CHECKPOINT = "not in the checkpoint"
+WRONG_SHAPE = "of another shape in the checkpoint"
+EMPTY_SHAPE = "empty, of shape (0,), in the checkpoint or in the model"
+WRONG_KIND = "of another kind of number in the checkpoint"
+WRAPPED = "held by a tensor subclass that only its own library can fill"
+NO_RECORD = "on the meta device with no record of how they were made, and no hook sets them"
+NEVER_WRITTEN = "left wholly or partly uninitialised by their constructor, and no hook sets them"
+
+_SHOWN = 8
+
+
+def refuse_no_match(plan: LoadPlan) -> None:
+    """Called if no slot has a key. That is fine only if none was to be expected."""
+    names = list(plan.inventory.saved_names())
+    if plan.checkpoint is None or plan.extra_state or not (names or plan.checkpoint.entries):
+        return
+    report = report_of(plan)
+    report.missing = [s.name for s in plan.inventory.slots if s.is_saved and s.is_meta]
+    unread = [x.name for x in plan.checkpoint.extras.values() if isinstance(x, Unreadable)]
+    objects = ""
+    if unread and not plan.renamed:
+        objects = (
+            f" Its objects were not built: {some(unread)}. If the weights are in one of them and "
+            "you trust the file, load it yourself and pass its state dict."
+        )
+    tried = f", with prefix '{printable(plan.prefix.text)}'" if plan.prefix.text else ""
+    raise MaterializeError(
+        f"Nothing matches: no key of the checkpoint names a tensor of the model{tried}. "
+        f"The checkpoint has {some(list(plan.renamed)) or 'no tensors'}; the model "
+        f"({type(plan.inventory.modules[0][1]).__name__}) has {some(names) or 'none'}.{objects}\n"
+        "The file is for another model, or in another library's layout. Convert it, or map its "
+        "names with rename= or prefix=.",
+        report,
+    )
+
+
+def absent_names(plan: LoadPlan) -> list[str]:
+    """Return the saved tensors that have no key and that `init` does not name, real ones too."""
+    return [
+        c.slot.name
+        for c in plan.choices
+        if c.problem == NOT_IN_CHECKPOINT
+        or (c.origin == KEPT and c.slot.is_saved and c.slot not in plan.fresh)
+    ]
+
+
+def has_peft_layers(names: Iterable[str]) -> bool:
+    return any(".base_layer." in name for name in names)
+
+
+def is_most_of_model(plan: LoadPlan, names: list[str]) -> bool:
+    return 2 * len(names) > sum(slot.is_saved for slot in plan.inventory.slots)
+
+
+def explain_missing(plan: LoadPlan) -> list[str]:
+    """Return the lines that name the tensors with no value, by cause, each with its fix."""
+    missing = [choice for choice in plan.choices if choice.origin == MISSING]
+    lines = [f"No value for {len(missing)} of the model's {len(plan.choices)} tensors."]
+    reasons = dict.fromkeys(choice.problem for choice in missing)
+    for reason in sorted(reasons, key=lambda reason: reason in (NO_RECORD, NEVER_WRITTEN)):
+        group = [choice for choice in missing if choice.problem == reason]
+        if reason in (WRONG_SHAPE, WRONG_KIND):
+            shown = [_difference(choice) for choice in group]
+        else:
+            names = [choice.slot.name for choice in group]
+            gathered = by_outermost_module(names, _other_names(plan, names))
+            shown = [_with_members(name, members) for name, members in gathered.items()]
+        if len(shown) > _SHOWN:
+            shown[_SHOWN:] = [f"and {len(shown) - _SHOWN} more; see the error's .report.missing"]
+        lines += [f"These {len(group)} are {reason}:" if group[4:] else f"These are {reason}:"]
+        lines += [*(f"  {line}" for line in shown), _fix(plan, reason, group)]
+    return lines
+
+
+def _difference(choice: Choice) -> str:
+    slot, entry = choice.slot, choice.sources[0].entry
+    shapes, dtypes = (tuple(slot.shape), entry.shape), (slot.dtype, entry.dtype)
+    ours, theirs = shapes if choice.problem == WRONG_SHAPE else dtypes
+    return f"{slot.name}: {ours} in the model, {theirs} in the checkpoint"
+
+
+def _with_members(name: str, members: list[str]) -> str:
+    return members[0] if len(members) == 1 else f"all of {name}: {some(members)}"
+
+
+def _other_names(plan: LoadPlan, names: list[str]) -> set[str]:
+    saved = {p.name for slot in plan.inventory.slots if slot.is_saved for p in slot.places}
+    return saved - set(names)
+
+
+def _init_for(plan: LoadPlan, group: list[Choice]) -> str:
+    names = [choice.slot.name for choice in group]
+    tied = [place.name for choice in group for place in choice.slot.places]
+    return option_for("init", plan.options.init, names, _other_names(plan, tied))
+
+
+def _fix(plan: LoadPlan, reason: str, group: list[Choice]) -> str:
+    if reason == NOT_IN_CHECKPOINT:
+        return _fix_absent(plan, group)
+    if reason == WRONG_SHAPE:
+        if init := _init_for_new_layers(plan):
+            return f"Build the model with the checkpoint's sizes or, for a new head, pass {init}."
+        return "Build the model with the checkpoint's config."
+    if reason == EMPTY_SHAPE:
+        return (
+            "DeepSpeed's ZeRO-3 leaves such weights where it has not gathered them. Make the "
+            "checkpoint with its zero_to_fp32.py, and load it before DeepSpeed shards the model."
+        )
+    if reason == WRONG_KIND:
+        return "Integer weights are usually quantised; load them with the library that wrote them."
+    if reason == WRAPPED:
+        return "Load the original model first, then convert or quantise it."
+    if reason == NEVER_WRITTEN:
+        return "Initialise them in the constructor, or load them from a checkpoint."
+    fix = "Build the model under shapesafe.deferred_init(), which records that."
+    if group := [choice for choice in group if choice.slot not in plan.fresh]:
+        fix += (
+            f" On a meta model, {_init_for(plan, group)} uses a module's reset_parameters(), "
+            "where that sets the whole tensor."
+        )
+    return fix
+
+
+def _init_for_new_layers(plan: LoadPlan) -> str:
+    """Return the `init=` that gives a value to all that lack one, or "" if it is poor advice."""
+    group = [c for c in plan.choices if c.problem in (NOT_IN_CHECKPOINT, WRONG_SHAPE)]
+    lacking = {*absent_names(plan), *(choice.slot.name for choice in group)}
+    if is_most_of_model(plan, list(lacking)) or (
+        any(choice.problem == NOT_IN_CHECKPOINT and not choice.slot.is_meta for choice in group)
+    ):
+        return ""
+    # `init=` would make the pretrained weights inside them random.
+    if has_peft_layers([*lacking, *plan.unused]):
+        return ""
+    if is_for_inference(plan):
+        return f"{_init_for(plan, group)}. For inference, then call model.eval()"
+    return _init_for(plan, group)
+
+
+def _fix_absent(plan: LoadPlan, group: list[Choice]) -> str:
+    if not is_most_of_model(plan, absent_names(plan)):
+        fix = "Check that the config is the checkpoint's, and that you passed all of its files."
+    elif plan.unused:
+        fix = (
+            "That is most of the model. The file is for another model, or has other names. Map "
+            "them with rename= or convert=."
+        )
+    else:
+        fix = "That is most of the model. If the file is one shard, pass its folder or its index."
+    if init := _init_for_new_layers(plan):
+        return f"{fix} If they are new, pass {init}."
+    real = [choice.slot for choice in group if not choice.slot.is_meta]
+    if real:
+        which = "their present values" if len(real) == len(group) else "those that have values"
+        fix += f" To keep {which}, pass strict=False."
+    is_meta_model = any(slot.is_meta for slot in plan.inventory.slots)
+    own = [
+        x.places[0] for x in real if not type(x.places[0].module).__module__.startswith("torch.")
+    ]
+    if is_meta_model and any(place.kind == PARAMETER for place in own):
+        fix += " But torch.Tensor(n) stays real in a meta model, and holds garbage until it is set."
+    return fix
+
+
+_ADAPTER = re.compile(r"(?i)(^|[._])(lora|lokr|hada|ia3)[._]")
+_CAUSES = {
+    r"\.base_layer\.": "They were saved from a model with PEFT's layers: merge its adapter first.",
+    _ADAPTER.pattern: "They are an adapter, which is not applied: merge it, or load it with PEFT.",
+    r"\.(qweight|qzeros|weight_packed)$": (
+        "They are quantised, as by GPTQ or AWQ: load them with the library that wrote them."
+    ),
+}
+# ComfyUI's `scaled_fp8` only marks the file's format.
+_BOOKKEEPING = re.compile(r"(^|\.)(num_batches_tracked|scaled_fp8)$|_extra_state$")
+# What only 8-bit arithmetic needs. One that the weights need was refused earlier.
+_BESIDE_FP8 = re.compile(r"(scale|zero_point|comfy_quant)$|^scale_(in|out)put$")
+_OF_FP8_ATTENTION = re.compile(r"(^|\.)(q|k|v|kv|prob)_scale$")
+
+
+def find_unused(plan: LoadPlan) -> UnusedKeys:
+    unused, ignore = set(plan.unused), plan.options.ignore
+    if not (unused or plan.options.convert):
+        return UnusedKeys({}, [], [], False)
+    taken = {id(source.entry) for choice in plan.choices for source in choice.sources}
+    inside = {
+        name: source.keys[0] if unused.issuperset(source.keys) else name
+        for name, source in plan.sources.items()
+        if source.keys and id(source.entry) not in taken
+    }
+    harmless = _harmless(plan, inside)
+    inside = {
+        name: key
+        for name, key in inside.items()
+        if not (name in harmless or is_named_by(ignore, name) or is_named_by(ignore, key))
+    }
+    outside = [
+        key
+        for name, source in plan.renamed.items()
+        if plan.prefix.apply(name) is None and not _BOOKKEEPING.search(name)
+        for key in source.keys
+        if key in unused and not (is_named_by(ignore, name) or is_named_by(ignore, key))
+    ]
+    return UnusedKeys(inside, outside, *_in_loaded_layers(plan, inside))
+
+
+def _harmless(plan: LoadPlan, unused: dict[str, str]) -> set[str]:
+    """Return the names of the unused keys that are never a fault."""
+    assert plan.checkpoint is not None
+    # A tensor that `init` names displaces its key, and old versions saved what is now computed.
+    held = {unwrapped(place.name) for slot in plan.inventory.slots for place in slot.places}
+    fresh = tuple(f"{pattern.removesuffix('.')}." for pattern in plan.options.init)
+    found = {n for n in unused if unwrapped(n) in held or n.startswith(fresh)}
+    found.update(filter(_BOOKKEEPING.search, unused))
+    dtypes = {key: entry.dtype for key, entry in plan.checkpoint.entries.items()}
+    fp8 = [key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype.is_floating_point]
+    if scaled := {key.rpartition(".")[0] for key in fp8 if not _BOOKKEEPING.search(key)}:
+        for name, key in unused.items():
+            module, _, leaf = key.rpartition(".")
+            owner = module.rpartition(".")[0] if module.endswith("quantizer") else module
+            if (owner in scaled and _BESIDE_FP8.search(leaf)) or _OF_FP8_ATTENTION.search(key):
+                found.add(name)
+    for library in plan.libraries:
+        scope = unwrapped(library.prefix)
+        own = [name[len(scope) :] for name in unused if name.startswith(scope)]
+        found.update(scope + name for name in library.may_be_unused(own))
+    return found
+
+
+def _in_loaded_layers(plan: LoadPlan, unused: Collection[str]) -> tuple[list[str], bool]:
+    """Return the names in a loaded layer or numbered block, and whether one is a further block."""
+    if not unused:
+        return [], False
+    modules = {unwrapped(prefix) for prefix, _ in plan.inventory.modules}
+    parents = {prefix[: prefix.rfind(".", 0, -1) + 1] for prefix in modules if prefix}
+    loaded = {unwrapped(p.name) for c in plan.choices if c.origin == LOADED for p in c.slot.places}
+    loaded = {name[: at + 1] for name in loaded for at, c in enumerate(name) if c == "."} | {""}
+    names, has_more_layers = [], False
+    for name in unused:
+        module = ""
+        for segment in unwrapped(name).split(".")[:-1]:
+            if f"{module}{segment}." not in modules:
+                break
+            module += f"{segment}."
+        first, dot, _ = unwrapped(name)[len(module) :].partition(".")
+        is_layer = module not in parents and bool(module or not dot)
+        is_next = first.isdigit() and f"{module}0." in modules
+        if module in loaded and (is_layer or is_next or re.search(r"(^|\.)\d+\.", module)):
+            names.append(name)
+            has_more_layers |= is_next
+    return names, has_more_layers
+
+
+def unused_faults(plan: LoadPlan, unused: UnusedKeys) -> dict[str, str]:
+    """Return the unused keys that stop this load, by name."""
+    if plan.options.strict is not None:
+        return unused.all() if plan.options.strict else {}
+    heads: set[str] = set()
+    if candidates := unused.inside.keys() - unused.in_layers:
+        keys = [name for name in map(plan.prefix.apply, plan.renamed) if name is not None]
+        for library in plan.libraries:
+            heads |= library.other_tasks(unwrapped(library.prefix), candidates, keys)
+    return {n: key for n, key in unused.inside.items() if n not in heads} | unused.adapters()
+
+
+def explain_unused(
+    plan: LoadPlan, unused: UnusedKeys, keys: dict[str, str], absent: list[str]
+) -> str:
+    """Name these unused `keys` and their likely cause. The `absent` tensors have no key."""
+    groups = by_outermost_module(keys, plan.sources.keys() - keys.keys()).values()
+    examples = [keys[group[0]] for group in groups]
+    shown = list(keys.values())
+    shown = shown if len(shown) <= 4 else list(dict.fromkeys([examples[0], *components(shown)]))
+    text = "\n".join(keys.values())
+    known = [cause for pattern, cause in _CAUSES.items() if re.search(pattern, text, re.M)]
+    if known:
+        cause = known[0]
+    elif has_peft_layers(absent):
+        cause = "The model has PEFT's layers: load it first, and add the adapter afterwards."
+    elif unused.has_more_layers:
+        cause = "The config probably has too few layers."
+    elif unused.in_layers:
+        cause = "The config is probably not the checkpoint's."
+    else:
+        cause = "The model has no place for them, so check that its config is the checkpoint's."
+    if absent and not known:
+        cause += " If they only have other names, pass rename=."
+    return f"These keys are unused: {some(shown, 7)}. {cause}"
+
+
+def advise_ignore(plan: LoadPlan, keys: dict[str, str]) -> str:
+    """Say how to load without these `keys`, if that is meant."""
+    others = plan.sources.keys() - keys.keys()
+    if len(keys.keys() & plan.sources.keys()) > len(others):
+        return "That is most of the checkpoint. To load only the rest, pass strict=False."
+    option = option_for("ignore", plan.options.ignore, list(keys), others)
+    return f"If the model is meant to do without them, pass {option}."
+
+
+def enclosing(name: str) -> Iterator[str]:
+    """Yield the names of the modules that hold `name`, outermost first, and then `name`."""
+    yield from (name[: dot.start()] for dot in re.finditer(r"\.", name[:4096]))
+    yield name
+
+
+def is_named_by(patterns: Sequence[str], name: str) -> bool:
+    """True if a pattern is `name` or a module that holds it, or is a glob of either."""
+    return any(
+        outer == pattern.removesuffix(".") or fnmatch.fnmatchcase(outer, pattern)
+        for pattern in patterns
+        for outer in enclosing(name)
+    )
+
+
+def by_outermost_module(names: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
+    """Group `names` under the outermost modules that hold none of `others`."""
+    mixed = {outer for name in others for outer in enclosing(name)}
+    groups = defaultdict(list)
+    for name in names:
+        groups[next((x for x in enclosing(name) if x not in mixed), name)].append(name)
+    return groups
+
+
+def option_for(option: str, given: Sequence[str], names: list[str], others: Collection[str]) -> str:
+    """Write the keyword argument that keeps the `given` patterns, and adds `names` but no other."""
+    alike = defaultdict(list)
+    for name in by_outermost_module(names, others):
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    patterns = list(given)
+    for glob, group in alike.items():
+        is_exact = len(group) > 2 and is_named_by([glob], group[0])
+        is_exact = is_exact and not any(is_named_by([glob], other) for other in others)
+        patterns += [glob] if is_exact else group
+    return f"{option}={patterns[0] if len(patterns) == 1 else patterns!r}"

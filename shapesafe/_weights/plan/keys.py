@@ -1,36 +1,37 @@
-"""Gives the checkpoint's keys the model's names."""
+"""Matches the checkpoint's keys to the model's names: renames, prefixes and other spellings."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
+from typing import NoReturn
 
 from torch import nn
 
 from ..._runtime.text import printable, some
 from ..checkpoint.contents import Entry, Unreadable
-from ..checkpoint.scales import pair_scales, with_block_sizes
+from ..checkpoint.quantisation import pair_scales, with_block_sizes
 from ..errors import MaterializeError
-from ..model.slots import BUFFER, Slot
+from ..model import BUFFER, PARAMETER, Slot
 from ..options import Rename
-from .plan import Plan, Source
-from .prefixes import choose_prefix
-from .spellings import other_spellings, without_inner_wrappers
+from .load_plan import LoadPlan, Prefix, SourceTensor
 
 
-def rename_keys(plan: Plan) -> Plan:
+def rename_keys(plan: LoadPlan) -> LoadPlan:
     assert plan.checkpoint is not None
     entries = plan.checkpoint.entries
     pairs = _renamed(entries, plan.options.rename).items()
-    renamed = {new: Source(new, (key,), entries[key]) for new, key in pairs}
+    renamed = {new: SourceTensor(new, (key,), entries[key]) for new, key in pairs}
     return plan._replace(renamed=MappingProxyType(renamed))
 
 
-def apply_prefix(plan: Plan) -> Plan:
+def apply_prefix(plan: LoadPlan) -> LoadPlan:
     names = plan.inventory.saved_names()
     prefix = choose_prefix(plan.options.prefix, plan.renamed, names)
     sources = plan.renamed
     if prefix.text:
         sources = {
-            name: Source(name, source.keys, source.entry, source.scale, source.computed)
+            name: SourceTensor(name, source.keys, source.entry, source.scale, source.computed)
             for key, source in sources.items()
             if (name := prefix.apply(key)) is not None
         }
@@ -38,7 +39,7 @@ def apply_prefix(plan: Plan) -> Plan:
     return plan._replace(prefix=prefix, sources=MappingProxyType(sources))
 
 
-def scales_of(plan: Plan) -> dict[str, tuple[str, Entry, Entry]]:
+def scales_of(plan: LoadPlan) -> dict[str, tuple[str, Entry, Entry]]:
     """By an fp8 weight's key: its scale's key and entry, and its own. Renaming may make pairs."""
     assert plan.checkpoint is not None
     keys = plan.checkpoint.scales
@@ -52,16 +53,16 @@ def scales_of(plan: Plan) -> dict[str, tuple[str, Entry, Entry]]:
     return {weight: (scale, saved[scale], saved[weight]) for weight, scale in keys.items()}
 
 
-def _is_as_saved(plan: Plan, source: Source) -> bool:
+def _is_as_saved(plan: LoadPlan, source: SourceTensor) -> bool:
     assert plan.checkpoint is not None
     return len(source.keys) == 1 and source.entry is plan.checkpoint.entries[source.keys[0]]
 
 
 def with_scales(
-    sources: Mapping[str, Source],
+    sources: Mapping[str, SourceTensor],
     scales: dict[str, tuple[str, Entry, Entry]],
     names: Collection[str],
-) -> dict[str, Source]:
+) -> dict[str, SourceTensor]:
     """Multiply each scale into its weight, unless the model has a place for the scale."""
     result = dict(sources)
     name_of = {s.keys[0]: name for name, s in sources.items() if len(s.keys) == 1} if scales else {}
@@ -70,13 +71,13 @@ def with_scales(
             name = name_of[weight]
             if sources[name].entry is not values:  # It was converted, so its scale no longer fits.
                 continue
-            result[name] = Source(name, (weight, scale), sources[name].entry, entry)
+            result[name] = SourceTensor(name, (weight, scale), sources[name].entry, entry)
             result.pop(name_of.get(scale, ""), None)
     return result
 
 
-def find_extra_state(plan: Plan) -> Plan:
-    """The saved extra state of each module that takes some: a `Source`, or any other object."""
+def find_extra_state(plan: LoadPlan) -> LoadPlan:
+    """Find the saved extra state of each module that takes some: a tensor, or any other object."""
     assert plan.checkpoint is not None
     modules, extras = plan.inventory.modules, plan.checkpoint.extras
     kinds = {type(module) for _, module in modules}
@@ -99,7 +100,7 @@ def find_extra_state(plan: Plan) -> Plan:
     return plan._replace(extra_state=MappingProxyType(found), absent_extra_state=tuple(absent))
 
 
-def sources_by_slot(plan: Plan) -> dict[Slot, tuple[Source, ...]]:
+def sources_by_slot(plan: LoadPlan) -> dict[Slot, tuple[SourceTensor, ...]]:
     """What the checkpoint holds under a slot's saved names, or else under their other spellings."""
     sources = plan.sources
     found = {
@@ -119,7 +120,7 @@ def sources_by_slot(plan: Plan) -> dict[Slot, tuple[Source, ...]]:
     return found
 
 
-def count_filled(plan: Plan) -> int:
+def count_filled(plan: LoadPlan) -> int:
     """How many slots the sources give a value of the right shape."""
     found = sources_by_slot(plan).items()
     return sum(any(source.entry.shape == slot.shape for source in each) for slot, each in found)
@@ -145,3 +146,118 @@ def _renamed(keys: Iterable[str], rename: Rename | None) -> dict[str, str]:
                 f"'{printable(new)}'. Drop one of them, with a function that returns None for it."
             )
     return original
+
+
+# A second prefix fits too if it has this share of the best one's parameters. An EMA copy often
+# lacks the buffers and frozen layers, so asking for all of them would choose silently.
+RIVAL_SHARE = 0.75
+
+
+def choose_prefix(
+    given: str | None, sources: Mapping[str, SourceTensor], names: dict[str, Slot]
+) -> Prefix:
+    """`names` holds every name in the model's state dict."""
+    if given == "" or (given is None and _all_present(sources, names)):
+        return Prefix()
+    matches = _matches(sources.keys(), names)
+    if given is not None:
+        text = given if given.endswith(".") else f"{given}."
+        stripped, added = Prefix(text), Prefix(text, is_added=True)
+        if len(matches[stripped]) != len(matches[added]):
+            return max(stripped, added, key=lambda prefix: len(matches[prefix]))
+        return stripped if any(key.startswith(text) for key in sources) else added
+
+    slots = len(set(names.values()))
+    # One `norm.weight` in another library's layout is chance, and no sign of a prefix.
+    fitting = [
+        prefix
+        for prefix, found in matches.items()
+        if not prefix.text or 2 * len(found) >= slots or 2 * len(found) > len(sources)
+    ]
+    scores = {prefix: _score(matches[prefix], sources) for prefix in fitting}
+    best = max(fitting, key=lambda prefix: (scores[prefix], not prefix.text), default=Prefix())
+    if not best.text:
+        return best
+    level = next(index for index, count in enumerate(scores[best]) if count)
+    rivals = [p for p in fitting if scores[p][level] >= RIVAL_SHARE * scores[best][level]]
+    # Round a compiled model, two prefixes can give every tensor the same key.
+    rivals = [p for p in rivals if p == best or matches[p] != matches[best]]
+    if len(rivals) > 1:
+        refuse_rivals({prefix: len(matches[prefix]) for prefix in rivals}, best, slots)
+    return best
+
+
+def refuse_rivals(counts: Mapping[Prefix, int], best: Prefix, slots: int) -> NoReturn:
+    choices = [f"'{printable(p.text)}' ({n} of {slots} tensors)" for p, n in counts.items()]
+    raise MaterializeError(
+        f"The checkpoint fits the model under more than one prefix: {some(choices, 6)}. "
+        f"Choose one, as in prefix='{printable(best.text)}'."
+    )
+
+
+def _all_present(sources: Mapping[str, SourceTensor], names: dict[str, Slot]) -> bool:
+    absent = {names[name] for name in names.keys() - sources.keys()}
+    return all(any(place.name in sources for place in slot.places) for slot in absent)
+
+
+def _score(found: dict[Slot, str], sources: Mapping[str, SourceTensor]) -> tuple[int, int, int]:
+    """Parameters of the right shape, tensors of the right shape, and names."""
+    right = [slot for slot, key in found.items() if slot.shape == sources[key].entry.shape]
+    return sum(slot.places[0].kind == PARAMETER for slot in right), len(right), len(found)
+
+
+def _matches(keys: Collection[str], names: dict[str, Slot]) -> dict[Prefix, dict[Slot, str]]:
+    """For every prefix that gives a key a tensor: each one's key. Linear in keys and names."""
+    spelt = {other: slot for name, slot in names.items() for other in other_spellings(name)} | names
+    stripped: dict[str, dict[Slot, str]] = defaultdict(dict)
+    added: dict[str, dict[Slot, str]] = defaultdict(dict)
+    # A key may be megabytes of dots; no ending much longer than a name can match one.
+    limit = 2 * max(map(len, spelt), default=0) + 64
+    for key in keys:
+        ending = key if len(key) <= limit else key[-limit:].partition(".")[2]
+        while ending:
+            slot = spelt.get(ending)
+            if slot is None and "._" in ending:
+                slot = spelt.get(without_inner_wrappers(ending))
+            if slot is not None:
+                stripped[key[: -len(ending)]][slot] = key
+            ending = ending.partition(".")[2]
+    for name, slot in spelt.items():
+        ending = name
+        while ending := ending.partition(".")[2]:
+            if ending in keys:
+                added[name[: -len(ending)]][slot] = ending
+    matches: dict[Prefix, dict[Slot, str]] = defaultdict(dict)
+    matches.update((Prefix(text), found) for text, found in stripped.items())
+    matches.update((Prefix(text, is_added=True), found) for text, found in added.items())
+    return matches
+
+
+# torch.compile and activation checkpointing put these between a module and its parent.
+_WRAPPER = r"(?:_orig_mod|_checkpoint_wrapped_module)\."
+_PARAMETRIZED = r"(.*)parametrizations\.(\w+)\.original([01])"
+_OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
+
+
+def unwrapped(name: str) -> str:
+    return without_inner_wrappers(f".{name}")[1:] if name[:1] == "_" or "._" in name else name
+
+
+def without_inner_wrappers(key: str) -> str:
+    """A leading wrapper is left, to be found and reported as a prefix."""
+    return re.sub(rf"(?<=\.){_WRAPPER}", "", key) if "._" in key else key
+
+
+def other_spellings(name: str) -> list[str]:
+    """The keys, besides `name` itself, that may hold the model's tensor `name`."""
+    bare = unwrapped(name)
+    found = [bare] if bare != name else []
+    leaf = bare.rpartition(".")[2]
+    module = bare[: len(bare) - len(leaf)]
+    if leaf in _OLD_LEAVES:
+        found.append(module + _OLD_LEAVES[leaf])
+    elif leaf.endswith(("_g", "_v")):
+        found.append(f"{module}parametrizations.{leaf[:-2]}.original{'gv'.index(leaf[-1])}")
+    elif leaf.startswith("original") and (match := re.fullmatch(_PARAMETRIZED, bare)):
+        found.append(f"{match[1]}{match[2]}_{'gv'[int(match[3])]}")
+    return found

@@ -1,44 +1,120 @@
-"""Gives each slot the first origin that it has, in the order of the table in docs/weights.md."""
+"""Chooses each tensor's origin and dtype, in the order of the table in docs/weights.md."""
 
-from collections.abc import Callable
+import fnmatch
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 
-from ..._runtime.text import some
+from ..._runtime.text import printable, some
 from ..._runtime.torch_private.dispatch import no_torch_function
 from ..._runtime.torch_private.modules import is_counter
 from ..._runtime.torch_private.tensor_objects import is_wrapper
-from ..checkpoint.scales import scale_layout
-from ..deferred.history import Ref, has_record, ref_of
-from ..deferred.replay import is_defined
-from ..distributed.sharding import recorded_shard
-from ..model.slots import ITEM, PARAMETER, Slot
+from ..checkpoint.contents import Checkpoint
+from ..checkpoint.quantisation import scale_layout
+from ..deferred.history import Ref, has_record, is_defined, ref_of
+from ..distributed import recorded_shard
+from ..errors import MaterializeError
+from ..hooks import trace_init_hooks
+from ..libraries import libraries_of
+from ..model import ITEM, PARAMETER, Inventory, Slot
+from ..options import Options
 from ..report import components
-from . import refusals
-from .keys import sources_by_slot
-from .plan import DERIVED, INITIALIZED, KEPT, LOADED, MISSING, VIEW, Choice, Plan, Source
-from .spellings import unwrapped
+from .faults import (
+    EMPTY_SHAPE,
+    NEVER_WRITTEN,
+    NO_RECORD,
+    NOT_IN_CHECKPOINT,
+    WRAPPED,
+    WRONG_KIND,
+    WRONG_SHAPE,
+    refuse_no_match,
+)
+from .keys import sources_by_slot, unwrapped
+from .load_plan import (
+    DERIVED,
+    INITIALIZED,
+    KEPT,
+    LOADED,
+    MISSING,
+    VIEW,
+    Choice,
+    LoadPlan,
+    SourceTensor,
+    reported,
+)
 
-# What the model's own methods would give these slots: `reset_parameters()` if the flag is set,
-# and else the hooks of transformers and timm.
-AskHooks = Callable[[list[Slot], bool], dict[Slot, Ref]]
+
+def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> LoadPlan:
+    plan = LoadPlan(inventory, checkpoint, options, libraries_of(inventory.modules))
+    with reported(plan):
+        if inventory.outsiders:
+            raise MaterializeError(
+                "The model holds modules that are on the meta device, but are not registered as "
+                f"submodules: {some(inventory.outsiders)}. They would have no values. First call "
+                "materialize on each of them, or register them, as nn.ModuleList does."
+            )
+        plan = plan._replace(fresh=_named_by(options.init, inventory.slots))
+    if checkpoint is not None:
+        return plan._replace(unused=tuple(checkpoint.entries))
+    changes_keys = options.prefix or options.rename or options.convert or options.ignore
+    if changes_keys or options.dtype == "checkpoint":
+        raise ValueError(
+            "ignore, convert, prefix, rename and dtype='checkpoint' need a source; none was given."
+        )
+    return plan
 
 
-def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
+def _named_by(patterns: tuple[str, ...], slots: Sequence[Slot]) -> frozenset[Slot]:
+    if not patterns:
+        return frozenset()
+    by_name: dict[str, list[Slot]] = {}
+    for slot in slots:
+        for place in slot.places:
+            for name in {place.name, unwrapped(place.name)}:
+                while name:  # A module's name stands for all that is under it.
+                    by_name.setdefault(name, []).append(slot)
+                    name = name.rpartition(".")[0]
+    named: set[Slot] = set()
+    for pattern in patterns:
+        names = [pattern.removesuffix(".")]
+        if names[0] not in by_name:
+            names = [name for name in by_name if fnmatch.fnmatchcase(name, pattern)]
+        if not names:
+            raise MaterializeError(_explain_unmatched(pattern, list(by_name)))
+        for name in names:
+            named.update(by_name[name])
+    return frozenset(named)
+
+
+def _explain_unmatched(pattern: str, names: list[str]) -> str:
+    import difflib
+
+    near = [name for name in names if name.endswith(f".{pattern}")]
+    near = near or difflib.get_close_matches(pattern, names[:2000], 3)
+    outermost = [name for name in names if "." not in name]
+    hint = f"Did you mean {some(near, 3)}?" if near else f"It has {some(outermost, 8) or 'none'}."
+    return f"init='{printable(pattern)}' matches no tensor of the model. {hint}"
+
+
+def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
+    """Decide for each slot whether it is loaded, kept, initialised or missing."""
     found = sources_by_slot(plan)
     # What `convert` computes from values at once has no keys, just as a hook's default has none.
     if not any(s.keys or plan.options.convert for sources in found.values() for s in sources):
-        refusals.refuse_no_match(plan)
+        refuse_no_match(plan)
     chosen = {slot: _without_initialising(plan, slot, sources) for slot, sources in found.items()}
     for slot in _optional(plan, [choice for choice in chosen.values() if choice]):
         chosen[slot] = None if slot.is_meta else Choice(slot, KEPT, slot.dtype)
     to_make = [slot for slot, choice in chosen.items() if choice is None]
-    refs, reset = _initial_values(plan, to_make, ask_hooks)
+    refs, reset = _initial_values(plan, to_make, seeds)
     chosen |= {slot: _initialised(plan, slot, refs.get(slot)) for slot in to_make}
     choices = tuple(filter(None, chosen.values()))
 
     used = {key for choice in choices for source in choice.sources for key in source.keys}
-    used.update(key for s in plan.extra_state.values() if isinstance(s, Source) for key in s.keys)
+    used.update(
+        key for s in plan.extra_state.values() if isinstance(s, SourceTensor) for key in s.keys
+    )
     plan = plan._replace(choices=choices, unused=tuple([k for k in plan.unused if k not in used]))
     if reset:
         plan = plan.noting(
@@ -51,9 +127,9 @@ def choose_origins(ask_hooks: AskHooks, plan: Plan) -> Plan:
     return plan
 
 
-def _optional(plan: Plan, choices: list[Choice]) -> list[Slot]:
+def _optional(plan: LoadPlan, choices: list[Choice]) -> list[Slot]:
     """The absent ones that the model's library does not expect in a checkpoint."""
-    absent, found = [c.slot for c in choices if c.problem == refusals.NOT_IN_CHECKPOINT], []
+    absent, found = [c.slot for c in choices if c.problem == NOT_IN_CHECKPOINT], []
     for library in plan.libraries:
         inside = [slot for slot in absent if slot.name.startswith(library.prefix)]
         names = {
@@ -65,7 +141,9 @@ def _optional(plan: Plan, choices: list[Choice]) -> list[Slot]:
     return found
 
 
-def _without_initialising(plan: Plan, slot: Slot, sources: tuple[Source, ...]) -> Choice | None:
+def _without_initialising(
+    plan: LoadPlan, slot: Slot, sources: tuple[SourceTensor, ...]
+) -> Choice | None:
     is_fresh = slot in plan.fresh
     if sources and not is_fresh:
         return _loaded(slot, sources)
@@ -75,47 +153,52 @@ def _without_initialising(plan: Plan, slot: Slot, sources: tuple[Source, ...]) -
         return Choice(slot, DERIVED, slot.dtype)
     needs_key = slot.is_saved and plan.checkpoint is not None and not is_fresh
     if needs_key and (slot.is_meta or plan.options.strict is not False) and not _is_counter(slot):
-        return _missing(slot, refusals.NOT_IN_CHECKPOINT)
+        return _missing(slot, NOT_IN_CHECKPOINT)
     if not slot.is_meta and not (is_fresh and slot.is_saved):
         return Choice(slot, KEPT, slot.dtype)
     return None
 
 
-def _loaded(slot: Slot, sources: tuple[Source, ...]) -> Choice:
+def _loaded(slot: Slot, sources: tuple[SourceTensor, ...]) -> Choice:
     for source in sources:
         entry = source.entry
         # Old versions of torch saved a scalar with one axis.
         if entry.shape != slot.shape and (slot.shape or entry.shape != (1,)):
             is_empty = (0,) in (entry.shape, slot.shape)
-            return _missing(slot, refusals.EMPTY if is_empty else refusals.WRONG_SHAPE, source)
+            return _missing(slot, EMPTY_SHAPE if is_empty else WRONG_SHAPE, source)
         if entry.dtype != slot.dtype and _changes_kind(slot, entry.dtype):
-            return _missing(slot, refusals.WRONG_KIND, source)
+            return _missing(slot, WRONG_KIND, source)
         if source.scale is not None:
             scale_layout(source.keys[0], entry, source.scale)
     if not slot.is_sharded and is_wrapper(slot.tensor):
-        return _missing(slot, refusals.WRAPPED, *sources)
+        return _missing(slot, WRAPPED, *sources)
     return Choice(slot, LOADED, slot.dtype, sources)
 
 
-def _missing(slot: Slot, problem: str, *sources: Source) -> Choice:
+def _missing(slot: Slot, problem: str, *sources: SourceTensor) -> Choice:
     return Choice(slot, MISSING, slot.dtype, sources, problem=problem)
 
 
 def _initial_values(
-    plan: Plan, slots: list[Slot], ask_hooks: AskHooks
+    plan: LoadPlan, slots: list[Slot], seeds: torch.Generator
 ) -> tuple[dict[Slot, Ref], list[Slot]]:
     """How to make those that can be made; and which of them `reset_parameters()` makes."""
     recorded = {slot: _recorded(slot) for slot in slots}
     refs = {slot: ref for slot, ref in recorded.items() if ref and is_defined(ref)}
-    refs |= ask_hooks([s for s in slots if s not in refs and not _is_counter(s)], False)
+    modules, rest = (
+        plan.inventory.modules,
+        [s for s in slots if s not in refs and not _is_counter(s)],
+    )
+    refs |= trace_init_hooks(modules, seeds, rest, use_reset=False)
     named = [s for s in slots if s not in refs and s in plan.fresh and not recorded[s]]
     if not (named and any(s.is_meta and not _recorded(s) for s in plan.inventory.slots)):
         return refs, []
-    reset = ask_hooks([s for s in named if s.is_meta or s.places[0].kind == PARAMETER], True)
+    named = [s for s in named if s.is_meta or s.places[0].kind == PARAMETER]
+    reset = trace_init_hooks(modules, seeds, named, use_reset=True)
     return refs | reset, list(reset)
 
 
-def _initialised(plan: Plan, slot: Slot, ref: Ref | None) -> Choice:
+def _initialised(plan: LoadPlan, slot: Slot, ref: Ref | None) -> Choice:
     """Or, with no `ref`, the last resorts."""
     if ref is not None or _is_counter(slot):
         return Choice(slot, INITIALIZED, slot.dtype, ref=ref)
@@ -126,7 +209,7 @@ def _initialised(plan: Plan, slot: Slot, ref: Ref | None) -> Choice:
         source = plan.sources.get(place.name)
         if source and place.kind != ITEM and source.entry.shape == slot.shape:
             return Choice(slot, LOADED, slot.dtype, (source,))
-    return _missing(slot, refusals.NEVER_WRITTEN if _recorded(slot) else refusals.NO_RECORD)
+    return _missing(slot, NEVER_WRITTEN if _recorded(slot) else NO_RECORD)
 
 
 def _recorded(slot: Slot) -> Ref | None:
@@ -147,3 +230,59 @@ def _changes_kind(slot: Slot, dtype: torch.dtype) -> bool:
         return not slot.dtype.is_complex
     is_number = slot.dtype.is_floating_point or slot.dtype.is_complex
     return slot.places[0].kind == PARAMETER and is_number != dtype.is_floating_point
+
+
+def choose_dtypes(plan: LoadPlan) -> LoadPlan:
+    wanted = plan.options.dtype
+    if wanted is None:
+        return plan
+    floating = [c for c in plan.choices if c.slot.is_saved and c.dtype.is_floating_point]
+    if isinstance(wanted, torch.dtype):
+        dtypes = {choice.slot: wanted for choice in floating} | _as_libraries_ask(plan, wanted)
+        dtypes |= {slot: slot.dtype for slot in _own_fp8([choice.slot for choice in floating])}
+    else:
+        dtypes = _as_in_checkpoint(floating)
+    choices = [
+        Choice(c.slot, c.origin, dtypes.get(c.slot, c.dtype), c.sources, c.ref, c.problem)
+        for c in plan.choices
+    ]
+    return plan._replace(choices=tuple(choices))
+
+
+def _as_libraries_ask(plan: LoadPlan, wanted: torch.dtype) -> dict[Slot, torch.dtype]:
+    dtypes: dict[Slot, torch.dtype] = {}
+    for library in plan.libraries:
+        slots = {
+            unwrapped(place.name[len(library.prefix) :]): slot
+            for slot in plan.inventory.slots
+            for place in slot.places
+            if slot.dtype.is_floating_point and place.name.startswith(library.prefix)
+        }
+        dtypes |= {slots[name]: dtype for name, dtype in library.dtypes(slots, wanted).items()}
+    return dtypes
+
+
+def _own_fp8(slots: list[Slot]) -> list[Slot]:
+    """The fp8 weights that the model scales itself, knowing them by dtype; and their scales."""
+    weights = [slot for slot in slots if slot.dtype.itemsize == 1]
+    owners = {id(slot.places[0].module) for slot in weights}
+    scales = [x for x in slots if id(x.places[0].module) in owners and "scal" in x.places[0].leaf]
+    scaling = {id(slot.places[0].module) for slot in scales}
+    return [slot for slot in weights if id(slot.places[0].module) in scaling] + scales
+
+
+def _as_in_checkpoint(choices: list[Choice]) -> dict[Slot, torch.dtype]:
+    dtypes = {}
+    sizes: Counter[torch.dtype] = Counter()
+    for choice in choices:
+        source = choice.sources[0] if choice.origin == LOADED else None
+        # A scaled weight is multiplied out, so the file's 8 bits cannot hold it.
+        if source and source.keys and not source.is_scaled and source.entry.dtype.is_floating_point:
+            dtypes[choice.slot] = dtype = source.entry.dtype
+            if dtype.itemsize > 1:
+                sizes[dtype] += choice.slot.shape.numel()
+    if sizes:  # A new head must match the body, or the first forward pass fails.
+        for choice in choices:
+            if choice.origin == INITIALIZED or (choice.sources and choice.sources[0].is_scaled):
+                dtypes[choice.slot] = sizes.most_common(1)[0][0]
+    return dtypes

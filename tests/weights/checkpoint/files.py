@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from shapesafe._weights.checkpoint.opening import open_checkpoint
+from shapesafe._weights.checkpoint.sources import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from shapesafe._weights.checkpoint import safetensors_header
-from shapesafe._weights.checkpoint.opening import open_checkpoint
+from shapesafe._weights.checkpoint.sources import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 from tests.support.tensors import as_bytes, assert_identical
 from tests.weights.checkpoint.files import assert_refused, rewrite, safetensors_bytes, shapes_in
-from tests.weights.stream.sources import load_all, randn
+from tests.weights.read.sources import load_all, randn
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.bfloat16, torch.double]

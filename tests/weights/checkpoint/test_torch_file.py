@@ -15,11 +15,11 @@ import pytest
 import torch
 
 from shapesafe import materialize
-from shapesafe._weights.checkpoint.opening import open_checkpoint
+from shapesafe._weights.checkpoint.sources import open_checkpoint
 from shapesafe._weights.errors import MaterializeError
 from tests.support.tensors import assert_identical
 from tests.weights.checkpoint.files import assert_refused, rewrite, shapes_in
-from tests.weights.stream.sources import load_all, nothing_left_open, randn
+from tests.weights.read.sources import load_all, nothing_left_open, randn
 
 STATE = {"a": randn(5, 3), "b": randn(7, seed=1), "none": randn(0)}
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])

@@ -1,0 +1,292 @@
+"""Puts all the new values into the model, or none.
+
+Ctrl-C can land between any two instructions. So all changes are prepared before any is made, and
+`undo` is right whether `do` ran in full, in part or not at all.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.torch_private.dispatch import no_subclass_function
+from .._runtime.torch_private.dtensor import shard_state, with_local_shard
+from .._runtime.torch_private.tensor_objects import (
+    PARAMETER_FLAG,
+    can_share_data,
+    identity_of,
+    is_wrapper,
+    reattach_gradient_hooks,
+    storage_identity,
+    swap_impl,
+)
+from .deferred.history import is_dense
+from .deferred.session import original_class
+from .distributed import tell_fsdp
+from .model import ATTRIBUTE, ITEM, Modules, Slot
+from .plan.load_plan import KEPT, VIEW, Attribute, Choice, LoadPlan
+from .staging import view_of
+
+
+class Transaction:
+    def __init__(self) -> None:
+        self._changes: list[Change] = []
+        self._modules: Modules = ()
+        self._has_shards = self._has_begun = False
+
+    def prepare(
+        self, plan: LoadPlan, values: dict[Slot, Tensor], attributes: list[Attribute]
+    ) -> None:
+        with no_subclass_function():
+            self._changes = changes_for(plan, values, [*plan.attributes, *attributes])
+        self._modules = plan.inventory.modules
+        self._has_shards = any(slot.is_sharded for slot in values)
+
+    def do(self) -> None:
+        self._has_begun = True
+        with no_subclass_function():
+            for change in self._changes:
+                change.do()
+        if self._has_shards:
+            tell_fsdp(self._modules)
+        for module in [module for _, module in self._modules if isinstance(module, nn.RNNBase)]:
+            module.flatten_parameters()
+
+    def undo(self) -> None:
+        """Does not stop for another Ctrl-C. Afterwards it holds none of the new values."""
+        while self._has_begun:
+            with suppress(KeyboardInterrupt):
+                with no_subclass_function():
+                    while self._changes:
+                        self._changes[-1].undo()
+                        self._changes.pop()
+                if self._has_shards:
+                    tell_fsdp(self._modules)
+                self._has_begun = False
+        self._changes.clear()
+
+
+_ABSENT = object()
+
+
+class _Swap:
+    """Gives a Python tensor another C++ one. Whoever holds it, an optimizer say, sees the value.
+
+    `torch.utils.swap_tensors` would drop its attributes and hooks, and refuse an RNN's weights.
+    """
+
+    __slots__ = ("carrier", "kind", "old", "shard", "tensor")
+
+    def __init__(self, tensor: Tensor, value: Tensor, slot: Slot) -> None:
+        self.tensor = tensor
+        self.kind = type(tensor)
+        self.old = identity_of(tensor)
+        self.carrier = value if len(slot.places) == 1 else value.detach()
+        self.shard = None
+        if slot.is_sharded:
+            self.carrier = with_local_shard(tensor, self.carrier)
+            self.shard = shard_state(tensor), shard_state(self.carrier)
+        if tensor.requires_grad:
+            self.carrier.requires_grad_()
+
+    def do(self) -> None:
+        tensor = self.tensor
+        swap_impl(tensor, self.carrier)
+        reattach_gradient_hooks(tensor)
+        kind = original_class(tensor)
+        if kind is not self.kind:
+            tensor.__class__ = kind
+            if kind is nn.Parameter:
+                vars(tensor).pop(PARAMETER_FLAG, None)
+        if self.shard is not None:
+            self._set(self.shard[1])
+
+    def undo(self) -> None:
+        tensor = self.tensor
+        if identity_of(tensor) != self.old:
+            swap_impl(tensor, self.carrier)
+        if type(tensor) is not self.kind:
+            if type(tensor) is nn.Parameter:
+                setattr(tensor, PARAMETER_FLAG, True)
+            tensor.__class__ = self.kind
+        if self.shard is not None:
+            self._set(self.shard[0])
+
+    def _set(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self.tensor, name, value)
+
+
+class _SetData:
+    """For a real tensor, as `Module.to` does: DDP's hooks on its accumulator then survive."""
+
+    __slots__ = ("new", "old", "tensor")
+
+    def __init__(self, tensor: Tensor, value: Tensor) -> None:
+        self.tensor = tensor
+        grad = tensor.grad
+        self.old = (tensor.data, grad)
+        self.new = (value, None if grad is None else grad.to(value.device, value.dtype))
+
+    def do(self) -> None:
+        self.tensor.data, self.tensor.grad = self.new
+
+    def undo(self) -> None:
+        self.tensor.data, self.tensor.grad = self.old
+
+
+class _Rebind:
+    """Sets one key of a module's dict, to a value that may exist only after earlier changes."""
+
+    __slots__ = ("key", "make", "old", "table")
+
+    def __init__(self, table: Any, key: str, make: Callable[[], Any]) -> None:
+        self.table, self.key, self.make = table, key, make
+        self.old = table[key] if key in table else _ABSENT  # noqa: SIM401 (TorchScript has no get)
+
+    def do(self) -> None:
+        self.table[self.key] = self.make()
+
+    def undo(self) -> None:
+        if self.old is _ABSENT:
+            self.table.pop(self.key, None)
+        else:
+            self.table[self.key] = self.old
+
+
+class _Overwrite:
+    """Writes into shared memory, so that the other processes see the new values too."""
+
+    __slots__ = ("memory", "new", "old")
+
+    def __init__(self, tensor: Tensor, value: Tensor) -> None:
+        self.memory, self.old, self.new = tensor.data, tensor.data.clone(), value
+
+    def do(self) -> None:
+        self.memory.copy_(self.new)
+
+    def undo(self) -> None:
+        self.memory.copy_(self.old)
+
+
+class _Evaluate:
+    """Puts the model in eval mode."""
+
+    __slots__ = ("old",)
+
+    def __init__(self, modules: Modules) -> None:
+        self.old = [(module, module.training) for _, module in modules]
+
+    def do(self) -> None:
+        self.old[0][0].eval()
+
+    def undo(self) -> None:
+        for module, was_training in self.old:
+            vars(module)["training"] = was_training
+
+
+Change = _Swap | _SetData | _Rebind | _Overwrite | _Evaluate
+
+
+def changes_for(
+    plan: LoadPlan, values: dict[Slot, Tensor], attributes: list[Attribute]
+) -> list[Change]:
+    """Uses up `values`. Rebinding comes last, so that a view is taken of the new value."""
+    in_place: dict[int, Change] = {}
+    rebinds: list[Change] = []
+    overwritten = _keep_shared(plan, values)
+    for choice in plan.choices:
+        slot = choice.slot
+        for place in slot.places if slot in values else ():
+            tensor, value = place.tensor, values[slot]
+            if slot in overwritten and not tensor.is_meta:
+                in_place[id(tensor)] = _Overwrite(tensor, value)
+            elif slot in overwritten:  # A tied name that was still on meta.
+                in_place[id(tensor)] = _Swap(tensor, slot.tensor.detach(), slot)
+            elif place.kind != ITEM and tensor.grad_fn is not None:
+                new = _as_computed(plan, choice, value)
+                rebinds.append(_Rebind(place.table(), place.leaf, new))
+            elif not tensor.is_meta and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
+                if tensor is not slot.tensor or not slot.is_saved or _is_foreign(slot, tensor):
+                    new = _always(_as_kind_of(tensor, value))  # Others may share the old one.
+                    rebinds.append(_Rebind(place.table(), place.leaf, new))
+            elif id(tensor) not in in_place:
+                if not (tensor.is_meta or slot.is_sharded) and can_share_data(tensor, value):
+                    in_place[id(tensor)] = _SetData(tensor, value)
+                else:
+                    in_place[id(tensor)] = _Swap(tensor, value, slot)
+    rebinds += [_Rebind(p.table(), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
+    rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
+    if plan.ends_in_eval_mode:
+        rebinds.append(_Evaluate(plan.inventory.modules))
+    return [*in_place.values(), *rebinds, *_marks(plan)]
+
+
+def _keep_shared(plan: LoadPlan, values: dict[Slot, Tensor]) -> set[Slot]:
+    """Return the slots whose shared memory can hold their new values; share the others' anew."""
+    fitting, bases = set(), plan.inventory.bases
+    shared = [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]
+    for slot in sorted(shared, key=bases.__contains__):
+        value, base = values[slot], bases.get(slot, slot)
+        fits = (
+            base is slot and value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
+        )
+        if base in fitting and storage_identity(value) == storage_identity(values[base]):
+            del values[slot]  # It is a view, and sees what is written to its base.
+        elif fits and is_dense(slot.shape, slot.tensor.stride()):
+            fitting.add(slot)
+        elif value.is_cpu:
+            value.share_memory_()
+    return fitting
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not is_wrapper(tensor)
+        and tensor.is_shared()
+    )
+
+
+def _marks(plan: LoadPlan) -> Iterator[Change]:
+    """Or a library would initialise them again, when it builds a model round this one."""
+    for library in plan.libraries:
+        if (mark := library.mark()) is not None:
+            places = [(p, c.origin) for c in plan.choices for p in c.slot.places if p.kind != ITEM]
+            places = [(p, origin) for p, origin in places if p.name.startswith(library.prefix)]
+            filled = {
+                id(x): x for p, origin in places if origin != KEPT for x in (p.tensor, p.module)
+            }
+            kept = {id(p.module) for p, origin in places if origin == KEPT}
+            marked = [x for key, x in filled.items() if key not in kept]
+            yield from (_Rebind(vars(x), mark, _always(True)) for x in marked)
+
+
+def _as_computed(plan: LoadPlan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:
+    """What replaces a tensor that autograd computed."""
+    if choice.origin != VIEW:
+        return _always(value.detach())
+
+    def view() -> Tensor:
+        with torch.enable_grad():  # Gradients must still reach the parameter.
+            return view_of(plan.inventory.bases[choice.slot].tensor, choice.slot)
+
+    return view
+
+
+def _always(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+def _is_foreign(slot: Slot, tensor: Tensor) -> bool:
+    """Another library's wrapper, whose insides only it knows."""
+    return not slot.is_sharded and is_wrapper(tensor)
+
+
+def _as_kind_of(tensor: Tensor, value: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(value, tensor.requires_grad)
+    return value.detach().requires_grad_(tensor.requires_grad)

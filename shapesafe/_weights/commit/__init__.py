@@ -1,1 +1,0 @@
-"""Makes the new values apart from the model, then puts in all of them or none."""

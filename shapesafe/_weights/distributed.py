@@ -1,0 +1,171 @@
+"""Finds this rank's shards under `fully_shard`, and makes all ranks succeed or fail together."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.torch_private.dtensor import local_shard
+from .._runtime.torch_private.modules import load_result, post_load_hooks
+from .._runtime.torch_private.tracing import version_of
+from .deferred.history import Ref, has_record, ref_of, steps_of
+from .deferred.shard import DeferredShard, drawn_in_parts
+from .errors import MaterializeError
+from .model import Modules, Slot, class_if_imported, dtensor_class, own_tensors
+from .read.jobs import Region
+
+
+class Ranks:
+    """The ranks of a model's device meshes. With no sharded tensor there are none."""
+
+    def __init__(self) -> None:
+        self.groups: list[Any] = []
+        # They meet after planning, after staging and after the commit, unless one fails.
+        self.meetings_left = 3
+
+    def join(self, modules: Modules) -> None:
+        kind = dtensor_class()
+        tensors: list[Any] = own_tensors(modules) if kind else []
+        sharded = {each for each in set(map(type, tensors)) if issubclass(each, kind)}
+        meshes = {id(x.device_mesh): x.device_mesh for x in tensors if type(x) in sharded}
+        for mesh in meshes.values():
+            if mesh.get_coordinate() is not None:
+                self.groups += [g for g in mesh.get_all_groups() if g not in self.groups]
+
+    def agree(self, seeds: dict[str, list[int]] | None = None) -> dict[int, int]:
+        """Wait for the others, and raise if one has failed.
+
+        Gives the first rank's seed for each of this rank's, so that the shards of an initialised
+        tensor are slices of one tensor even if the ranks were seeded differently.
+        """
+        if not self.groups:
+            return {}
+        failures, agreed = self._exchange({}, seeds or {})
+        if failures:
+            rank, message = min(failures.items())
+            raise MaterializeError(f"Rank {rank} failed, so no rank was filled: {message}")
+        pairs = (zip(own, agreed[name], strict=False) for name, own in (seeds or {}).items())
+        return {own: first for pair in pairs for own, first in pair}
+
+    def announce(self, error: BaseException) -> None:
+        """Meet the others at their next `agree`, with this rank's failure."""
+        if self.groups and self.meetings_left:
+            message = f"{type(error).__name__}: {error}"
+            self._exchange({torch.distributed.get_rank(): message}, {})
+
+    def _exchange(
+        self, failures: dict[int, str], seeds: dict[str, list[int]]
+    ) -> tuple[dict[int, str], dict[str, list[int]]]:
+        with _interrupt_postponed():
+            # If the exchange itself fails, there is no telling anyone.
+            left, self.meetings_left = self.meetings_left - 1, 0
+            for group in self.groups:
+                gathered: list[Any] = [None] * group.size()
+                torch.distributed.all_gather_object(gathered, (failures, seeds), group=group)
+                failures, seeds = {}, {}
+                for their_failures, their_seeds in gathered:
+                    failures.update(their_failures)
+                    for name, values in their_seeds.items():
+                        seeds[name] = seeds.get(name) or values  # An empty shard has none.
+            self.meetings_left = 0 if failures else left
+        return failures, seeds
+
+
+@contextmanager
+def _interrupt_postponed() -> Iterator[None]:
+    """An exchange is several collectives, and Ctrl-C between two would strand the other ranks."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
+
+
+def reshard(modules: Modules) -> None:
+    """After a forward pass, FSDP may leave gathered copies in place of the parameters."""
+    if kind := class_if_imported("torch.distributed.fsdp", "FSDPModule"):
+        for _, module in modules:
+            if isinstance(module, kind):
+                module.reshard()
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    """Torch's distributed wrappers hook loading for bookkeeping that only the real model has."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")
+
+
+def own_hooks(hooks: dict[int, Any]) -> list[Any]:
+    """Those of a module's load hooks that can run on a copy of it."""
+    return [hook for hook in hooks.values() if not _is_fsdp_hook(hook)] if hooks else []
+
+
+def tell_fsdp(modules: Modules) -> None:
+    """FSDP keeps a padded view of each shard, which its own post-load hooks renew."""
+    for _, module in modules:
+        for hook in filter(_is_fsdp_hook, post_load_hooks(module).values()):
+            hook(module, load_result([]))
+
+
+def region_of(slot: Slot) -> Region | None:
+    """This rank's (offset, length) on each axis of the whole tensor; None if not sharded."""
+    if not slot.is_sharded:
+        return None
+    tensor: Any = slot.tensor
+    mesh, local = tensor.device_mesh, local_shard(tensor)
+    coordinate = mesh.get_coordinate()
+    cuts = [(p, at) for at, p in enumerate(tensor.placements) if not p.is_replicate()]
+    # A strided shard is FSDP's cut of what tensor parallelism had cut already.
+    cuts.sort(key=lambda cut: hasattr(cut[0], "split_factor"))
+    region = [(0, size) for size in slot.shape]
+    pieces = [1] * len(region)
+    is_block = coordinate is not None
+    for placement, at in cuts:
+        axis = getattr(placement, "dim", None)
+        if axis is None or getattr(placement, "split_factor", pieces[axis]) != pieces[axis]:
+            is_block = False
+        if axis is None or not is_block:
+            break
+        offset, length = region[axis]
+        chunk = -(-length // mesh.size(at))
+        start = min(chunk * coordinate[at], length)
+        region[axis] = (offset + start, min(chunk, length - start))
+        pieces[axis] *= mesh.size(at)
+    if not is_block or tuple(length for _, length in region) != local.shape:
+        raise MaterializeError(
+            f"'{slot.name}' has placements {tensor.placements}, under which this rank's part is "
+            "not one block of the tensor. Use Shard and Replicate, on a mesh that has this rank."
+        )
+    return tuple(region)
+
+
+def cut(value: Tensor, region: Region) -> Tensor:
+    """A copy of one region, so that the whole can be freed."""
+    for axis, (offset, length) in enumerate(region):
+        value = value.narrow(axis, offset, length)
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+def recorded_shard(slot: Slot) -> Ref | None:
+    """How this rank's shard is made: `fully_shard`'s slicing was recorded with the rest."""
+    local = local_shard(slot.tensor)
+    if not has_record(local):
+        return None
+    ref = ref_of(local)
+    unrecorded = version_of(slot.tensor) and not isinstance(local, DeferredShard)
+    if unrecorded or any(step.func is drawn_in_parts for step in steps_of(ref)):
+        raise MaterializeError(
+            f"'{slot.name}' was initialised after it was sharded, where a rank sees only its own "
+            "part. Initialise it before fully_shard, or after materialize."
+        )
+    return ref

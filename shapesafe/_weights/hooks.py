@@ -1,0 +1,401 @@
+"""Runs the model's own tying, loading and initialising methods, on a copy of its modules."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.torch_private.dispatch import (
+    no_subclass_function,
+    no_torch_function,
+    on_meta_device,
+)
+from .._runtime.torch_private.dtensor import local_shard, with_local_shard
+from .._runtime.torch_private.modules import (
+    load_own_state,
+    load_result,
+    overrides_loading,
+    post_load_hooks,
+    pre_load_hooks,
+    tables_of,
+    unsaved_buffers,
+)
+from .._runtime.torch_private.tensor_objects import storage_identity
+from .deferred.history import Ref, is_defined, record_of, ref_of, replay
+from .deferred.operators import blank, constant
+from .deferred.session import recording
+from .distributed import own_hooks
+from .errors import MaterializeError
+from .model import Inventory, Modules, Slot, slot_for
+from .plan.conversion import lazy_tensor, source_at, source_of
+from .plan.load_plan import DERIVED, KEPT, Attribute, LoadPlan, SourceTensor
+from .read.jobs import Request
+from .read.reader import load_one
+from .shadow import Shadow, blamed_on, stand_in_with_value
+
+# A slot, and its tensor for which a stand-in was made.
+Made = tuple[Slot, Tensor]
+
+
+def join_tied(inventory: Inventory) -> Inventory:
+    """`inventory`, with the slots joined that `tie_weights()` would tie.
+
+    Ties get lost in two ways: accelerate remakes each parameter as it is registered, and
+    `load_state_dict(assign=True)` replaces one name of a pair.
+    """
+    modules, slots = inventory.modules, inventory.slots
+    kinds = {kind for kind in {type(m) for _, m in modules} if hasattr(kind, "tie_weights")}
+    if all(_declares_no_ties(m) for _, m in modules if type(m) in kinds):
+        return inventory
+    shadow = Shadow(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    owners = [(prefix, m, shadow.of(m)) for prefix, m in modules if type(m) in kinds]
+    with no_torch_function():
+        # By object too: transformers ties a head's bias, and then gives it new `data`.
+        made_for = {
+            key: (slot, place.tensor)
+            for slot in slots
+            for place in slot.places
+            if (made := shadow.stand_ins.get(id(place.tensor))) is not None
+            for key in (storage_identity(made), id(made))
+        }
+    # Held, so that no storage that a hook drops is freed and its address used again.
+    storages = [made.untyped_storage() for made in shadow.stand_ins.values()]
+    for prefix, module, copy in reversed(owners):
+        # On meta it allocates nothing, and transformers then fetches no adapter.
+        with blamed_on(prefix, module, "tie_weights()"), on_meta_device():
+            copy.tie_weights()
+
+    joined = {slot: slot for slot in slots}  # What each slot that stays has become.
+    absorbed_by: dict[Slot, Slot] = {}
+    ties = []
+    with no_torch_function():
+        for slot, place in [(each, place) for each in slots for place in each.places]:
+            now = shadow.at(place)
+            found = None if now is None else _stands_for(now, made_for)
+            if found is None or found[1] is place.tensor:
+                continue
+            target, tensor = found
+            kept, dropped = _final(absorbed_by, target), _final(absorbed_by, slot)
+            if kept is not dropped:
+                are_real = not (joined[kept].is_meta or joined[dropped].is_meta)
+                if are_real or kept.shape != dropped.shape:
+                    continue  # Two real tensors, or two shapes, were untied on purpose.
+                joined[kept] = _join(joined[kept], joined.pop(dropped))
+                absorbed_by[dropped] = kept
+            if now is shadow.stand_ins[id(tensor)]:
+                ties.append((place, tensor))
+    del storages
+    views = [(view, base) for view, base in inventory.bases.items() if view in joined]
+    bases = MappingProxyType({joined[v]: joined[_final(absorbed_by, base)] for v, base in views})
+    return inventory._replace(slots=tuple(joined.values()), bases=bases, ties=tuple(ties))
+
+
+def _declares_no_ties(module: Any) -> bool:
+    """From version 5, the method of transformers ties only what a model lists."""
+    is_usual = getattr(type(module).tie_weights, "__module__", "") == "transformers.modeling_utils"
+    is_listing = is_usual and vars(module).get("all_tied_weights_keys") == {}
+    return is_listing and not module._tied_weights_keys
+
+
+def _stands_for(tensor: Tensor, made_for: dict[int, Made]) -> Made | None:
+    """The stand-in that has the same memory in the same layout, or else is the same object."""
+    found = made_for.get(storage_identity(tensor))
+    is_whole = found and (tensor.shape, tensor.dtype) == (found[0].shape, found[0].dtype)
+    return found if is_whole and tensor.is_contiguous() else made_for.get(id(tensor))
+
+
+def _final(absorbed_by: dict[Slot, Slot], slot: Slot) -> Slot:
+    while slot in absorbed_by:
+        slot = absorbed_by[slot]
+    return slot
+
+
+def _join(kept: Slot, dropped: Slot) -> Slot:
+    if kept.is_sharded or dropped.is_sharded:
+        raise MaterializeError(
+            f"tie_weights() makes '{dropped.name}' and '{kept.name}' one tensor, but they were "
+            "sharded as two. InitCall model.tie_weights() before fully_shard."
+        )
+    slot = slot_for(kept.places + dropped.places, is_sharded=False)
+    for real in (kept, dropped):
+        if not real.is_meta:
+            return slot._replace(tensor=real.tensor, dtype=real.dtype, is_meta=False)
+    return slot
+
+
+def trace_load_hooks(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
+    """The plan, with the sources as the hooks leave them and the attributes that they set."""
+    modules = plan.inventory.modules
+    overriding = {k for k in {type(m) for _, m in modules} if overrides_loading(k)}
+    hooked = {
+        prefix
+        for prefix, module in modules
+        if type(module) in overriding or own_hooks(pre_load_hooks(module))
+    }
+    if not hooked:
+        return plan
+    run, sources = _LoadHookTracer(plan, hooked, seeds), {}
+    for name, value in run.descend("", modules[0][1], dict(plan.sources)).items():
+        source = source_of(value) if isinstance(value, Tensor) else value
+        if isinstance(source, SourceTensor):
+            sources[name] = source._replace(name=name)
+    attributes = tuple(run.shadow.changed_attributes())
+    return plan._replace(sources=MappingProxyType(sources), attributes=attributes)
+
+
+class _LoadHookTracer:
+    def __init__(self, plan: LoadPlan, hooked: set[str], seeds: torch.Generator) -> None:
+        self.plan = plan
+        self.hooked = hooked
+        self.seeds = seeds
+        self.shadow = Shadow(stand_in_with_value)
+        self.on_the_way = {
+            prefix[: at + 1] for prefix in hooked for at, c in enumerate(prefix) if c == "."
+        }
+
+    def descend(self, prefix: str, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+        """As `load_state_dict` does, show each module the keys under its prefix."""
+        if prefix in self.hooked:
+            self.call_hooks(prefix, module, state)
+        groups: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in state.items():
+            if key.startswith(prefix):
+                groups[key[len(prefix) :].partition(".")[0]][key] = value
+        for name, child in tables_of(module)[2].items():
+            if f"{prefix}{name}." in self.on_the_way:
+                groups[name] = self.descend(f"{prefix}{name}.", child, groups[name])
+        return {key: value for group in groups.values() for key, value in group.items()}
+
+    def call_hooks(self, prefix: str, module: nn.Module, state: dict[str, Any]) -> None:
+        for key, value in state.items():
+            if isinstance(value, SourceTensor):
+                state[key] = lazy_tensor(value)
+        copy = self.shadow.of(module)
+        bound = [self.shadow.hook(hook) for hook in own_hooks(pre_load_hooks(module))]
+        pre_load_hooks(copy).clear()
+        before = {leaf: _moment(tensor) for leaf, tensor in _saved_tensors(copy).items()}
+        metadata = _metadata(self.plan, prefix)
+        errors: list[str] = []
+        with blamed_on(prefix, module, "A load hook"), recording(self.seeds, watched=False):
+            if overrides_loading(type(module)):
+                pre_load_hooks(copy).update(enumerate(bound))
+                # Extra state is set later, from real values.
+                vars(copy)["set_extra_state"] = lambda state: None
+                errors = load_own_state(copy, state, prefix, metadata)
+                del vars(copy)["set_extra_state"]
+            else:
+                for hook in bound:
+                    hook(state, prefix, metadata, True, [], [], errors)
+        # The plan reports wrong shapes itself, unless `init` makes them harmless.
+        errors = [error for error in errors if not str(error).startswith("size mismatch")]
+        if errors:
+            raise MaterializeError(
+                f"{type(module).__name__} at '{prefix[:-1]}' rejects the checkpoint: {errors[0]}"
+            )
+        for leaf, tensor in _saved_tensors(copy).items():
+            if leaf not in before:
+                raise MaterializeError(
+                    f"A load hook of {type(module).__name__} creates '{prefix}{leaf}', which the "
+                    "model does not have yet. Register it in the constructor, with its shape."
+                )
+            if _moment(tensor) != before[leaf]:
+                state[prefix + leaf] = _copied_into(tensor)
+
+
+def _metadata(plan: LoadPlan, prefix: str) -> dict[str, Any]:
+    """What `state_dict()` noted of the module at `prefix`, such as its version."""
+    assert plan.checkpoint is not None
+    text, is_added = plan.prefix
+    key = prefix.removeprefix(text) if is_added else text + prefix
+    for outer, table in plan.checkpoint.metadata.items():
+        noted = table.get(key[len(outer) : -1]) if key.startswith(outer) else None
+        if isinstance(noted, Mapping):
+            return {k: v for k, v in noted.items() if k != "assign_to_params_buffers"}
+    return {}
+
+
+def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    parameters, buffers, _ = tables_of(module)
+    unsaved = unsaved_buffers(module)
+    pairs = (*parameters.items(), *buffers.items())
+    return {leaf: t for leaf, t in pairs if t is not None and leaf not in unsaved}
+
+
+def _moment(tensor: Tensor) -> object:
+    """Changes whenever the tensor is written to or given other memory."""
+    if not tensor.is_meta:
+        return id(tensor)
+    record = record_of(tensor)
+    return record, len(record.writes), record.live is None
+
+
+def _copied_into(tensor: Tensor) -> Any:
+    """What was last copied over the whole of `tensor`, before any cast; or else `tensor`."""
+    if tensor.is_meta:
+        ref = ref_of(tensor)
+        step, replaced = ref.record.writes[-1] if ref.count else (None, 0)
+        if step is not None and step.func is torch.ops.aten.copy_.default and step.reads:
+            written, value = step.args[:2]
+            same = (written.shape, written.stride) == (ref.shape, ref.stride)
+            if same and replaced == ref.record.nbytes and value.shape == ref.shape:
+                return source_at(value)
+    return tensor
+
+
+ByPrefix = dict[str, nn.Module]
+# The prefix of the module that a method belongs to, its name, and the module that it is given.
+InitCall = tuple[str, str, "nn.Module | None"]
+
+
+def _library_init_calls(modules: ByPrefix, prefix: str) -> Iterator[InitCall]:
+    """transformers' `_init_weights`, from the nearest model that has one, and timm's hook."""
+    for outer in _outwards(prefix):
+        if _initialises_modules(type(modules[outer])):
+            yield outer, "_init_weights", modules[prefix]
+            break
+    if hasattr(type(modules[prefix]), "init_non_persistent_buffers"):
+        yield prefix, "init_non_persistent_buffers", None
+
+
+def _reset_calls(modules: ByPrefix, prefix: str) -> Iterator[InitCall]:
+    for name in ("reset_parameters", "_reset_parameters"):
+        if hasattr(type(modules[prefix]), name):
+            yield prefix, name, None
+            break
+
+
+def _initialises_modules(kind: type[nn.Module]) -> bool:
+    method = getattr(kind, "_init_weights", None)
+    # timm has methods of this name too, but they are only a part of its constructors' work.
+    if not inspect.isfunction(method) or method.__module__.startswith("timm."):
+        return False
+    code = inspect.unwrap(method).__code__
+    defaults = len(inspect.unwrap(method).__defaults__ or ())
+    is_static = isinstance(inspect.getattr_static(kind, "_init_weights"), staticmethod)
+    return code.co_argcount - defaults + is_static == 2
+
+
+def _outwards(prefix: str) -> Iterator[str]:
+    """`prefix`, then each of its ancestors'."""
+    while prefix:
+        yield prefix
+        prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+    yield ""
+
+
+def trace_init_hooks(
+    named: Modules, seeds: torch.Generator, slots: list[Slot], use_reset: bool
+) -> dict[Slot, Ref]:
+    """The values that the libraries' hooks, or else `reset_parameters()`, give these slots."""
+    if not slots:
+        return {}
+    modules, find = dict(named), _reset_calls if use_reset else _library_init_calls
+    prefixes = {id(module): prefix for prefix, module in reversed(named)}
+    owners = {prefixes[id(place.module)] for slot in slots for place in slot.places}
+    involved = {outer for prefix in owners for outer in _outwards(prefix)}
+    # Children first, as in a constructor: a parent may rescale what its children drew.
+    order = [prefix for prefix, _ in named if prefix in involved]
+    order.sort(key=lambda prefix: -prefix.count("."))
+    calls = [call for prefix in order for call in find(modules, prefix)]
+    if not calls:
+        return {}
+
+    wanted = {id(place.tensor) for slot in slots for place in slot.places}
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if id(tensor) in wanted:
+            return blank(tensor.shape, tensor.dtype)
+        return stand_in_with_value(tensor)
+
+    # Untied, since constructors tie last: a head must not overwrite an embedding's padding row.
+    shadow = Shadow(stand_in, keep_ties=False)
+    bound = [
+        (prefix, name, shadow.of(modules[prefix]), () if target is None else (shadow.of(target),))
+        for prefix, name, target in calls
+    ]
+    with recording(seeds, watched=False):
+        for prefix, name, copy, arguments in bound:
+            with blamed_on(prefix, copy, f"{name}()"):
+                getattr(copy, name)(*arguments)
+
+    values = {}
+    with no_torch_function():
+        for slot in slots:
+            for tensor in map(shadow.at, slot.places):
+                if tensor is None:
+                    continue
+                ref = ref_of(tensor if tensor.is_meta else constant(tensor))
+                if ref.shape == slot.shape and is_defined(ref):
+                    values[slot] = ref
+                    break
+    return values
+
+
+def run_post_load_hooks(plan: LoadPlan, values: dict[Slot, Tensor]) -> list[Attribute]:
+    """Update `values` with what the hooks do. Gives the attributes that they set."""
+    modules, extra_state = plan.inventory.modules, plan.extra_state
+    derived = [choice.slot for choice in plan.choices if choice.origin == DERIVED]
+    hooked = [
+        (prefix, module, hook)
+        for prefix, module in (() if plan.checkpoint is None else modules)
+        for hook in own_hooks(post_load_hooks(module))
+    ]
+    if not (derived or hooked or extra_state):
+        return []
+    origins = {choice.slot: choice.origin for choice in plan.choices}
+    slot_of = {id(place.tensor): slot for slot in origins for place in slot.places}
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        slot = slot_of.get(id(tensor))
+        if slot is None:
+            return tensor.detach().clone()
+        # A kept value may be the model's own memory, which a hook must not reach yet.
+        value = values[slot].detach() if slot in values else slot.tensor.detach()
+        value = value.clone() if slot not in values or origins[slot] == KEPT else value
+        if slot.is_sharded and slot in values:
+            return with_local_shard(slot.tensor, value)
+        return value
+
+    shadow = Shadow(stand_in)
+    for prefix, module in modules:
+        if prefix in extra_state:
+            state = _read(extra_state[prefix])
+            with blamed_on(prefix, module, "set_extra_state()"):
+                shadow.of(module).set_extra_state(state)
+    # Children first, as in `load_state_dict`.
+    for prefix, module, hook in sorted(hooked, key=lambda item: -item[0].count(".")):
+        with blamed_on(prefix, module, "A post-load hook"):
+            shadow.hook(hook)(shadow.of(module), load_result(list(plan.unused)))
+    with no_subclass_function():
+        for slot, origin in origins.items():
+            now = shadow.at(slot.places[0])
+            if now is not None and origin != DERIVED:
+                _adopt(slot, now, values)
+    for slot in derived:
+        place = slot.places[0]
+        compute = place.recomputed_by()
+        assert compute is not None
+        values[slot] = compute(shadow.of(place.module)).detach()
+    return list(shadow.changed_attributes())
+
+
+def _adopt(slot: Slot, now: Tensor, values: dict[Slot, Tensor]) -> None:
+    if now.is_meta:
+        raise MaterializeError(f"A load hook put '{slot.name}' back on the meta device.")
+    old = slot.tensor
+    if slot.is_sharded:
+        now, old = local_shard(now), local_shard(old)
+    if slot in values or now.layout is not torch.strided or not torch.equal(now, old):
+        values[slot] = now.detach()
+
+
+def _read(state: Any) -> Any:
+    if not isinstance(state, SourceTensor):
+        return state
+    if state.computed is not None:
+        return replay(state.computed)
+    return load_one(Request(state.name, state.entry, state.entry.dtype))

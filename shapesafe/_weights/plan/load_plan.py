@@ -1,0 +1,118 @@
+"""Defines a load's plan as immutable data, and derives the `Report` from it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..checkpoint.contents import EMPTY, Checkpoint, Entry
+from ..deferred.history import Ref
+from ..errors import MaterializeError
+from ..libraries import Library
+from ..model import Inventory, Slot
+from ..options import Options
+from ..report import Report
+
+# A slot's origin. A view shares another slot's memory; a derived one is computed from others.
+LOADED, KEPT, INITIALIZED, VIEW, DERIVED = "loaded", "kept", "initialized", "view", "derived"
+MISSING = "missing"
+
+# A module, the name of an attribute, and the value that a hook gave it.
+Attribute = tuple[nn.Module, str, Any]
+
+
+class SourceTensor(NamedTuple):
+    """A value that the checkpoint offers: an entry, or what was converted from some."""
+
+    name: str
+    keys: tuple[str, ...]  # The checkpoint's keys that it reads; none for a hook's default.
+    entry: Entry
+    scale: Entry | None = None
+    computed: Ref | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        parts = self.entry.assembly.parts if self.entry.assembly else ()
+        return any(scale is not None for scale in (self.scale, *(scale for _, scale in parts)))
+
+
+class Prefix(NamedTuple):
+    text: str = ""
+    is_added: bool = False
+
+    def apply(self, key: str) -> str | None:
+        """The model's name for `key`, or None if the key lies outside the prefix."""
+        if self.is_added:
+            return self.text + key
+        return key[len(self.text) :] if key.startswith(self.text) else None
+
+
+class Choice(NamedTuple):
+    """Where one slot's value comes from, and the dtype that it gets."""
+
+    slot: Slot
+    origin: str
+    dtype: torch.dtype
+    sources: tuple[SourceTensor, ...] = ()  # More than one if several tied names were saved.
+    ref: Ref | None = None  # How an initialised value is made. A batch count has none.
+    problem: str = ""  # Why a missing one has no value.
+
+
+class LoadPlan(NamedTuple):
+    """The fields are in the order in which the steps of planning settle them."""
+
+    inventory: Inventory
+    checkpoint: Checkpoint | None
+    options: Options
+    libraries: tuple[Library, ...] = ()
+    fresh: frozenset[Slot] = frozenset()  # What `init` names.
+    renamed: Mapping[str, SourceTensor] = EMPTY  # The checkpoint after `rename` and `convert`.
+    prefix: Prefix = Prefix()
+    sources: Mapping[str, SourceTensor] = EMPTY  # By the model's names, after its load hooks.
+    attributes: tuple[Attribute, ...] = ()  # What those hooks, and the libraries, set.
+    extra_state: Mapping[str, Any] = EMPTY  # By the prefix of the module that takes it.
+    absent_extra_state: tuple[str, ...] = ()
+    choices: tuple[Choice, ...] = ()  # One for each slot.
+    unused: tuple[str, ...] = ()  # The keys that no choice reads.
+    warnings: tuple[str, ...] = ()  # The faults that `strict=False` lets pass.
+    ends_in_eval_mode: bool = False
+    notes: tuple[str, ...] = ()  # For the printed report.
+
+    def noting(self, note: str) -> "LoadPlan":
+        return self._replace(notes=(*self.notes, note))
+
+
+def report_of(plan: LoadPlan) -> Report:
+    report = Report()
+    lists = {
+        LOADED: report.loaded,
+        KEPT: report.kept,
+        INITIALIZED: report.initialized,
+        DERIVED: report.initialized,
+        VIEW: report.tied,
+        MISSING: report.missing,
+    }
+    for choice in plan.choices:
+        name, origin, places = choice.slot.name, choice.origin, choice.slot.places
+        if origin == LOADED:
+            source = choice.sources[0]
+            name, origin = source.name, LOADED if source.keys else INITIALIZED
+        lists[origin].append(name)
+        if len(places) > 1:
+            report.tied += [place.name for place in places if place.name != name]
+    report.unused, report._notes = list(plan.unused), list(plan.notes)
+    report.prefix, report._prefix_was_added = plan.prefix
+    return report
+
+
+@contextmanager
+def reported(plan: LoadPlan | None) -> Iterator[None]:
+    """Give an error the report of as much as has been planned."""
+    try:
+        yield
+    except MaterializeError as error:
+        if error.report is None:
+            error.report = Report() if plan is None else report_of(plan)
+        raise

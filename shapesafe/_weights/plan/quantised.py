@@ -1,0 +1,134 @@
+"""Raises for a quantised weight that would load wrong: an unused scale, or an unknown format."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..._runtime.text import printable, some
+from ..checkpoint.contents import Checkpoint, Entry
+from ..checkpoint.quantisation import scaled_key
+from ..errors import MaterializeError
+from ..read.jobs import Request
+from ..read.reader import load_one
+from .load_plan import LoadPlan
+
+# Of the part of a key after its module. The first pattern is for any weight, and the second for
+# fp8.
+_BESIDE = {
+    "a Hadamard transform or a rotation": ("hadamard", r"transform|rotation|_(in|out)put\.weight$"),
+    "AWQ's or SmoothQuant's pre_quant_scale": ("pre_quant_scale", "smooth"),
+}
+_ZERO_POINT = re.compile(r"(weight_)?(zero_?point|zeros?|zp)|weight_offset")
+_COMFY, _LONGEST_NOTE = "comfy_quant", 1 << 16
+_PLAIN_FORMATS = ("float8_e4m3fn", "float8_e5m2")
+_HARMLESS_SETTINGS = ("format", "full_precision_matrix_mult")
+
+
+def refuse_other_formats(plan: LoadPlan) -> None:
+    """Raise if the keys beside a weight show that its values and its scale are not all of it."""
+    assert plan.checkpoint is not None
+    if not plan.checkpoint.scales and plan.sources.keys() <= plan.inventory.saved_names().keys():
+        return
+    for what, key in _signs_of_other_formats(plan, plan.checkpoint):
+        raise MaterializeError(
+            f"The checkpoint is quantised with {what}, as '{printable(key)}' shows. Its weights "
+            "would be wrong without that. Dequantise it with the library that wrote it."
+        )
+
+
+def _values_of(key: str, entry: Entry) -> torch.Tensor:
+    return load_one(Request(key, entry, torch.float64))
+
+
+def _signs_of_other_formats(plan: LoadPlan, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    entries, names = checkpoint.entries, plan.inventory.saved_names()
+    used = {key for name, source in plan.sources.items() if name in names for key in source.keys}
+    unused = entries.keys() - used
+    offered = {key for source in plan.renamed.values() for key in source.keys} if unused else ()
+    for key in sorted(unused.intersection(offered)):
+        # A quantiser's tensors may lie one level further down.
+        for cut in (last := key.rfind(".")) + 1, key.rfind(".", 0, max(last, 0)) + 1:
+            weight, rest = f"{key[:cut]}weight", key[cut:].lower()
+            if weight not in entries or weight in unused:
+                continue
+            is_8_bit = entries[weight].dtype.itemsize == 1
+            for what, (always, in_8_bits) in _BESIDE.items():
+                if always in rest or (is_8_bit and re.search(in_8_bits, rest)):
+                    yield what, key
+            if is_8_bit and _ZERO_POINT.fullmatch(rest) and _values_of(key, entries[key]).any():
+                yield "a zero point that is not 0", key
+            if rest == _COMFY and entries[key].nbytes <= _LONGEST_NOTE:
+                text = _values_of(key, entries[key]).to(torch.uint8).numpy().tobytes()
+                yield from _unless_plain(_parsed(text), key)
+    layers = _parsed(checkpoint.notes.get("_quantization_metadata", "{}")).get("layers")
+    for name, settings in layers.items() if isinstance(layers, dict) else ():
+        yield from _unless_plain(settings, f"_quantization_metadata: {name}")
+
+
+def _parsed(text: str | bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        return {"format": "a format that cannot be read"}
+
+
+def _unless_plain(settings: Any, key: str) -> Iterator[tuple[str, str]]:
+    settings = settings if isinstance(settings, dict) else {"format": settings}
+    if settings.get("format") not in _PLAIN_FORMATS:
+        yield printable(settings.get("format"), 40), key
+    for name in [name for name in settings if name not in _HARMLESS_SETTINGS and settings[name]]:
+        yield f"the setting {printable(name, 40)}", key
+
+
+# Whole words: `inv_scale`, `block_scale` and `scale_factor` hold "v", "k" and "act" by chance.
+_OF_ACTIVATIONS = frozenset(
+    {"act", "activation", "input", "inputs", "k", "kv", "output", "outputs", "prob", "q", "v"}
+)
+
+
+def refuse_stray_scales(plan: LoadPlan) -> None:
+    suspects = [key for key in plan.unused if "scal" in key.lower()]
+    if not suspects or plan.checkpoint is None:
+        return
+    entries = plan.checkpoint.entries
+    used = entries.keys() - plan.unused
+    offered = {key for source in plan.renamed.values() for key in source.keys}
+    scaled: set[str] = set()
+    unscaled: set[str] = set()
+    for key in used:
+        if entries[key].dtype.itemsize == 1 and entries[key].dtype.is_floating_point:
+            (scaled if key in plan.checkpoint.scales else unscaled).add(key.rpartition(".")[0])
+    stray = [
+        key
+        for key in filter(offered.__contains__, suspects)
+        if scaled_key(key) in used
+        or _may_scale_one_of(unscaled, key)
+        # A second factor, such as `weight_scale_2` or `weight_global_scale`.
+        or (_may_scale_one_of(scaled, key) and "weight" in key.rpartition(".")[2])
+    ]
+    # Dropping a scale in `convert` does not make its weight right.
+    pairs = plan.checkpoint.scales.items()
+    stray += [
+        scale for key, scale in pairs if key in used and scale not in used and scale not in stray
+    ]
+    if stray:
+        raise MaterializeError(
+            f"The checkpoint has scales that nothing consumed: {some(stray)}. Their weights "
+            "would load unscaled, and so wrong. Dequantise the checkpoint with the library "
+            "that wrote it; or, if the scales are stale, drop them with a rename= function "
+            "that returns None for them."
+        )
+
+
+def _may_scale_one_of(modules: set[str], key: str) -> bool:
+    """Whether `key` is a scale, in an unknown spelling, beside an fp8 weight of these modules."""
+    module, _, leaf = key.rpartition(".")
+    words = set(re.findall("[a-z]+", leaf.lower()))
+    is_scale = any(word.endswith(("scale", "scales", "scaler", "scaling")) for word in words)
+    if module not in modules:  # Perhaps under a quantiser: `proj.input_quantizer._scale`.
+        module, _, owner = module.rpartition(".")
+        words.update(owner.split("_") if owner.endswith("quantizer") else ())
+    return module in modules and is_scale and not words & _OF_ACTIVATIONS

@@ -1,0 +1,177 @@
+"""Makes every new value in memory of its own, without changing the model."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .._runtime.text import printable
+from .._runtime.torch_private.dispatch import no_subclass_function
+from .._runtime.torch_private.dtensor import local_shard
+from .._runtime.torch_private.tensor_objects import is_wrapper
+from .checkpoint.contents import Entry
+from .deferred.history import Ref, have_same_bits, is_dense, now, replay, steps_of
+from .deferred.recorder import draw_seed
+from .distributed import cut, region_of
+from .errors import MaterializeError
+from .model import Slot
+from .options import Options
+from .plan.load_plan import INITIALIZED, KEPT, LOADED, VIEW, Choice, LoadPlan, SourceTensor
+from .read.jobs import Request
+from .read.reader import load, load_one
+
+
+def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
+    """The new value of each slot that changes. For a sharded one it is this rank's shard.
+
+    Each is a tensor object of its own, and no view to autograd, so the commit can take it over.
+    """
+    options = plan.options
+    values: dict[Slot, Tensor] = {}
+    kept: dict[Slot, Tensor] = {}
+    requests: dict[Slot, Request] = {}
+    # What needs scratch memory goes first, while most of the model is still unallocated.
+    for choice in plan.choices:
+        slot, origin, sources = choice.slot, choice.origin, choice.sources
+        if origin == LOADED and len(sources) == 1 and sources[0].computed is None:
+            requests[slot] = _request(choice, sources[0])
+        elif origin == LOADED:
+            values[slot] = _agreed_value(choice, options)
+        elif origin == INITIALIZED:
+            values[slot] = _computed(choice, choice.ref, options.device, seeds)
+        elif origin == KEPT and (value := _kept(choice, options.device)) is not None:
+            kept[slot] = value
+    if requests:
+        device, mmap, progress = options.device, options.mmap, options.progress
+        loaded = load(list(requests.values()), device=device, mmap=mmap, progress=progress)
+        values.update(zip(requests, loaded, strict=True))
+        del loaded  # Or a value that gets other strides would be held twice.
+    with no_subclass_function():
+        for slot, value in values.items():
+            old = slot.tensor
+            if old.layout is not torch.strided or value.stride() != old.stride():
+                values[slot] = _laid_out_as(slot, value)
+        values |= kept
+        if plan.inventory.bases:
+            _share_memory(plan, values)
+    return values
+
+
+def _share_memory(plan: LoadPlan, values: dict[Slot, Tensor]) -> None:
+    """A view stays one, unless it has been given other values than its base."""
+    for choice in plan.choices:
+        slot, base = choice.slot, plan.inventory.bases.get(choice.slot)
+        if base in values:
+            view = view_of(values[base], slot)
+            if choice.origin == VIEW or (slot in values and have_same_bits(view, values[slot])):
+                values[slot] = view.detach()
+
+
+def view_of(base: Tensor, slot: Slot) -> Tensor:
+    """The part of `base` that the slot's tensor was of its old memory."""
+    old = slot.tensor
+    return base.as_strided(old.shape, old.stride(), base.storage_offset() + old.storage_offset())
+
+
+def _request(choice: Choice, source: SourceTensor) -> Request:
+    slot = choice.slot
+    region = region_of(slot) if slot.is_sharded and slot.shape else None
+    return Request(slot.name, source.entry, choice.dtype, source.scale, region)
+
+
+def _agreed_value(choice: Choice, options: Options) -> Tensor:
+    """The value under the slot's first key, once each of its other keys is seen to equal it."""
+
+    def value_of(source: SourceTensor) -> Tensor:
+        if source.computed is not None:
+            return _computed(choice, source.computed, options.device, {})
+        return load_one(_request(choice, source), options.device, options.mmap)
+
+    first, *others = choice.sources
+    value = value_of(first)
+    for other in others:
+        if not have_same_bits(value, value_of(other)):
+            key = other.keys[0] if other.keys else other.name
+            raise MaterializeError(
+                f"'{first.name}' and '{other.name}' are one tensor in the model, but the "
+                "checkpoint gives them different values, so it was trained untied. Build the model "
+                "untied (tie_word_embeddings=False in transformers), or drop one key with a "
+                f"rename= function that returns None for '{printable(key)}'."
+            )
+    return value
+
+
+def _computed(
+    choice: Choice, ref: Ref | None, device: torch.device, seeds: Mapping[int, int]
+) -> Tensor:
+    slot = choice.slot
+    try:
+        value = torch.zeros(slot.shape, dtype=slot.dtype) if ref is None else replay(ref, seeds)
+    except (MaterializeError, MemoryError):
+        raise
+    except Exception as error:
+        raise MaterializeError(
+            f"Computing '{slot.name}' from its record raised {type(error).__name__}: {error}"
+        ) from error
+    region = region_of(slot)
+    if region is not None and value.shape == slot.shape:
+        value = cut(value, region)
+    elif region is None and value.untyped_storage().nbytes() > value.nbytes:
+        value = value.clone()  # A slice would keep all of its parent alive.
+    return _converted(choice, value, device)
+
+
+def _converted(choice: Choice, value: Tensor, device: torch.device) -> Tensor:
+    if value.dtype == choice.dtype or value.layout is not torch.strided or is_wrapper(value):
+        return value.to(device, choice.dtype)
+    return load_one(Request(choice.slot.name, Entry.of(value), choice.dtype), device)
+
+
+def _kept(choice: Choice, device: torch.device) -> Tensor | None:
+    """None if the slot needs no change at all."""
+    slot = choice.slot
+    old = local_shard(slot.tensor) if slot.is_sharded else slot.tensor
+    is_in_place = old.device == device and old.dtype == choice.dtype
+    with no_subclass_function():
+        if is_in_place and not any(place.tensor.is_meta for place in slot.places):
+            return None
+        return _laid_out_as(slot, _converted(choice, old.detach(), device))
+
+
+def _laid_out_as(slot: Slot, value: Tensor) -> Tensor:
+    """`value` with the strides that the model chose, such as channels-last."""
+    old = slot.tensor
+    if slot.is_sharded or value.layout is not torch.strided or is_wrapper(value):
+        return value
+    value = value.reshape(slot.shape).detach()
+    if old.layout is not torch.strided:
+        return value.to_sparse(layout=old.layout)
+    if value.stride() == old.stride() or not is_dense(old.shape, old.stride()):
+        return value
+    result = torch.empty_strided(old.shape, old.stride(), dtype=value.dtype, device=value.device)
+    return result.copy_(value)
+
+
+class HookSeeds:
+    """Follows `torch.manual_seed`, without moving the global generator for values never used."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator(device="cpu")
+        self.generator.set_state(torch.default_generator.get_state())
+        self.generator.manual_seed(draw_seed(self.generator))
+        self._began = now()
+
+    def move_on_if_used(self, plan: LoadPlan) -> None:
+        """Or the next load's hooks would draw the same values."""
+        steps = (step for choice in plan.choices if choice.ref for step in steps_of(choice.ref))
+        if any(step.seed is not None and step.time > self._began for step in steps):
+            draw_seed()
+
+
+def shard_seeds(plan: LoadPlan) -> dict[str, list[int]]:
+    """Those of each sharded tensor, on which the ranks must agree."""
+    return {
+        choice.slot.name: [s.seed for s in steps_of(choice.ref) if isinstance(s.seed, int)]
+        for choice in plan.choices
+        if choice.ref and choice.slot.is_sharded
+    }

@@ -1,1 +1,0 @@
-"""Streams a checkpoint's tensors into new memory, converting them on the way."""
