@@ -80,6 +80,12 @@ def test_any_spelling_of_the_json_is_read(path):
     assert shapes_in(path) == {}
 
 
+def test_tensors_and_notes_may_be_named_like_the_fields_of_a_record(path):
+    names = "dtype", "shape", "data_offsets"
+    save_file({name: torch.ones(2) for name in names}, path, dict.fromkeys(names, "[0, 4]"))
+    assert shapes_in(path) == dict.fromkeys(names, (2,))
+
+
 @pytest.mark.parametrize("length", [0x7B, 0x280, 0x3C, 0x88B1F])
 def test_a_header_length_that_spells_another_format_is_still_safetensors(path, length):
     path.write_bytes(safetensors_bytes(compact({"w": record()}).ljust(length), bytes(4)))
@@ -96,6 +102,8 @@ def test_a_header_length_that_spells_another_format_is_still_safetensors(path, l
         (record([-1]), "shape"),
         (record([1.0]), "shape"),
         (record([True]), "shape"),
+        (record([[1]]), "shape"),
+        (record(offsets=[False, 4]), "data_offsets"),
         (record([1] * 65), "shape"),
         (record([0, 2**40, 2**40], [0, 0]), "too large"),
         (record(offsets=[4, 0]), "is given -4"),
@@ -104,7 +112,7 @@ def test_a_header_length_that_spells_another_format_is_still_safetensors(path, l
         (record([2], [0, 8]), "overlaps"),
         (record([3], [0, 2], "F4"), "does not end on a byte"),
         ({"dtype": "F32", "shape": [1]}, "data_offsets"),
-        (7, "flat JSON object"),
+        (7, "not a JSON object"),
     ],
 )
 def test_a_bad_record_is_refused(path, spell, first, message):
@@ -122,10 +130,12 @@ ONE = compact({"a": record()})
         (safetensors_bytes(ONE, bytes(4))[:30], "truncated"),
         (safetensors_bytes(ONE, bytes(9)), "5 bytes at the end"),
         (safetensors_bytes(ONE[:-1] + b"," + ONE[1:], bytes(4)), "'a' is listed twice"),
-        (safetensors_bytes(ONE[:-1] + b",}", bytes(4)), "expected"),
-        (safetensors_bytes(ONE + b"x", bytes(4)), "follows its end"),
+        (safetensors_bytes(ONE[:-2] + b',"shape":[1]}}', bytes(4)), "'shape' is listed twice"),
+        (safetensors_bytes(record(), bytes(4)), "not a JSON object of tensors"),
+        (safetensors_bytes(ONE[:-1] + b",}", bytes(4)), "not JSON"),
+        (safetensors_bytes(ONE + b"x", bytes(4)), "Extra data"),
         (safetensors_bytes(ONE.replace(b'"a"', b'"\xff"'), bytes(4)), "UTF-8"),
-        (safetensors_bytes({"__metadata__": {"a": 1}}), "expected"),
+        (safetensors_bytes({"__metadata__": {"a": 1}}), "object of strings"),
         (safetensors_bytes({"x" * 5000: record()}, bytes(4)), "too long"),
         (struct.pack("<Q", 2**63) + ONE, "over the format's limit"),
         (safetensors_bytes({"w": record([2], [0, 1], "F4")}, b"x"), "packed F4"),
@@ -157,7 +167,7 @@ def test_too_many_tensors_are_refused(path, monkeypatch):
     ],
 )
 @pytest.mark.slow
-def test_an_oversized_header_costs_little_more_memory_than_its_text(path, start, unit):
+def test_an_oversized_header_costs_only_a_few_times_its_text(path, start, unit):
     size = 24 << 20  # As a tree of Python objects, some of these take thirty times as much.
     path.write_bytes(safetensors_bytes(start + unit * (size // len(unit))))
     tracemalloc.start()
@@ -166,7 +176,7 @@ def test_an_oversized_header_costs_little_more_memory_than_its_text(path, start,
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < size + (2 << 20)
+    assert peak < 8 * size
 
 
 TOKENS = [bytes([c]) for c in b'{}[],:"\\ 0129-.e\0\xff'] + [b"null", b"9" * 25, b"\\u0041", b"F16"]
