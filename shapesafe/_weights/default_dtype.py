@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._runtime.torch_private.dispatch import on_meta_device
+from .._runtime.trees import nested
 from .._runtime.trial import own_draws
-from .deferred.history import found_in
+
+_HAVE_DTYPES: Any = (Tensor, torch.dtype, np.ndarray)
 
 
 def dtypes_when_built_in(
@@ -64,8 +66,8 @@ class _DefaultDtype(TorchFunctionMode):
             return func(*args, **kwargs | {"dtype": kwargs.get("dtype") or self._dtype})
         if getattr(func, "__name__", None) == "__get__":
             return func(*args)
-        given = found_in((Tensor, torch.dtype, np.ndarray), (*args, *kwargs.values()))
-        tensors = found_in(Tensor, given)
+        given = nested(_HAVE_DTYPES, (*args, *kwargs.values()))
+        tensors = nested(Tensor, given)
         is_on_meta = tensors and all(x.is_meta for x in tensors) and not kwargs.get("device")
         with nullcontext() if is_on_meta else self._draws:
             result = func(*args, **kwargs)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import overload_with_generator
 from ..._runtime.torch_private.tensor_objects import set_conjugate_bit, set_negative_bit
+from ..._runtime.trees import map_nested, nested
 from ..._runtime.trial import own_draws
 
 _ATTRIBUTE = "_shapesafe_record"
@@ -135,28 +136,6 @@ def note_made(step: Step, tensor: Tensor) -> None:
     record.writes.append((step, record.nbytes))
 
 
-def map_arguments(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    """`value` with `function` applied to each `kind` in it, through lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([map_arguments(function, kind, item) for item in value])
-    if type(value) is dict:
-        return {key: map_arguments(function, kind, item) for key, item in value.items()}
-    return value
-
-
-def found_in(kind: type | tuple[type, ...], values: Any) -> list[Any]:
-    """Each `kind` among `values`, through lists and tuples."""
-    found = []
-    for value in values:
-        if isinstance(value, kind):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += found_in(kind, value)
-    return found
-
-
 # All ones is NaN in every floating format, so arithmetic cannot hide it.
 SENTINEL = 0xFF
 
@@ -239,7 +218,7 @@ def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = 
     last_use[wanted.record] = len(used)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for index, step in enumerate(trace.steps):
-            args, kwargs = map_arguments(real, Ref, (step.args, step.kwargs))
+            args, kwargs = map_nested(real, Ref, (step.args, step.kwargs))
             for ref, value in zip(step.made, _run(step, args, kwargs, seeds or {}), strict=False):
                 if ref is None:
                     continue
@@ -254,7 +233,7 @@ def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = 
 
 
 def _refs_in(step: Step) -> list[Ref]:
-    return found_in(Ref, (step.args, list(step.kwargs.values()), step.made))
+    return nested(Ref, (step.args, step.kwargs, step.made))
 
 
 def _has_layout(value: Tensor, ref: Ref) -> bool:
@@ -270,13 +249,13 @@ def _has_layout(value: Tensor, ref: Ref) -> bool:
 def _run(step: Step, args: Any, kwargs: dict[str, Any], seeds: Mapping[int, int]) -> list[Tensor]:
     if step.seed is not None:
         seed = seeds.get(step.seed, step.seed) if isinstance(step.seed, int) else step.seed
-        return found_in(Tensor, [_run_seeded(step.func, args, kwargs, seed)])
-    results = found_in(Tensor, [step.func(*args, **kwargs)])
+        return nested(Tensor, _run_seeded(step.func, args, kwargs, seed))
+    results = nested(Tensor, step.func(*args, **kwargs))
     first = step.made[0] if step.made else None
     if first is not None and first.dtype != results[0].dtype and first.dtype.is_floating_point:
         # Integers were promoted to the default dtype, which has changed since.
-        args = map_arguments(lambda tensor: tensor.to(first.dtype), Tensor, args)
-        results = found_in(Tensor, [step.func(*args, **kwargs)])
+        args = map_nested(lambda tensor: tensor.to(first.dtype), Tensor, args)
+        results = nested(Tensor, step.func(*args, **kwargs))
     return results
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import is_composite, schema_of
-from .history import Step, is_dense, map_arguments, note_made, record_of, ref_of
+from ..._runtime.trees import map_nested
+from .history import Step, is_dense, note_made, record_of, ref_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -42,10 +43,12 @@ _CHEAP_ELEMENTS = 1 << 16
 class Traits(NamedTuple):
     name: str
     is_composite: bool
+    takes_tensors: bool
     # Gives a view, or changes only sizes and strides.
     is_view: bool
     # (position, name) of each argument that is written to.
     written: tuple[tuple[int, str], ...]
+    writes_one_tensor: bool
     overwrites: bool
     is_random: bool
     is_pointwise: bool
@@ -72,8 +75,10 @@ def traits_of(operator: Any) -> Traits:
     return Traits(
         name=name,
         is_composite=is_composite(operator),
+        takes_tensors=any("Tensor" in str(item.type) for item in schema.arguments),
         is_view=aliases or torch.Tag.inplace_view in tags or name == "set_",
         written=written,
+        writes_one_tensor=[str(schema.arguments[at].type) for at, _ in written] == ["Tensor"],
         overwrites=has_out or name in _OVERWRITES,
         is_random=torch.Tag.nondeterministic_seeded in tags,
         is_pointwise=torch.Tag.pointwise in tags and len(schema.returns) == 1,
@@ -157,13 +162,13 @@ def meta_result(
     elif _is_cheap(name, args, tensors):
         result = _on_ones(operator, args, kwargs, lambda tensor: tensor.shape)
         results = result if isinstance(result, Tensor) else tuple(result)
-        return map_arguments(lambda tensor: _like(tensor, tensor.dtype), Tensor, results)
+        return map_nested(lambda tensor: _like(tensor, tensor.dtype), Tensor, results)
     if "device" in traits.keywords:
         kwargs = {**kwargs, "device": META, "pin_memory": None}
     if "generator" in kwargs:
         kwargs = {**kwargs, "generator": None}
     # Indices may stay on the CPU, where a mask's values give the result's shape.
-    return operator(*(args if name == "index" else map_arguments(_on_meta, Tensor, args)), **kwargs)
+    return operator(*(args if name == "index" else map_nested(_on_meta, Tensor, args)), **kwargs)
 
 
 def _joined_shape(name: str, args: Any, kwargs: dict[str, Any]) -> list[int] | None:
@@ -200,7 +205,7 @@ def _on_ones(operator: Any, args: Any, kwargs: dict[str, Any], shape: Callable[.
     def ones(tensor: Tensor) -> Tensor:
         return torch.ones(shape(tensor), dtype=tensor.dtype, device=CPU)
 
-    args, kwargs = map_arguments(ones, Tensor, (args, kwargs))
+    args, kwargs = map_nested(ones, Tensor, (args, kwargs))
     if "device" in kwargs:
         kwargs.update(device=CPU, pin_memory=None)
     return operator(*args, **kwargs)

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.shortcuts import empty_on_cpu
+from ..._runtime.trees import map_nested, nested
 from .history import (
     Ref,
     Step,
-    found_in,
     is_defined,
-    map_arguments,
     note_made,
     now,
     record_of,
@@ -44,11 +43,18 @@ def value_of(tensor: Tensor) -> Tensor:
     return replay(ref)
 
 
-def _is_live(tensor: Tensor) -> bool:
-    return tensor.is_meta and record_of(tensor).live is not None
+def _can_defer(kwargs: dict[str, Any], tensors: list[Tensor], written: list[Tensor]) -> bool:
+    """Return True if all is strided, and nothing that is written to has real memory."""
+    for tensor in written:
+        if not tensor.is_meta or record_of(tensor).live is not None:
+            return False
+    for tensor in tensors:
+        if tensor.layout is not torch.strided:
+            return False
+    return kwargs.get("layout") in (None, torch.strided)
 
 
-class Recorder(dispatch.DispatchMode):
+class Recorder(dispatch.QuietMode):
     """Records operators on meta tensors. While `building`, it also defers new tensors."""
 
     def __init__(self, building: bool, seeds: torch.Generator | None = None) -> None:
@@ -57,17 +63,6 @@ class Recorder(dispatch.DispatchMode):
         self.seeds = seeds
         # The tensors met while building, which are watched once it ends.
         self.met: dict[int, Tensor] = {}
-
-    def __enter__(self) -> "Recorder":
-        dispatch.push_dispatch_mode(self)
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        dispatch.pop_dispatch_mode()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler on the first operator.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -82,18 +77,13 @@ class Recorder(dispatch.DispatchMode):
                 return func.decompose(*args, **kwargs)
         if traits.is_view:
             return self._view(func, traits, args, kwargs)
-        tensors = found_in(Tensor, (*args, *kwargs.values()))
+        tensors = nested(Tensor, (*args, *kwargs.values())) if traits.takes_tensors else []
         if not self._concerns(traits, args, kwargs, tensors):
             return func(*args, **kwargs)
-        written = self._written(traits, args, kwargs)
+        written = self._written(traits, args, kwargs) if tensors else []
         if not self.building and not _stays_on_meta(traits, kwargs, tensors, written):
             return func(*args, **kwargs)
-        if (
-            traits.needs_values
-            or kwargs.get("layout") not in (None, torch.strided)
-            or any(not tensor.is_meta or _is_live(tensor) for tensor in written)
-            or any(tensor.layout is not torch.strided for tensor in tensors)
-        ):
+        if traits.needs_values or not _can_defer(kwargs, tensors, written):
             return self._compute(func, args, kwargs, written)
         try:
             result = meta_result(func, traits, args, kwargs, tensors)
@@ -102,7 +92,8 @@ class Recorder(dispatch.DispatchMode):
                 raise
             # Either the shape depends on values, or the CPU will raise what it always does.
             return self._compute(func, args, kwargs, written)
-        self._record(func, traits, args, kwargs, written, found_in(Tensor, [result]))
+        results = [result] if isinstance(result, Tensor) else nested(Tensor, result)
+        self._record(func, traits, args, kwargs, written, results)
         return result
 
     def _concerns(self, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
@@ -117,11 +108,9 @@ class Recorder(dispatch.DispatchMode):
 
     def _written(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         if traits.name == "native_batch_norm" and self.building and args[5]:
-            return found_in(Tensor, args[3:5])  # Its schema does not admit to the running means.
-        return found_in(
-            Tensor,
-            [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written],
-        )
+            return nested(Tensor, args[3:5])  # Its schema does not admit to the running means.
+        given = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+        return given if traits.writes_one_tensor else nested(Tensor, given)
 
     def _view(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         first = args[0]
@@ -165,10 +154,10 @@ class Recorder(dispatch.DispatchMode):
                 return value
             return self.meet(constant(value))
 
-        args, kwargs = map_arguments(real, Tensor, (args, kwargs))
+        args, kwargs = map_nested(real, Tensor, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = CPU
-        return map_arguments(deferred, Tensor, func(*args, **kwargs))
+        return map_nested(deferred, Tensor, func(*args, **kwargs))
 
     def _record(
         self,
@@ -180,7 +169,6 @@ class Recorder(dispatch.DispatchMode):
         results: list[Tensor],
     ) -> None:
         """Add the step that wrote `written` and made the other `results`."""
-        made = [all(result is not tensor for tensor in written) for result in results]
         copies = traits.name in ("clone", "_to_copy")
         if traits.is_blank or (copies and ref_of(args[0]).count == 0):
             for result in results:
@@ -195,7 +183,8 @@ class Recorder(dispatch.DispatchMode):
             described.append((tensor, ref_of(tensor)))
             return described[-1][1]
 
-        step.args, step.kwargs = map_arguments(describe, Tensor, (args, kwargs))
+        step.args = map_nested(describe, Tensor, args)
+        step.kwargs = map_nested(describe, Tensor, kwargs) if kwargs else {}
         if "device" in traits.keywords:
             step.kwargs.update(device=CPU, pin_memory=None, dtype=results[0].dtype)
         destinations = []
@@ -210,8 +199,8 @@ class Recorder(dispatch.DispatchMode):
             self._seed(step)
         for ref in destinations:
             ref.record.writes.append((step, ref.leading_bytes() if traits.overwrites else 0))
-        for result, is_new in zip(results, made, strict=True):
-            if is_new:
+        for result in results:
+            if id(result) not in map(id, written):
                 note_made(step, self.meet(result))
             else:
                 step.made.append(None)
@@ -237,7 +226,7 @@ class Recorder(dispatch.DispatchMode):
                 return replay(ref)
             return torch.empty_strided(ref.shape, ref.stride, dtype=ref.dtype, device=CPU)
 
-        args, kwargs = map_arguments(scratch, Ref, (step.args, step.kwargs))
+        args, kwargs = map_nested(scratch, Ref, (step.args, step.kwargs))
         step.func(*args, **kwargs)
 
 

@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..._runtime.torch_private.dispatch import modes_lifted, no_subclass_function, no_torch_function
 from ..._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, make_subclass
+from ..._runtime.trees import nested
 from .common_calls import record_if_common
-from .history import found_in, has_record
+from .history import has_record
 from .operators import CPU
 from .recorder import Recorder
 from .shard import WatchedShards
@@ -164,7 +165,7 @@ class DeferredTensor(Tensor):
                 result = func(*args, **kwargs)
             else:
                 result = _call_recorded(func, args, kwargs)
-            for tensor in found_in(Tensor, [result]):
+            for tensor in nested(Tensor, result):
                 watch(tensor)
             return result
 

@@ -19,7 +19,8 @@ from ..._runtime.torch_private.dispatch import (
 )
 from ..._runtime.torch_private.dtensor import local_shard
 from ..._runtime.torch_private.tensor_objects import make_subclass
-from .history import Ref, Step, has_record, map_arguments, record_of
+from ..._runtime.trees import map_nested
+from .history import Ref, Step, has_record, record_of
 from .operators import traits_of
 from .recorder import Recorder
 
@@ -52,9 +53,9 @@ class DeferredShard(Tensor):
             return shards[id(tensor)][1] if id(tensor) in shards else as_shard(tensor)
 
         with no_torch_function(), modes_lifted(Recorder):
-            args, kwargs = map_arguments(unwrap, cls, (args, kwargs))
+            args, kwargs = map_nested(unwrap, cls, (args, kwargs))
             result = Recorder(building=False).__torch_dispatch__(func, (), args, kwargs)
-            return map_arguments(wrap, Tensor, result)
+            return map_nested(wrap, Tensor, result)
 
 
 def watch_sharded(tensor: Tensor) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.dtensor import when_sharded
 from ..._runtime.torch_private.tensor_objects import swap_impl
-from .history import Step, map_arguments, record_of
+from ..._runtime.trees import map_nested
+from .history import Step, record_of
 from .operators import CPU
 from .recorder import HOW_TO_FIX, Recorder, make_live, value_of
 from .shard import as_shard, watch_sharded
@@ -94,7 +95,7 @@ def _call_back(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
         tensor = args[0]
         if tensor.is_meta:
             make_live(tensor)
-        values = map_arguments(lambda t: value_of(t).detach(), Tensor, args)
+        values = map_nested(lambda t: value_of(t).detach(), Tensor, args)
         func(*values, **kwargs)
     return tensor
 
@@ -112,7 +113,7 @@ def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) 
     if not (args and recorder.building):
         return func(*args, **kwargs)
     with _Unrecorded():
-        rest, kwargs = map_arguments(value_of, Tensor, (args[1:], kwargs))
+        rest, kwargs = map_nested(value_of, Tensor, (args[1:], kwargs))
     return func(args[0], *rest, **kwargs)
 
 
@@ -147,7 +148,7 @@ def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
         if wants_meta:
             kwargs = {**kwargs, "device": CPU}
         if recorder.building:
-            args = (*args[:at], map_arguments(value_of, Tensor, args[at]), *args[at + 1 :])
+            args = (*args[:at], map_nested(value_of, Tensor, args[at]), *args[at + 1 :])
     result = func(*args, **kwargs)
     if wants_meta and not result.is_meta:
         with _Unrecorded():
