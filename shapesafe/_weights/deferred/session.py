@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from ..._runtime.torch_private.dispatch import modes_lifted, no_subclass_function, no_torch_function
 from ..._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, make_subclass
 from ..._runtime.trees import nested
-from .common_calls import record_if_common
 from .history import has_record
 from .operators import CPU
 from .recorder import Recorder
@@ -38,8 +37,6 @@ class _ConstructorMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (tensor := record_if_common(self.recorder, func, args, kwargs)) is not None:
-            return self.recorder.meet(tensor)
         if args and isinstance(args[0], Tensor):
             # Registering a parameter asks for its `grad_fn`, so each one passes through here.
             self._meet(args[0])
