@@ -25,7 +25,7 @@ from .._runtime.torch_private.tensor_objects import (
 from .deferred.history import is_dense
 from .deferred.session import original_class
 from .distributed import tell_fsdp
-from .model import ATTRIBUTE, ITEM, Modules, Slot
+from .model import ATTRIBUTE, ITEM, Modules, Slot, table_of
 from .plan.load_plan import KEPT, VIEW, Attribute, Choice, LoadPlan
 from .staging import view_of
 
@@ -71,52 +71,59 @@ class Transaction:
 _ABSENT = object()
 
 
-class _Swap:
-    """Gives a Python tensor another C++ one. Whoever holds it, an optimizer say, sees the value.
+class _Swaps:
+    """Gives Python tensors other C++ ones. Whoever holds one, an optimizer say, sees the value.
 
-    `torch.utils.swap_tensors` would drop its attributes and hooks, and refuse an RNN's weights.
+    `torch.utils.swap_tensors` would drop their attributes and hooks, and refuse an RNN's weights.
+    This is the change for every meta tensor, so it keeps lists instead of an object for each.
     """
 
-    __slots__ = ("carrier", "kind", "old", "shard", "tensor")
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.carriers: list[Tensor] = []
+        self.classes: list[type[Tensor]] = []
+        self.identities: list[int] = []
+        self.shards: list[tuple[Tensor, dict[str, object], dict[str, object]]] = []
 
-    def __init__(self, tensor: Tensor, value: Tensor, slot: Slot) -> None:
-        self.tensor = tensor
-        self.kind = type(tensor)
-        self.old = identity_of(tensor)
-        self.carrier = value if len(slot.places) == 1 else value.detach()
-        self.shard = None
+    def add(self, tensor: Tensor, value: Tensor, slot: Slot) -> None:
+        carrier = value.detach() if slot.tied else value
         if slot.is_sharded:
-            self.carrier = with_local_shard(tensor, self.carrier)
-            self.shard = shard_state(tensor), shard_state(self.carrier)
+            carrier = with_local_shard(tensor, carrier)
+            self.shards.append((tensor, shard_state(tensor), shard_state(carrier)))
         if tensor.requires_grad:
-            self.carrier.requires_grad_()
+            carrier.requires_grad_()
+        self.tensors.append(tensor)
+        self.carriers.append(carrier)
+        self.classes.append(type(tensor))
+        self.identities.append(identity_of(tensor))
 
     def do(self) -> None:
-        tensor = self.tensor
-        swap_impl(tensor, self.carrier)
-        reattach_gradient_hooks(tensor)
-        kind = original_class(tensor)
-        if kind is not self.kind:
-            tensor.__class__ = kind
-            if kind is nn.Parameter:
-                vars(tensor).pop(PARAMETER_FLAG, None)
-        if self.shard is not None:
-            self._set(self.shard[1])
+        for tensor, carrier, old in zip(self.tensors, self.carriers, self.classes, strict=True):
+            swap_impl(tensor, carrier)
+            reattach_gradient_hooks(tensor)
+            if old is not nn.Parameter and (kind := original_class(tensor)) is not old:
+                tensor.__class__ = kind
+                if kind is nn.Parameter:
+                    vars(tensor).pop(PARAMETER_FLAG, None)
+        for tensor, _, state in self.shards:
+            _set_attributes(tensor, state)
 
     def undo(self) -> None:
-        tensor = self.tensor
-        if identity_of(tensor) != self.old:
-            swap_impl(tensor, self.carrier)
-        if type(tensor) is not self.kind:
-            if type(tensor) is nn.Parameter:
-                setattr(tensor, PARAMETER_FLAG, True)
-            tensor.__class__ = self.kind
-        if self.shard is not None:
-            self._set(self.shard[0])
+        columns = self.tensors, self.carriers, self.classes, self.identities
+        for tensor, carrier, kind, identity in zip(*columns, strict=True):
+            if identity_of(tensor) != identity:
+                swap_impl(tensor, carrier)
+            if type(tensor) is not kind:
+                if type(tensor) is nn.Parameter:
+                    setattr(tensor, PARAMETER_FLAG, True)
+                tensor.__class__ = kind
+        for tensor, state, _ in self.shards:
+            _set_attributes(tensor, state)
 
-    def _set(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            setattr(self.tensor, name, value)
+
+def _set_attributes(tensor: Tensor, state: dict[str, object]) -> None:
+    for name, value in state.items():
+        setattr(tensor, name, value)
 
 
 class _SetData:
@@ -187,41 +194,48 @@ class _Evaluate:
             vars(module)["training"] = was_training
 
 
-Change = _Swap | _SetData | _Rebind | _Overwrite | _Evaluate
+Change = _Swaps | _SetData | _Rebind | _Overwrite | _Evaluate
 
 
 def changes_for(
     plan: LoadPlan, values: dict[Slot, Tensor], attributes: list[Attribute]
 ) -> list[Change]:
-    """Uses up `values`. Rebinding comes last, so that a view is taken of the new value."""
-    in_place: dict[int, Change] = {}
-    rebinds: list[Change] = []
+    """Return the changes that put `values` into the model. It takes over their tensor objects."""
+    swaps = _Swaps()
+    changes: list[Change] = [swaps]
+    rebinds: list[Change] = []  # These come last, so that a view is taken of the new value.
+    changed: set[int] = set()
     overwritten = _keep_shared(plan, values)
     for choice in plan.choices:
         slot = choice.slot
-        for place in slot.places if slot in values else ():
-            tensor, value = place.tensor, values[slot]
-            if slot in overwritten and not tensor.is_meta:
-                in_place[id(tensor)] = _Overwrite(tensor, value)
-            elif slot in overwritten:  # A tied name that was still on meta.
-                in_place[id(tensor)] = _Swap(tensor, slot.tensor.detach(), slot)
-            elif place.kind != ITEM and tensor.grad_fn is not None:
+        if (value := values.get(slot)) is None:
+            continue
+        for place in slot.places:
+            tensor = place.tensor
+            is_meta = tensor.is_meta
+            stays = slot in overwritten
+            if not stays and place.kind != ITEM and tensor.grad_fn is not None:
                 new = _as_computed(plan, choice, value)
-                rebinds.append(_Rebind(place.table(), place.leaf, new))
-            elif not tensor.is_meta and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
+                rebinds.append(_Rebind(table_of(place), place.leaf, new))
+            elif not (stays or is_meta) and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
                 if tensor is not slot.tensor or not slot.is_saved or _is_foreign(slot, tensor):
                     new = _always(_as_kind_of(tensor, value))  # Others may share the old one.
-                    rebinds.append(_Rebind(place.table(), place.leaf, new))
-            elif id(tensor) not in in_place:
-                if not (tensor.is_meta or slot.is_sharded) and can_share_data(tensor, value):
-                    in_place[id(tensor)] = _SetData(tensor, value)
+                    rebinds.append(_Rebind(table_of(place), place.leaf, new))
+            elif id(tensor) not in changed:
+                changed.add(id(tensor))
+                if is_meta:  # A tied name that is still on meta joins the shared memory.
+                    swaps.add(tensor, slot.tensor.detach() if stays else value, slot)
+                elif stays:
+                    changes.append(_Overwrite(tensor, value))
+                elif not slot.is_sharded and can_share_data(tensor, value):
+                    changes.append(_SetData(tensor, value))
                 else:
-                    in_place[id(tensor)] = _Swap(tensor, value, slot)
-    rebinds += [_Rebind(p.table(), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
+                    swaps.add(tensor, value, slot)
+    rebinds += [_Rebind(table_of(p), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
     rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
     if plan.ends_in_eval_mode:
         rebinds.append(_Evaluate(plan.inventory.modules))
-    return [*in_place.values(), *rebinds, *_marks(plan)]
+    return [*changes, *rebinds, *_marks(plan)]
 
 
 def _keep_shared(plan: LoadPlan, values: dict[Slot, Tensor]) -> set[Slot]:

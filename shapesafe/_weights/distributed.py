@@ -107,7 +107,7 @@ def _is_fsdp_hook(hook: Any) -> bool:
 
 def own_hooks(hooks: dict[int, Any]) -> list[Any]:
     """Those of a module's load hooks that can run on a copy of it."""
-    return [hook for hook in hooks.values() if not _is_fsdp_hook(hook)] if hooks else []
+    return [hook for hook in hooks.values() if not _is_fsdp_hook(hook)]
 
 
 def tell_fsdp(modules: Modules) -> None:

@@ -30,7 +30,7 @@ from .deferred.operators import blank, constant
 from .deferred.session import recording
 from .distributed import own_hooks
 from .errors import MaterializeError
-from .model import Inventory, Modules, Slot, slot_for
+from .model import Inventory, Modules, Slot, classes_of, recomputed_by, slot_for
 from .plan.conversion import lazy_tensor, source_at, source_of
 from .plan.load_plan import DERIVED, KEPT, Attribute, LoadPlan, SourceTensor
 from .read.jobs import Request
@@ -48,7 +48,7 @@ def join_tied(inventory: Inventory) -> Inventory:
     `load_state_dict(assign=True)` replaces one name of a pair.
     """
     modules, slots = inventory.modules, inventory.slots
-    kinds = {kind for kind in {type(m) for _, m in modules} if hasattr(kind, "tie_weights")}
+    kinds = {kind for kind in classes_of(modules) if hasattr(kind, "tie_weights")}
     if all(_declares_no_ties(m) for _, m in modules if type(m) in kinds):
         return inventory
     shadow = Shadow(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
@@ -120,7 +120,7 @@ def _join(kept: Slot, dropped: Slot) -> Slot:
             f"tie_weights() makes '{dropped.name}' and '{kept.name}' one tensor, but they were "
             "sharded as two. InitCall model.tie_weights() before fully_shard."
         )
-    slot = slot_for(kept.places + dropped.places, is_sharded=False)
+    slot = slot_for(kept.places + dropped.places)
     for real in (kept, dropped):
         if not real.is_meta:
             return slot._replace(tensor=real.tensor, dtype=real.dtype, is_meta=False)
@@ -130,11 +130,11 @@ def _join(kept: Slot, dropped: Slot) -> Slot:
 def trace_load_hooks(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     """The plan, with the sources as the hooks leave them and the attributes that they set."""
     modules = plan.inventory.modules
-    overriding = {k for k in {type(m) for _, m in modules} if overrides_loading(k)}
+    overriding = {k for k in classes_of(modules) if overrides_loading(k)}
     hooked = {
         prefix
         for prefix, module in modules
-        if type(module) in overriding or own_hooks(pre_load_hooks(module))
+        if type(module) in overriding or ((hooks := pre_load_hooks(module)) and own_hooks(hooks))
     }
     if not hooked:
         return plan
@@ -342,7 +342,8 @@ def run_post_load_hooks(plan: LoadPlan, values: dict[Slot, Tensor]) -> list[Attr
     hooked = [
         (prefix, module, hook)
         for prefix, module in (() if plan.checkpoint is None else modules)
-        for hook in own_hooks(post_load_hooks(module))
+        if (hooks := post_load_hooks(module))
+        for hook in own_hooks(hooks)
     ]
     if not (derived or hooked or extra_state):
         return []
@@ -372,14 +373,13 @@ def run_post_load_hooks(plan: LoadPlan, values: dict[Slot, Tensor]) -> list[Attr
             shadow.hook(hook)(shadow.of(module), load_result(list(plan.unused)))
     with no_subclass_function():
         for slot, origin in origins.items():
-            now = shadow.at(slot.places[0])
+            now = shadow.at(slot)
             if now is not None and origin != DERIVED:
                 _adopt(slot, now, values)
     for slot in derived:
-        place = slot.places[0]
-        compute = place.recomputed_by()
+        compute = recomputed_by(slot)
         assert compute is not None
-        values[slot] = compute(shadow.of(place.module)).detach()
+        values[slot] = compute(shadow.of(slot.module)).detach()
     return list(shadow.changed_attributes())
 
 

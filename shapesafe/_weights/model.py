@@ -5,9 +5,10 @@ import functools
 import gc
 import sys
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -38,44 +39,38 @@ PARAMETER, BUFFER, UNSAVED_BUFFER, ATTRIBUTE, ITEM = range(5)
 
 
 class Place(NamedTuple):
+    """One spot where a module holds a tensor."""
+
     name: str
     module: nn.Module
     leaf: str
     kind: int
     tensor: Tensor
 
-    def table(self) -> Any:
-        """The dict of the module's in which `leaf` is a key."""
-        parameters, buffers, _ = tables_of(self.module)
-        if self.kind == PARAMETER:
-            return parameters
-        return buffers if self.kind in (BUFFER, UNSAVED_BUFFER) else vars(self.module)
-
-    def recomputed_by(self) -> Callable[[nn.Module], Tensor] | None:
-        """For the `weight` that old weight norm and pruning compute before each pass: how."""
-        for hook in pre_forward_hooks(self.module).values() if self.kind == ATTRIBUTE else ():
-            if isinstance(hook, WeightNorm) and hook.name == self.leaf:
-                return hook.compute_weight
-            pruner = class_if_imported("torch.nn.utils.prune", "BasePruningMethod")
-            if isinstance(hook, pruner) and pruned_name(hook) == self.leaf:
-                return hook.apply_mask
-        return None
-
 
 class Slot(NamedTuple):
-    """One value to fill, and every place that holds it. The first place gives its name."""
+    """One value to fill. Its first five fields describe the first place that holds it."""
 
     name: str
-    places: tuple[Place, ...]
+    module: nn.Module
+    leaf: str
+    kind: int
     tensor: Tensor
     shape: torch.Size
     dtype: torch.dtype
     is_meta: bool
     is_saved: bool
     is_sharded: bool
+    # Every place, if there are several. A lone one needs no objects for the collector to follow.
+    tied: tuple["Place | Slot", ...] = ()
 
     # By identity, since tensors compare element by element.
     __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[misc]
+
+    @property
+    def places(self) -> tuple["Place | Slot", ...]:
+        """Return every place that holds this value. A slot with only one stands for it."""
+        return self.tied or (self,)
 
 
 class Inventory(NamedTuple):
@@ -83,23 +78,40 @@ class Inventory(NamedTuple):
     slots: tuple[Slot, ...]  # In the order of the state dict.
     bases: Mapping[Slot, Slot]  # For each view of another slot's memory, that slot.
     outsiders: tuple[str, ...]  # Modules that are held but not registered, and are on meta.
-    ties: tuple[tuple[Place, Tensor], ...] = ()  # Where `tie_weights()` puts another tensor.
-
-    def saved_names(self) -> dict[str, Slot]:
-        """Every name in the state dict."""
-        return {p.name: slot for slot in self.slots for p in slot.places if p.kind <= BUFFER}
+    ties: tuple[tuple[Place | Slot, Tensor], ...] = ()  # Where `tie_weights()` puts a tensor.
 
 
-def slot_for(places: Sequence[Place], is_sharded: bool) -> Slot:
-    first = places[0]
-    if first.kind > BUFFER:
-        first = next((place for place in places if place.kind <= BUFFER), first)
-        places = [first, *(place for place in places if place is not first)]
-    x, is_saved = first.tensor, first.kind <= BUFFER
-    return Slot(first.name, tuple(places), x, x.shape, x.dtype, x.is_meta, is_saved, is_sharded)
+def slot_for(places: Sequence[Place | Slot], is_sharded: bool = False) -> Slot:
+    """Return the slot that these places share, named by the first that is in the state dict."""
+    first = next((place for place in places if place.kind <= BUFFER), places[0])
+    x, tied = first.tensor, (first, *(place for place in places if place is not first))
+    return Slot(*first[:5], x.shape, x.dtype, x.is_meta, first.kind <= BUFFER, is_sharded, tied)
 
 
-def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+def table_of(place: Place | Slot) -> Any:
+    """Return the module's dict in which the place's `leaf` is a key."""
+    parameters, buffers, _ = tables_of(place.module)
+    if place.kind == PARAMETER:
+        return parameters
+    return buffers if place.kind in (BUFFER, UNSAVED_BUFFER) else vars(place.module)
+
+
+def recomputed_by(slot: Slot) -> Callable[[nn.Module], Tensor] | None:
+    """Return the function with which old weight norm or pruning computes this `weight`, if any."""
+    for hook in pre_forward_hooks(slot.module).values() if slot.kind == ATTRIBUTE else ():
+        if isinstance(hook, WeightNorm) and hook.name == slot.leaf:
+            return hook.compute_weight
+        pruner = class_if_imported("torch.nn.utils.prune", "BasePruningMethod")
+        if isinstance(hook, pruner) and pruned_name(hook) == slot.leaf:
+            return hook.apply_mask
+    return None
+
+
+def classes_of(modules: Modules) -> set[type[nn.Module]]:
+    return {type(module) for _, module in modules}
+
+
+def layout_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
@@ -134,39 +146,47 @@ def named_modules(model: nn.Module) -> Modules:
 
 
 def take_inventory(modules: Modules) -> Inventory:
+    """Find every tensor that these modules hold, with one slot for each distinct value."""
     held: list[tuple[str, nn.Module]] = []
-    groups: list[list[Place]] = []
-    # Each gives an index into `groups`. Only the few storages with several tensors are `shared`.
+    slots: list[Slot] = []
+    # The ints are indices into `slots`. Only the few storages with several tensors are `shared`.
     by_tensor: dict[int, int] = {}
     by_storage: dict[int, int] = {}
-    shared: dict[int, dict[Any, int]] = {}
+    shared: dict[int, dict[tuple[object, ...], int]] = {}
+    further: dict[int, list[Place]] = defaultdict(list)
+    shapes: dict[torch.Size, torch.Size] = {}  # One object serves all slots of a shape.
+    has_scripts = any(issubclass(kind, torch.jit.ScriptModule) for kind in classes_of(modules))
     with no_subclass_function():
         for place in _places(modules, held):
-            tensor = place.tensor
-            if id(tensor) in by_tensor:
-                if place.kind != ITEM:
-                    groups[by_tensor[id(tensor)]].append(place)
+            name, module, leaf, kind, x = place
+            index = len(slots)
+            if (known := by_tensor.setdefault(id(x), index)) != index:
+                if kind != ITEM:
+                    further[known].append(Place(*place))
                 continue
-            is_usual = type(tensor) in _USUAL_TYPES
-            if not is_usual or isinstance(place.module, torch.jit.ScriptModule):
-                _check_is_fillable(place)
-            index = len(groups)
-            if tensor.layout is torch.strided and (is_usual or not is_wrapper(tensor)):
-                first = by_storage.setdefault(storage_identity(tensor), index)
+            is_usual = type(x) in _USUAL_TYPES
+            if has_scripts or not is_usual:
+                _check_is_fillable(Place(*place))
+            if x.layout is torch.strided and (is_usual or not is_wrapper(x)):
+                first = by_storage.setdefault(storage_identity(x), index)
                 if first != index:
-                    views = shared.setdefault(first, {layout_of(groups[first][0].tensor): first})
-                    index = views.setdefault(layout_of(tensor), index)
-            if index == len(groups):
-                groups.append([])
-            groups[index].append(place)
-            by_tensor[id(tensor)] = index
-        dtensor = dtensor_class()
-        slots = tuple([slot_for(group, isinstance(group[0].tensor, dtensor)) for group in groups])
+                    views = shared.setdefault(first, {layout_of(slots[first].tensor): first})
+                    if (same := views.setdefault(layout_of(x), index)) != index:
+                        by_tensor[id(x)] = same
+                        further[same].append(Place(*place))
+                        continue
+            shape = shapes.setdefault(shape := x.shape, shape)
+            is_saved, is_sharded = kind <= BUFFER, not is_usual and isinstance(x, dtensor_class())
+            slots.append(
+                Slot(name, module, leaf, kind, x, shape, x.dtype, x.is_meta, is_saved, is_sharded)
+            )
+        for index, places in further.items():
+            slots[index] = slot_for([slots[index], *places], slots[index].is_sharded)
         bases: dict[Slot, Slot] = {}
         for views in shared.values():
             bases |= _bases_among([slots[index] for index in views.values()])
         outsiders = _left_on_meta(held, modules, by_tensor)
-    return Inventory(modules, slots, MappingProxyType(bases), outsiders)
+    return Inventory(modules, tuple(slots), MappingProxyType(bases), outsiders)
 
 
 def _check_is_fillable(place: Place) -> None:
@@ -191,7 +211,7 @@ def _left_on_meta(held: Modules, modules: Modules, filled: Collection[int]) -> t
             inner = named_modules(module)
             if any(each is modules[0][1] for _, each in inner):
                 continue  # It is a parent of the model, which may be filled a part at a time.
-            if any(p.tensor.is_meta and id(p.tensor) not in filled for p in _places(inner, [])):
+            if any(x.is_meta and id(x) not in filled for *_, x in _places(inner, [])):
                 names.append(name)
     return tuple(names)
 
@@ -213,7 +233,7 @@ def _bases_among(slots: list[Slot]) -> dict[Slot, Slot]:
     ]
     if not (whole and nbytes):
         return {}
-    base = min(whole, key=lambda slot: slot.places[0].kind)
+    base = min(whole, key=lambda slot: slot.kind)
     return {
         slot: base
         for slot in slots
@@ -223,7 +243,10 @@ def _bases_among(slots: list[Slot]) -> dict[Slot, Slot]:
     }
 
 
-def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Place]:
+def _places(
+    modules: Modules, held: list[tuple[str, nn.Module]]
+) -> Iterator[tuple[str, nn.Module, str, int, Tensor]]:
+    """Yield the fields of each `Place`, and add each unregistered module to `held`."""
     # Items come last, so that a list of a module's own parameters gives them no new names.
     items: list[Place] = []
     holdings = Holdings()
@@ -232,16 +255,17 @@ def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Pla
         parameters, buffers, _ = tables_of(module)
         for leaf, tensor in parameters.items():
             if tensor is not None:
-                yield Place(prefix + leaf, module, leaf, PARAMETER, tensor)
+                yield prefix + leaf, module, leaf, PARAMETER, tensor
         for leaf, tensor in buffers.items():
             if tensor is not None:
                 kind = UNSAVED_BUFFER if leaf in unsaved_buffers(module) else BUFFER
-                yield Place(prefix + leaf, module, leaf, kind, tensor)
-        for leaf, value in vars(module).items():
-            if leaf in MODULE_FIELDS or type(value) in SCALARS:
+                yield prefix + leaf, module, leaf, kind, tensor
+        attributes = vars(module)
+        for leaf in filterfalse(MODULE_FIELDS.__contains__, attributes):
+            if type(value := attributes[leaf]) in SCALARS:
                 continue
             if isinstance(value, Tensor):
-                yield Place(prefix + leaf, module, leaf, ATTRIBUTE, value)
+                yield prefix + leaf, module, leaf, ATTRIBUTE, value
             elif isinstance(value, nn.Module):
                 held.append((prefix + leaf, value))
             elif leaf not in RNN_CACHES:
@@ -254,6 +278,8 @@ def _places(modules: Modules, held: list[tuple[str, nn.Module]]) -> Iterator[Pla
             for path, item in holdings.under(hooks, depth=1):  # Deeper lies what they record.
                 if isinstance(item, Tensor):
                     items.append(Place(f"{prefix}hook{path}", module, "", ITEM, item))
+        if type(module) in kinds:
+            continue
         for base in [base for base in type(module).__mro__ if base not in kinds]:
             kinds.add(base)
             items += [

@@ -16,7 +16,7 @@ from .deferred.history import has_record
 from .deferred.operators import blank, copy_of, produced_by
 from .deferred.session import original_class
 from .errors import MaterializeError
-from .model import ITEM, Place
+from .model import ITEM, Place, Slot
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 # transformers' initialisers skip a tensor that has this attribute.
@@ -87,7 +87,7 @@ class Shadow:
             return types.MethodType(function, self.of(hook.module()))
         return function
 
-    def at(self, place: Place) -> Tensor | None:
+    def at(self, place: Place | Slot) -> Tensor | None:
         """What the copy holds at `place` now."""
         if place.kind == ITEM or id(place.module) not in self._copies:
             return None

@@ -32,9 +32,9 @@ def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
     requests: dict[Slot, Request] = {}
     # What needs scratch memory goes first, while most of the model is still unallocated.
     for choice in plan.choices:
-        slot, origin, sources = choice.slot, choice.origin, choice.sources
-        if origin == LOADED and len(sources) == 1 and sources[0].computed is None:
-            requests[slot] = _request(choice, sources[0])
+        slot, origin, source = choice.slot, choice.origin, choice.source
+        if origin == LOADED and source and source.computed is None and not choice.other_sources:
+            requests[slot] = _request(choice, source)
         elif origin == LOADED:
             values[slot] = _agreed_value(choice, options)
         elif origin == INITIALIZED:

@@ -130,7 +130,7 @@ def test_ctrl_c_at_every_line_of_the_commit_leaves_the_model_as_it_was():
         finally:
             sys.settrace(tracer)
         assert fingerprint(model) == before and torch._C._is_torch_function_enabled()
-    assert lines > 100
+    assert lines > 60
     materialize(expected_fresh)
     assert_holds(model, state | {f"0.{k}": v for k, v in expected_fresh.state_dict().items()})
     model[0](torch.randn(3, 2)).sum().backward()
@@ -138,7 +138,7 @@ def test_ctrl_c_at_every_line_of_the_commit_leaves_the_model_as_it_was():
 
 
 def test_a_second_ctrl_c_does_not_stop_the_rollback(monkeypatch):
-    undo, interrupts = commit._Swap.undo, [KeyboardInterrupt] * 3
+    undo, interrupts = commit._Swaps.undo, [KeyboardInterrupt] * 3
 
     def interrupted(self):
         undo(self)
@@ -146,6 +146,6 @@ def test_a_second_ctrl_c_does_not_stop_the_rollback(monkeypatch):
             raise interrupts.pop()
 
     monkeypatch.setattr(commit._Rebind, "do", raising(KeyboardInterrupt))
-    monkeypatch.setattr(commit._Swap, "undo", interrupted)
+    monkeypatch.setattr(commit._Swaps, "undo", interrupted)
     refusal(mixed_model(), mixed_state(), error=KeyboardInterrupt)
     assert not interrupts

@@ -60,7 +60,7 @@ class DataFile:
             return self._stream
 
     def fileno(self) -> int:
-        return self.stream.fileno()
+        return (self.stream if self._takes_turns else self._stream).fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset`. Returns the bytes read, which are fewer only at the end."""

@@ -109,7 +109,8 @@ class Recorder(dispatch.QuietMode):
     def _written(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         if traits.name == "native_batch_norm" and self.building and args[5]:
             return nested(Tensor, args[3:5])  # Its schema does not admit to the running means.
-        given = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+        places = traits.written
+        given: list[Any] = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
         return given if traits.writes_one_tensor else nested(Tensor, given)
 
     def _view(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -55,7 +55,7 @@ def trace_users_conversion(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     if (convert := plan.options.convert) is None:
         return plan
     # The prefix is not yet known. So a scale stays apart if an fp8 layer of the model has its like.
-    names = plan.inventory.saved_names()
+    names = plan.names
     fp8 = {name.rpartition(".")[0] for name, slot in names.items() if slot.dtype.itemsize == 1}
     leaves = {name.rpartition(".")[2] for name in names if name.rpartition(".")[0] in fp8}
     apart = {name for name in plan.renamed if name.rpartition(".")[2] in leaves}
@@ -118,7 +118,7 @@ _DEEPEST_PREFIX, _MOST_PREFIXES = 4, 12
 def _find_conversions(plan: LoadPlan, filled: int) -> Conversions | None:
     """None unless they fill more slots than the keys do as they are, which is `filled`."""
     saved = [slot for slot in plan.inventory.slots if slot.is_saved]
-    names = {unwrapped(name): slot for name, slot in plan.inventory.saved_names().items()}
+    names = {unwrapped(name): slot for name, slot in plan.names.items()}
     found = []
     for prefix in _candidates(plan, len(saved)):
         found.append(_conversions_under(plan, prefix, names))

@@ -74,7 +74,7 @@ def _kept_parameters(plan: LoadPlan) -> list[str]:
     return [
         c.slot.name
         for c in plan.choices
-        if c.origin == KEPT and c.slot.places[0].kind == PARAMETER and c.slot not in plan.fresh
+        if c.origin == KEPT and c.slot.kind == PARAMETER and c.slot not in plan.fresh
     ]
 
 
@@ -94,9 +94,8 @@ def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
             f"{plan.checkpoint.name}: an adapter, or a second model. Merge an adapter first, or "
             "pass the file that you mean."
         )
-    if offloaded := [
-        prefix[:-1] or "the model" for prefix, m in plan.inventory.modules if _offloads(m)
-    ]:
+    hooked = [pair for pair in plan.inventory.modules if "_hf_hook" in vars(pair[1])]
+    if offloaded := [prefix[:-1] or "the model" for prefix, m in hooked if _offloads(m)]:
         yield (
             f"accelerate's offload hooks, on {some(offloaded)}, will replace these weights and put "
             "them back on the meta device in the next forward pass. First call "
@@ -105,8 +104,7 @@ def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
 
 
 def _offloads(module: nn.Module) -> bool:
-    if (hook := vars(module).get("_hf_hook")) is None:
-        return False
+    hook = vars(module)["_hf_hook"]
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 
@@ -123,7 +121,7 @@ _SHOWN = 8
 
 def refuse_no_match(plan: LoadPlan) -> None:
     """Called if no slot has a key. That is fine only if none was to be expected."""
-    names = list(plan.inventory.saved_names())
+    names = list(plan.names)
     if plan.checkpoint is None or plan.extra_state or not (names or plan.checkpoint.entries):
         return
     report = report_of(plan)
@@ -266,9 +264,7 @@ def _fix_absent(plan: LoadPlan, group: list[Choice]) -> str:
         which = "their present values" if len(real) == len(group) else "those that have values"
         fix += f" To keep {which}, pass strict=False."
     is_meta_model = any(slot.is_meta for slot in plan.inventory.slots)
-    own = [
-        x.places[0] for x in real if not type(x.places[0].module).__module__.startswith("torch.")
-    ]
+    own = [x for x in real if not type(x.module).__module__.startswith("torch.")]
     if is_meta_model and any(place.kind == PARAMETER for place in own):
         fix += " But torch.Tensor(n) stays real in a meta model, and holds garbage until it is set."
     return fix

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..._runtime.torch_private.modules import post_load_hooks
 from ..deferred.history import have_same_bits
-from ..model import PARAMETER, Slot, slot_for
+from ..model import PARAMETER, Place, Slot, slot_for
 from ..read.jobs import Request
 from ..read.reader import load_one
 from .keys import unwrapped
@@ -33,7 +33,7 @@ def is_for_inference(plan: LoadPlan) -> bool:
     """True for a library's meta model, unless a new head or checkpointing shows it will train."""
     if not plan.libraries or unwrapped(plan.libraries[0].prefix) or plan.options.init:
         return False
-    on_meta = [slot.is_meta for slot in plan.inventory.slots if slot.places[0].kind == PARAMETER]
+    on_meta = [slot.is_meta for slot in plan.inventory.slots if slot.kind == PARAMETER]
     return 2 * sum(on_meta) > len(on_meta) and not any(
         vars(module).get("gradient_checkpointing") or "_checkpoint_wrapped_module." in prefix
         for prefix, module in plan.inventory.modules
@@ -45,9 +45,9 @@ def untie_as_libraries_do(plan: LoadPlan) -> LoadPlan:
 
     Flan-T5's config says that its head is tied, and `from_pretrained` believes the file instead.
     """
-    for choice in [c for c in plan.choices if c.origin == LOADED and len(c.sources) > 1]:
+    for choice in [c for c in plan.choices if c.origin == LOADED and c.other_sources]:
         slot, (first, *others) = choice.slot, choice.sources
-        if slot.is_sharded or slot.places[0].kind != PARAMETER:
+        if slot.is_sharded or slot.kind != PARAMETER:
             continue
         for source in others:
             if _differ(first, source, choice.dtype) and not _must_stay_one(plan, slot):
@@ -79,14 +79,14 @@ def _untied(plan: LoadPlan, slot: Slot, source: SourceTensor) -> LoadPlan:
         if (settings := library.untying([unwrapped(place.name[len(library.prefix) :])])) is None:
             continue
         empty = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
-        new = place._replace(tensor=nn.Parameter(empty, place.tensor.requires_grad))
-        rest = slot._replace(places=tuple(each for each in slot.places if each is not place))
+        new = Place(*place[:4], nn.Parameter(empty, place.tensor.requires_grad))
+        rest = slot._replace(tied=tuple(each for each in slot.places if each is not place))
         choices: list[Choice] = []
         for choice in plan.choices:
             if choice.slot is slot:
-                sources = tuple(each for each in choice.sources if each is not source)
-                choices.append(choice._replace(slot=rest, sources=sources))
-                choice = choice._replace(slot=slot_for([new], False), sources=(source,))
+                others = tuple(each for each in choice.other_sources if each is not source)
+                choices.append(choice._replace(slot=rest, other_sources=others))
+                choice = choice._replace(slot=slot_for([new]), source=source, other_sources=())
             choices.append(choice)
         inventory = plan.inventory._replace(
             slots=tuple(choice.slot for choice in choices),

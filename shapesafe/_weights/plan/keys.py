@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import NoReturn
 
@@ -12,7 +12,7 @@ from ..._runtime.text import printable, some
 from ..checkpoint.contents import Entry, Unreadable
 from ..checkpoint.quantisation import pair_scales, with_block_sizes
 from ..errors import MaterializeError
-from ..model import BUFFER, PARAMETER, Slot
+from ..model import BUFFER, PARAMETER, Slot, classes_of
 from ..options import Rename
 from .load_plan import LoadPlan, Prefix, SourceTensor
 
@@ -20,13 +20,13 @@ from .load_plan import LoadPlan, Prefix, SourceTensor
 def rename_keys(plan: LoadPlan) -> LoadPlan:
     assert plan.checkpoint is not None
     entries = plan.checkpoint.entries
-    pairs = _renamed(entries, plan.options.rename).items()
+    pairs = _renamed(entries, plan.options.rename)
     renamed = {new: SourceTensor(new, (key,), entries[key]) for new, key in pairs}
     return plan._replace(renamed=MappingProxyType(renamed))
 
 
 def apply_prefix(plan: LoadPlan) -> LoadPlan:
-    names = plan.inventory.saved_names()
+    names = plan.names
     prefix = choose_prefix(plan.options.prefix, plan.renamed, names)
     sources = plan.renamed
     if prefix.text:
@@ -35,8 +35,10 @@ def apply_prefix(plan: LoadPlan) -> LoadPlan:
             for key, source in sources.items()
             if (name := prefix.apply(key)) is not None
         }
-    sources = with_scales(sources, scales_of(plan), names)
-    return plan._replace(prefix=prefix, sources=MappingProxyType(sources))
+    if scales := scales_of(plan):
+        sources = with_scales(sources, scales, names)
+    frozen = sources if sources is plan.renamed else MappingProxyType(sources)
+    return plan._replace(prefix=prefix, sources=frozen)
 
 
 def scales_of(plan: LoadPlan) -> dict[str, tuple[str, Entry, Entry]]:
@@ -80,12 +82,15 @@ def find_extra_state(plan: LoadPlan) -> LoadPlan:
     """Find the saved extra state of each module that takes some: a tensor, or any other object."""
     assert plan.checkpoint is not None
     modules, extras = plan.inventory.modules, plan.checkpoint.extras
-    kinds = {type(module) for _, module in modules}
-    kinds = {kind for kind in kinds if kind.set_extra_state is not nn.Module.set_extra_state}
+    kinds = {
+        kind
+        for kind in classes_of(modules)
+        if kind.set_extra_state is not nn.Module.set_extra_state
+    }
     if not kinds:
         return plan
     keys = _renamed([key for key in extras if key.endswith("_extra_state")], plan.options.rename)
-    saved = {plan.prefix.apply(new): extras[key] for new, key in keys.items()} | dict(plan.sources)
+    saved = {plan.prefix.apply(new): extras[key] for new, key in keys} | dict(plan.sources)
     wanted = {prefix: f"{prefix}_extra_state" for prefix, m in modules if type(m) in kinds}
     found = {prefix: saved[name] for prefix, name in wanted.items() if name in saved}
     for prefix, state in found.items():
@@ -100,36 +105,34 @@ def find_extra_state(plan: LoadPlan) -> LoadPlan:
     return plan._replace(extra_state=MappingProxyType(found), absent_extra_state=tuple(absent))
 
 
-def sources_by_slot(plan: LoadPlan) -> dict[Slot, tuple[SourceTensor, ...]]:
-    """What the checkpoint holds under a slot's saved names, or else under their other spellings."""
-    sources = plan.sources
-    found = {
-        slot: tuple(
-            [sources[p.name] for p in slot.places if p.kind <= BUFFER and p.name in sources]
-        )
-        for slot in plan.inventory.slots
-    }
-    unmatched = [slot for slot, each in found.items() if not each and slot.is_saved]
-    if unmatched and sources:
-        names = plan.inventory.saved_names()
-        spare = {without_inner_wrappers(k): v for k, v in sources.items() if k not in names}
-        for slot in unmatched:
+def sources_by_slot(plan: LoadPlan) -> Iterator[tuple[Slot, tuple[SourceTensor, ...]]]:
+    """Yield each slot, with what is under its saved names or else under their other spellings."""
+    sources, spare = plan.sources, None
+    for slot in plan.inventory.slots:
+        found: tuple[SourceTensor, ...] = ()
+        for place in slot.places:
+            if place.kind <= BUFFER and place.name in sources:
+                found += (sources[place.name],)
+        if not found and slot.is_saved and sources:
+            if spare is None:
+                names = plan.names
+                spare = {without_inner_wrappers(k): v for k, v in sources.items() if k not in names}
             for name in [place.name for place in slot.places if place.kind <= BUFFER]:
                 if others := [other for other in (name, *other_spellings(name)) if other in spare]:
-                    found[slot] += (spare.pop(others[0])._replace(name=name),)
-    return found
+                    found += (spare.pop(others[0])._replace(name=name),)
+        yield slot, found
 
 
 def count_filled(plan: LoadPlan) -> int:
     """How many slots the sources give a value of the right shape."""
-    found = sources_by_slot(plan).items()
+    found = sources_by_slot(plan)
     return sum(any(source.entry.shape == slot.shape for source in each) for slot, each in found)
 
 
-def _renamed(keys: Iterable[str], rename: Rename | None) -> dict[str, str]:
+def _renamed(keys: Collection[str], rename: Rename | None) -> Iterable[tuple[str, str]]:
     """Each key's new name -> the key."""
     if rename is None:
-        return {key: key for key in keys}
+        return zip(keys, keys, strict=True)
     original: dict[str, str] = {}
     for key in keys:
         new = rename(key)
@@ -145,7 +148,7 @@ def _renamed(keys: Iterable[str], rename: Rename | None) -> dict[str, str]:
                 f"rename turns both '{printable(original[new])}' and '{printable(key)}' into "
                 f"'{printable(new)}'. Drop one of them, with a function that returns None for it."
             )
-    return original
+    return original.items()
 
 
 # A second prefix fits too if it has this share of the best one's parameters. An EMA copy often
@@ -154,7 +157,7 @@ RIVAL_SHARE = 0.75
 
 
 def choose_prefix(
-    given: str | None, sources: Mapping[str, SourceTensor], names: dict[str, Slot]
+    given: str | None, sources: Mapping[str, SourceTensor], names: Mapping[str, Slot]
 ) -> Prefix:
     """`names` holds every name in the model's state dict."""
     if given == "" or (given is None and _all_present(sources, names)):
@@ -195,20 +198,21 @@ def refuse_rivals(counts: Mapping[Prefix, int], best: Prefix, slots: int) -> NoR
     )
 
 
-def _all_present(sources: Mapping[str, SourceTensor], names: dict[str, Slot]) -> bool:
-    absent = {names[name] for name in names.keys() - sources.keys()}
+def _all_present(sources: Mapping[str, SourceTensor], names: Mapping[str, Slot]) -> bool:
+    absent = {slot for name, slot in names.items() if name not in sources}
     return all(any(place.name in sources for place in slot.places) for slot in absent)
 
 
 def _score(found: dict[Slot, str], sources: Mapping[str, SourceTensor]) -> tuple[int, int, int]:
     """Parameters of the right shape, tensors of the right shape, and names."""
     right = [slot for slot, key in found.items() if slot.shape == sources[key].entry.shape]
-    return sum(slot.places[0].kind == PARAMETER for slot in right), len(right), len(found)
+    return sum(slot.kind == PARAMETER for slot in right), len(right), len(found)
 
 
-def _matches(keys: Collection[str], names: dict[str, Slot]) -> dict[Prefix, dict[Slot, str]]:
+def _matches(keys: Collection[str], names: Mapping[str, Slot]) -> dict[Prefix, dict[Slot, str]]:
     """For every prefix that gives a key a tensor: each one's key. Linear in keys and names."""
-    spelt = {other: slot for name, slot in names.items() for other in other_spellings(name)} | names
+    spelt = {other: slot for name, slot in names.items() for other in other_spellings(name)}
+    spelt.update(names.items())
     stripped: dict[str, dict[Slot, str]] = defaultdict(dict)
     added: dict[str, dict[Slot, str]] = defaultdict(dict)
     # A key may be megabytes of dots; no ending much longer than a name can match one.

@@ -55,9 +55,14 @@ class Choice(NamedTuple):
     slot: Slot
     origin: str
     dtype: torch.dtype
-    sources: tuple[SourceTensor, ...] = ()  # More than one if several tied names were saved.
+    source: SourceTensor | None = None
+    other_sources: tuple[SourceTensor, ...] = ()  # If several tied names were saved.
     ref: Ref | None = None  # How an initialised value is made. A batch count has none.
     problem: str = ""  # Why a missing one has no value.
+
+    @property
+    def sources(self) -> tuple[SourceTensor, ...]:
+        return () if self.source is None else (self.source, *self.other_sources)
 
 
 class LoadPlan(NamedTuple):
@@ -67,6 +72,7 @@ class LoadPlan(NamedTuple):
     checkpoint: Checkpoint | None
     options: Options
     libraries: tuple[Library, ...] = ()
+    names: Mapping[str, Slot] = EMPTY  # Every name in the model's state dict.
     fresh: frozenset[Slot] = frozenset()  # What `init` names.
     renamed: Mapping[str, SourceTensor] = EMPTY  # The checkpoint after `rename` and `convert`.
     prefix: Prefix = Prefix()
@@ -95,13 +101,13 @@ def report_of(plan: LoadPlan) -> Report:
         MISSING: report.missing,
     }
     for choice in plan.choices:
-        name, origin, places = choice.slot.name, choice.origin, choice.slot.places
-        if origin == LOADED:
-            source = choice.sources[0]
+        slot, origin, source = choice.slot, choice.origin, choice.source
+        name = slot.name
+        if origin == LOADED and source is not None:
             name, origin = source.name, LOADED if source.keys else INITIALIZED
         lists[origin].append(name)
-        if len(places) > 1:
-            report.tied += [place.name for place in places if place.name != name]
+        if slot.tied:
+            report.tied += [place.name for place in slot.tied if place.name != name]
     report.unused, report._notes = list(plan.unused), list(plan.notes)
     report.prefix, report._prefix_was_added = plan.prefix
     return report

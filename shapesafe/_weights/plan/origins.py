@@ -2,7 +2,8 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 
 import torch
 
@@ -17,7 +18,7 @@ from ..distributed import recorded_shard
 from ..errors import MaterializeError
 from ..hooks import trace_init_hooks
 from ..libraries import libraries_of
-from ..model import ITEM, PARAMETER, Inventory, Slot
+from ..model import BUFFER, ITEM, PARAMETER, Inventory, Slot, recomputed_by
 from ..options import Options
 from ..report import components
 from .faults import (
@@ -46,7 +47,9 @@ from .load_plan import (
 
 
 def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> LoadPlan:
-    plan = LoadPlan(inventory, checkpoint, options, libraries_of(inventory.modules))
+    names = {p.name: slot for slot in inventory.slots for p in slot.places if p.kind <= BUFFER}
+    libraries = libraries_of(inventory.modules)
+    plan = LoadPlan(inventory, checkpoint, options, libraries, MappingProxyType(names))
     with reported(plan):
         if inventory.outsiders:
             raise MaterializeError(
@@ -99,19 +102,22 @@ def _explain_unmatched(pattern: str, names: list[str]) -> str:
 
 def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     """Decide for each slot whether it is loaded, kept, initialised or missing."""
-    found = sources_by_slot(plan)
     # What `convert` computes from values at once has no keys, just as a hook's default has none.
-    if not any(s.keys or plan.options.convert for sources in found.values() for s in sources):
+    if not any(s.keys or plan.options.convert for _, each in sources_by_slot(plan) for s in each):
         refuse_no_match(plan)
-    chosen = {slot: _without_initialising(plan, slot, sources) for slot, sources in found.items()}
-    for slot in _optional(plan, [choice for choice in chosen.values() if choice]):
+    chosen = {
+        slot: _loaded(slot, each) if each and slot not in plan.fresh else _without_key(plan, slot)
+        for slot, each in sources_by_slot(plan)
+    }
+    for slot in _optional(plan, filter(None, chosen.values())):
         chosen[slot] = None if slot.is_meta else Choice(slot, KEPT, slot.dtype)
     to_make = [slot for slot, choice in chosen.items() if choice is None]
     refs, reset = _initial_values(plan, to_make, seeds)
     chosen |= {slot: _initialised(plan, slot, refs.get(slot)) for slot in to_make}
     choices = tuple(filter(None, chosen.values()))
 
-    used = {key for choice in choices for source in choice.sources for key in source.keys}
+    used = {key for choice in choices if choice.source for key in choice.source.keys}
+    used.update(key for choice in choices for s in choice.other_sources for key in s.keys)
     used.update(
         key for s in plan.extra_state.values() if isinstance(s, SourceTensor) for key in s.keys
     )
@@ -127,7 +133,7 @@ def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     return plan
 
 
-def _optional(plan: LoadPlan, choices: list[Choice]) -> list[Slot]:
+def _optional(plan: LoadPlan, choices: Iterable[Choice]) -> list[Slot]:
     """The absent ones that the model's library does not expect in a checkpoint."""
     absent, found = [c.slot for c in choices if c.problem == NOT_IN_CHECKPOINT], []
     for library in plan.libraries:
@@ -141,15 +147,11 @@ def _optional(plan: LoadPlan, choices: list[Choice]) -> list[Slot]:
     return found
 
 
-def _without_initialising(
-    plan: LoadPlan, slot: Slot, sources: tuple[SourceTensor, ...]
-) -> Choice | None:
+def _without_key(plan: LoadPlan, slot: Slot) -> Choice | None:
     is_fresh = slot in plan.fresh
-    if sources and not is_fresh:
-        return _loaded(slot, sources)
     if slot in plan.inventory.bases:
         return Choice(slot, VIEW, slot.dtype)
-    if slot.places[0].recomputed_by() is not None:
+    if recomputed_by(slot) is not None:
         return Choice(slot, DERIVED, slot.dtype)
     needs_key = slot.is_saved and plan.checkpoint is not None and not is_fresh
     if needs_key and (slot.is_meta or plan.options.strict is not False) and not _is_counter(slot):
@@ -172,11 +174,13 @@ def _loaded(slot: Slot, sources: tuple[SourceTensor, ...]) -> Choice:
             scale_layout(source.keys[0], entry, source.scale)
     if not slot.is_sharded and is_wrapper(slot.tensor):
         return _missing(slot, WRAPPED, *sources)
-    return Choice(slot, LOADED, slot.dtype, sources)
+    return Choice(slot, LOADED, slot.dtype, sources[0], sources[1:])
 
 
-def _missing(slot: Slot, problem: str, *sources: SourceTensor) -> Choice:
-    return Choice(slot, MISSING, slot.dtype, sources, problem=problem)
+def _missing(
+    slot: Slot, problem: str, source: SourceTensor | None = None, *others: SourceTensor
+) -> Choice:
+    return Choice(slot, MISSING, slot.dtype, source, others, problem=problem)
 
 
 def _initial_values(
@@ -193,7 +197,7 @@ def _initial_values(
     named = [s for s in slots if s not in refs and s in plan.fresh and not recorded[s]]
     if not (named and any(s.is_meta and not _recorded(s) for s in plan.inventory.slots)):
         return refs, []
-    named = [s for s in named if s.is_meta or s.places[0].kind == PARAMETER]
+    named = [s for s in named if s.is_meta or s.kind == PARAMETER]
     reset = trace_init_hooks(modules, seeds, named, use_reset=True)
     return refs | reset, list(reset)
 
@@ -208,7 +212,7 @@ def _initialised(plan: LoadPlan, slot: Slot, ref: Ref | None) -> Choice:
     for place in () if slot in plan.fresh else slot.places:
         source = plan.sources.get(place.name)
         if source and place.kind != ITEM and source.entry.shape == slot.shape:
-            return Choice(slot, LOADED, slot.dtype, (source,))
+            return Choice(slot, LOADED, slot.dtype, source)
     return _missing(slot, NEVER_WRITTEN if _recorded(slot) else NO_RECORD)
 
 
@@ -221,7 +225,7 @@ def _recorded(slot: Slot) -> Ref | None:
 
 
 def _is_counter(slot: Slot) -> bool:
-    return is_counter(slot.places[0].module, slot.places[0].leaf)
+    return is_counter(slot.module, slot.leaf)
 
 
 def _changes_kind(slot: Slot, dtype: torch.dtype) -> bool:
@@ -229,7 +233,7 @@ def _changes_kind(slot: Slot, dtype: torch.dtype) -> bool:
     if dtype.is_complex:
         return not slot.dtype.is_complex
     is_number = slot.dtype.is_floating_point or slot.dtype.is_complex
-    return slot.places[0].kind == PARAMETER and is_number != dtype.is_floating_point
+    return slot.kind == PARAMETER and is_number != dtype.is_floating_point
 
 
 def choose_dtypes(plan: LoadPlan) -> LoadPlan:
@@ -242,10 +246,7 @@ def choose_dtypes(plan: LoadPlan) -> LoadPlan:
         dtypes |= {slot: slot.dtype for slot in _own_fp8([choice.slot for choice in floating])}
     else:
         dtypes = _as_in_checkpoint(floating)
-    choices = [
-        Choice(c.slot, c.origin, dtypes.get(c.slot, c.dtype), c.sources, c.ref, c.problem)
-        for c in plan.choices
-    ]
+    choices = [Choice(c.slot, c.origin, dtypes.get(c.slot, c.dtype), *c[3:]) for c in plan.choices]
     return plan._replace(choices=tuple(choices))
 
 
@@ -265,17 +266,17 @@ def _as_libraries_ask(plan: LoadPlan, wanted: torch.dtype) -> dict[Slot, torch.d
 def _own_fp8(slots: list[Slot]) -> list[Slot]:
     """The fp8 weights that the model scales itself, knowing them by dtype; and their scales."""
     weights = [slot for slot in slots if slot.dtype.itemsize == 1]
-    owners = {id(slot.places[0].module) for slot in weights}
-    scales = [x for x in slots if id(x.places[0].module) in owners and "scal" in x.places[0].leaf]
-    scaling = {id(slot.places[0].module) for slot in scales}
-    return [slot for slot in weights if id(slot.places[0].module) in scaling] + scales
+    owners = {id(slot.module) for slot in weights}
+    scales = [x for x in slots if id(x.module) in owners and "scal" in x.leaf]
+    scaling = {id(slot.module) for slot in scales}
+    return [slot for slot in weights if id(slot.module) in scaling] + scales
 
 
 def _as_in_checkpoint(choices: list[Choice]) -> dict[Slot, torch.dtype]:
     dtypes = {}
     sizes: Counter[torch.dtype] = Counter()
     for choice in choices:
-        source = choice.sources[0] if choice.origin == LOADED else None
+        source = choice.source if choice.origin == LOADED else None
         # A scaled weight is multiplied out, so the file's 8 bits cannot hold it.
         if source and source.keys and not source.is_scaled and source.entry.dtype.is_floating_point:
             dtypes[choice.slot] = dtype = source.entry.dtype
@@ -283,6 +284,6 @@ def _as_in_checkpoint(choices: list[Choice]) -> dict[Slot, torch.dtype]:
                 sizes[dtype] += choice.slot.shape.numel()
     if sizes:  # A new head must match the body, or the first forward pass fails.
         for choice in choices:
-            if choice.origin == INITIALIZED or (choice.sources and choice.sources[0].is_scaled):
+            if choice.origin == INITIALIZED or (choice.source and choice.source.is_scaled):
                 dtypes[choice.slot] = sizes.most_common(1)[0][0]
     return dtypes

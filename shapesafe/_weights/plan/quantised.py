@@ -30,7 +30,7 @@ _HARMLESS_SETTINGS = ("format", "full_precision_matrix_mult")
 def refuse_other_formats(plan: LoadPlan) -> None:
     """Raise if the keys beside a weight show that its values and its scale are not all of it."""
     assert plan.checkpoint is not None
-    if not plan.checkpoint.scales and plan.sources.keys() <= plan.inventory.saved_names().keys():
+    if not plan.checkpoint.scales and plan.sources.keys() <= plan.names.keys():
         return
     for what, key in _signs_of_other_formats(plan, plan.checkpoint):
         raise MaterializeError(
@@ -44,7 +44,7 @@ def _values_of(key: str, entry: Entry) -> torch.Tensor:
 
 
 def _signs_of_other_formats(plan: LoadPlan, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
-    entries, names = checkpoint.entries, plan.inventory.saved_names()
+    entries, names = checkpoint.entries, plan.names
     used = {key for name, source in plan.sources.items() if name in names for key in source.keys}
     unused = entries.keys() - used
     offered = {key for source in plan.renamed.values() for key in source.keys} if unused else ()

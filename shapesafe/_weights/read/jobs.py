@@ -1,7 +1,7 @@
 """Checks the request for one tensor, and turns it into jobs for the convert kernel."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,18 +41,22 @@ class Request(NamedTuple):
         shape = self.entry.shape
         return runs_of_box(shape, self.region or [(0, size) for size in shape])
 
-    def parts(self) -> list["Request"]:
-        """Itself, and each part of it that is known before it is read."""
-        parts = self.entry.assembly.parts if self.entry.assembly else ()
-        return [self, *(Request(self.name, entry, self.dtype, scale) for entry, scale in parts)]
+
+def with_parts(requests: Sequence[Request]) -> Iterator[Request]:
+    """Yield each request, and one for each of its parts that is known before it is read."""
+    for request in requests:
+        yield request
+        if (assembly := request.entry.assembly) is not None:
+            for entry, scale in assembly.parts:
+                yield Request(request.name, entry, request.dtype, scale)
 
 
 def check_request(request: Request) -> None:
     """Refuse a request that no amount of reading could satisfy."""
-    entry, dtype, region = request.entry, request.dtype, request.region
+    _, entry, dtype, scale, region = request
     if entry.dtype.is_complex and not dtype.is_complex:
         problem = f"is complex, and {dtype} would drop its imaginary part"
-    elif request.scale is not None and not dtype.is_floating_point:
+    elif scale is not None and not dtype.is_floating_point:
         problem = f"has a scale, so it cannot become {dtype}. Load it as a float"
     else:
         problem = "" if entry.tensor is None else _why_no_values(entry.tensor)
@@ -97,6 +101,8 @@ def _lies_in(shape: tuple[int, ...], region: Region) -> bool:
 # Between batches Python sees Ctrl-C and moves the progress bar, and the threads wait for the
 # slowest of them.
 BATCH_BYTES = 256 << 20
+# Jobs that are freed this soon never reach the garbage collector's oldest generation.
+BATCH_JOBS = 2048
 
 Scales = Mapping[tuple[int, int], Scale]  # By the ids of a weight's entry and of its scale's.
 
@@ -120,7 +126,7 @@ def jobs_for(request: Request, out: Tensor, tag: int, scales: Scales) -> list[Jo
     entry, length = request.entry, out.numel()
     if not length:
         return []
-    scale = scales.get((id(entry), id(request.scale)))
+    scale = scales.get((id(entry), id(request.scale))) if scales else None
     if entry.assembly is not None:
         return list(_assembling(request, out, tag, scale, scales))
     source = _source_of(entry)
@@ -194,6 +200,9 @@ def convert(jobs: Iterable[Job], flags: Tensor) -> None:
 
 
 def run_on_host(jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], None]) -> None:
-    for batch, nbytes in batches(jobs, BATCH_BYTES):
-        convert(batch, flags)
-        advance(nbytes)
+    jobs = iter(jobs)
+    for first in jobs:
+        some_jobs = itertools.chain([first], itertools.islice(jobs, BATCH_JOBS - 1))
+        for batch, nbytes in batches(some_jobs, BATCH_BYTES):
+            convert(batch, flags)
+            advance(nbytes)

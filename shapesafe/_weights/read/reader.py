@@ -18,9 +18,18 @@ from ..._kernels.convert.plan import ReadError
 from ..._runtime.backends import resolve_device
 from ..._runtime.tensors import new_output
 from ..._runtime.text import printable, some
-from ..checkpoint.contents import DataFile
+from ..checkpoint.contents import MOST_OPEN_FILES, DataFile
 from ..errors import MaterializeError
-from .jobs import Request, Scales, by_few_files, check_request, jobs_for, make_scale, run_on_host
+from .jobs import (
+    Request,
+    Scales,
+    by_few_files,
+    check_request,
+    jobs_for,
+    make_scale,
+    run_on_host,
+    with_parts,
+)
 
 _CPU = torch.device("cpu")
 
@@ -38,17 +47,18 @@ def load(
     their file instead. `progress=None` shows a bar for a long load on a terminal.
     """
     device = resolve_device(device)
-    for request in requests:
-        for part in request.parts():
-            check_request(part)
+    for request in with_parts(requests):
+        check_request(request)
     mapped = map_requests(requests) if mmap and device == _CPU else {}
-    rest = [request for index, request in enumerate(requests) if index not in mapped]
+    rest = [x for index, x in enumerate(requests) if index not in mapped] if mapped else requests
     sizes = (math.prod(request.shape) * request.entry.dtype.itemsize for request in rest)
     with torch.no_grad(), progress_bar(sizes, progress) as advance:
         if device.type in ("cpu", "cuda"):
             read = iter(_stream(rest, device, advance))
         else:  # No kernel runs there, so each tensor passes through host memory.
             read = (_stream([request], _CPU, advance)[0].to(device) for request in rest)
+        if not mapped:
+            return list(read)
         return [mapped[index] if index in mapped else next(read) for index in range(len(requests))]
 
 
@@ -86,26 +96,29 @@ def _read_into(
 ) -> None:
     flags = torch.zeros(len(requests), dtype=torch.int32, device=device)
     # A disk reads fastest from the start of a file to its end.
-    files = {
-        file: i for i, file in enumerate(dict.fromkeys(f for r in requests for f in r.entry.files))
-    }
-    positions = [
-        files[r.entry.files[0]] << 63 | r.entry.offset if r.entry.files else 0 for r in requests
-    ]
+    files: dict[DataFile, int] = {}
+    positions = []
+    for request in requests:
+        position, entry = 0, request.entry
+        for file in entry.files:
+            number = files.setdefault(file, len(files) + 1)
+            position = position or number << 63 | entry.offset
+        positions.append(position)
     jobs = (
         job
         for tag in sorted(range(len(requests)), key=positions.__getitem__)
         for job in jobs_for(requests[tag], tensors[tag], tag, scales)
     )
+    groups = [jobs] if len(files) < MOST_OPEN_FILES else by_few_files(jobs)
     try:
         if device.type == "cuda":
             from .gpu import Gpu, run_on_gpu
 
-            for group in by_few_files(jobs):
+            for group in groups:
                 run_on_gpu(group, flags, advance, Gpu(device))
         else:
             advise_outputs(tensors)
-            for group in by_few_files(jobs):
+            for group in groups:
                 run_on_host(group, flags, advance)
     except ReadError as error:
         error.__traceback__ = error.__cause__ = error.__context__ = None
@@ -119,7 +132,7 @@ def _read_into(
 
 
 def _load_scales(requests: Sequence[Request], device: torch.device) -> Scales:
-    parts = (part for request in requests for part in request.parts() if part.scale is not None)
+    parts = (part for part in with_parts(requests) if part.scale is not None)
     scaled = {(id(part.entry), id(part.scale)): part for part in parts}
     if not scaled:
         return {}
