@@ -1,4 +1,4 @@
-"""Fills a model that was built with no memory. driver.py runs the stages, a folder for each."""
+"""Fills a model that was built with no memory. `driver.py` runs a load's stages in order."""
 
 from .api import deferred_init, materialize
 from .errors import LoadWarning, MaterializeError

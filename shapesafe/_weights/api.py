@@ -1,4 +1,4 @@
-"""The public functions. Their machinery is imported on first use, to keep `import` quick."""
+"""Defines the public functions, which import the loader on first use to keep `import` quick."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -31,6 +31,8 @@ from .staging import view_of
 
 
 class Transaction:
+    """Makes every change to the model, or undoes those that it has made."""
+
     def __init__(self) -> None:
         self._changes: list[Change] = []
         self._modules: Modules = ()
@@ -55,7 +57,7 @@ class Transaction:
             module.flatten_parameters()
 
     def undo(self) -> None:
-        """Does not stop for another Ctrl-C. Afterwards it holds none of the new values."""
+        """Restore the model and drop the new values, without stopping for another Ctrl-C."""
         while self._has_begun:
             with suppress(KeyboardInterrupt):
                 with no_subclass_function():
@@ -127,7 +129,7 @@ def _set_attributes(tensor: Tensor, state: dict[str, object]) -> None:
 
 
 class _SetData:
-    """For a real tensor, as `Module.to` does: DDP's hooks on its accumulator then survive."""
+    """Sets a real tensor's `data`, as `Module.to` does, so that DDP's gradient hooks survive."""
 
     __slots__ = ("new", "old", "tensor")
 
@@ -266,7 +268,7 @@ def _is_shared(tensor: Tensor) -> bool:
 
 
 def _marks(plan: LoadPlan) -> Iterator[Change]:
-    """Or a library would initialise them again, when it builds a model round this one."""
+    """Yield the changes that mark what was filled, so that no library initialises it again."""
     for library in plan.libraries:
         if (mark := library.mark()) is not None:
             places = [(p, c.origin) for c in plan.choices for p in c.slot.places if p.kind != ITEM]
@@ -280,7 +282,7 @@ def _marks(plan: LoadPlan) -> Iterator[Change]:
 
 
 def _as_computed(plan: LoadPlan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:
-    """What replaces a tensor that autograd computed."""
+    """Return a function that makes the replacement for a tensor that autograd computed."""
     if choice.origin != VIEW:
         return _always(value.detach())
 
@@ -296,7 +298,7 @@ def _always(value: Any) -> Callable[[], Any]:
 
 
 def _is_foreign(slot: Slot, tensor: Tensor) -> bool:
-    """Another library's wrapper, whose insides only it knows."""
+    """Return True for another library's wrapper tensor, which only that library can fill."""
     return not slot.is_sharded and is_wrapper(tensor)
 
 

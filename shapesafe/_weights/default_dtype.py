@@ -46,7 +46,10 @@ def dtypes_when_built_in(
 
 
 def _is_untyped_legacy(module: nn.Module, tensor: Tensor) -> bool:
-    """No mode sees `torch.Tensor(n)`, which takes the default dtype as `FloatTensor` does not."""
+    """Return True if `torch.Tensor(n)` probably made this tensor.
+
+    No mode sees `torch.Tensor(n)`, which takes the default dtype as `FloatTensor` does not.
+    """
     if tensor.is_meta or tensor.dtype != torch.get_default_dtype():
         return False
     code = getattr(type(module).__init__, "__code__", None)
@@ -76,7 +79,7 @@ class _DefaultDtype(TorchFunctionMode):
 
 
 def _takes_default(func: Any, given: list[Any]) -> bool:
-    """True if this call's floating result owes its dtype to the default, and not to `given`."""
+    """Return True if this call's floating result has the default dtype, not one from `given`."""
     if any(isinstance(x, torch.dtype) for x in given):
         # As in `table.to(torch.get_default_dtype())`, which ends a function of the caller's.
         return func is Tensor.to and "get_default_dtype" in sys._getframe(2).f_code.co_names

@@ -20,7 +20,7 @@ from .read.jobs import Region
 
 
 class Ranks:
-    """The ranks of a model's device meshes. With no sharded tensor there are none."""
+    """Keeps the ranks of a model's device meshes in step. With no sharded tensor it is idle."""
 
     def __init__(self) -> None:
         self.groups: list[Any] = []
@@ -77,7 +77,7 @@ class Ranks:
 
 @contextmanager
 def _interrupt_postponed() -> Iterator[None]:
-    """An exchange is several collectives, and Ctrl-C between two would strand the other ranks."""
+    """Delay Ctrl-C, which would strand the other ranks if it fell between two collectives."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -93,7 +93,7 @@ def _interrupt_postponed() -> Iterator[None]:
 
 
 def reshard(modules: Modules) -> None:
-    """After a forward pass, FSDP may leave gathered copies in place of the parameters."""
+    """Make FSDP drop the gathered copies that a forward pass may leave in place of parameters."""
     if kind := class_if_imported("torch.distributed.fsdp", "FSDPModule"):
         for _, module in modules:
             if isinstance(module, kind):
@@ -101,24 +101,24 @@ def reshard(modules: Modules) -> None:
 
 
 def _is_fsdp_hook(hook: Any) -> bool:
-    """Torch's distributed wrappers hook loading for bookkeeping that only the real model has."""
+    """Return True for a load hook of torch's distributed wrappers, which needs the real model."""
     return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")
 
 
 def own_hooks(hooks: dict[int, Any]) -> list[Any]:
-    """Those of a module's load hooks that can run on a copy of it."""
+    """Return those of a module's load hooks that can run on a copy of it."""
     return [hook for hook in hooks.values() if not _is_fsdp_hook(hook)]
 
 
 def tell_fsdp(modules: Modules) -> None:
-    """FSDP keeps a padded view of each shard, which its own post-load hooks renew."""
+    """Run FSDP's own post-load hooks, which renew its padded view of each shard."""
     for _, module in modules:
         for hook in filter(_is_fsdp_hook, post_load_hooks(module).values()):
             hook(module, load_result([]))
 
 
 def region_of(slot: Slot) -> Region | None:
-    """This rank's (offset, length) on each axis of the whole tensor; None if not sharded."""
+    """Return this rank's (offset, length) on each axis of the tensor, or None if not sharded."""
     if not slot.is_sharded:
         return None
     tensor: Any = slot.tensor
@@ -150,14 +150,14 @@ def region_of(slot: Slot) -> Region | None:
 
 
 def cut(value: Tensor, region: Region) -> Tensor:
-    """A copy of one region, so that the whole can be freed."""
+    """Return a copy of one region, so that the whole can be freed."""
     for axis, (offset, length) in enumerate(region):
         value = value.narrow(axis, offset, length)
     return value.clone(memory_format=torch.contiguous_format)
 
 
 def recorded_shard(slot: Slot) -> Ref | None:
-    """How this rank's shard is made: `fully_shard`'s slicing was recorded with the rest."""
+    """Return how this rank's shard is made, which includes `fully_shard`'s recorded slicing."""
     local = local_shard(slot.tensor)
     if not has_record(local):
         return None

@@ -1,4 +1,4 @@
-"""The order of a load's stages, and what happens when one fails."""
+"""Runs a load's stages in order, and restores the model when one fails."""
 
 import traceback
 import warnings
@@ -35,7 +35,10 @@ from .staging import HookSeeds, shard_seeds, stage
 def load_model(
     model: nn.Module, source: object, check: Callable[[], Options], dry_run: bool
 ) -> Report:
-    """All or nothing, on every rank. `check` runs here so that a bad option reaches them all."""
+    """Fill the model on every rank, or on none.
+
+    `check` runs here, so that one rank's bad option fails them all.
+    """
     ranks, transaction = Ranks(), Transaction()
     try:
         with _outside_callers_blocks(), reported(None):

@@ -1,4 +1,4 @@
-"""The one error that loading raises, and its one warning."""
+"""Defines the one error that loading raises, and its one warning."""
 
 from .report import Report
 

@@ -42,7 +42,7 @@ Made = tuple[Slot, Tensor]
 
 
 def join_tied(inventory: Inventory) -> Inventory:
-    """`inventory`, with the slots joined that `tie_weights()` would tie.
+    """Return `inventory` with the slots joined that `tie_weights()` would tie.
 
     Ties get lost in two ways: accelerate remakes each parameter as it is registered, and
     `load_state_dict(assign=True)` replaces one name of a pair.
@@ -95,14 +95,17 @@ def join_tied(inventory: Inventory) -> Inventory:
 
 
 def _declares_no_ties(module: Any) -> bool:
-    """From version 5, the method of transformers ties only what a model lists."""
+    """Return True for a transformers model whose `tie_weights()` would do nothing.
+
+    From version 5, the method of transformers ties only what a model lists.
+    """
     is_usual = getattr(type(module).tie_weights, "__module__", "") == "transformers.modeling_utils"
     is_listing = is_usual and vars(module).get("all_tied_weights_keys") == {}
     return is_listing and not module._tied_weights_keys
 
 
 def _stands_for(tensor: Tensor, made_for: dict[int, Made]) -> Made | None:
-    """The stand-in that has the same memory in the same layout, or else is the same object."""
+    """Find the stand-in that has this tensor's memory and layout, or else is the same object."""
     found = made_for.get(storage_identity(tensor))
     is_whole = found and (tensor.shape, tensor.dtype) == (found[0].shape, found[0].dtype)
     return found if is_whole and tensor.is_contiguous() else made_for.get(id(tensor))
@@ -128,7 +131,7 @@ def _join(kept: Slot, dropped: Slot) -> Slot:
 
 
 def trace_load_hooks(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
-    """The plan, with the sources as the hooks leave them and the attributes that they set."""
+    """Run the pre-load hooks on a copy, and plan with the tensors and attributes they leave."""
     modules = plan.inventory.modules
     overriding = {k for k in classes_of(modules) if overrides_loading(k)}
     hooked = {
@@ -148,6 +151,8 @@ def trace_load_hooks(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
 
 
 class _LoadHookTracer:
+    """Walks a copy of the model as `load_state_dict` would, calling only its pre-load hooks."""
+
     def __init__(self, plan: LoadPlan, hooked: set[str], seeds: torch.Generator) -> None:
         self.plan = plan
         self.hooked = hooked
@@ -158,7 +163,7 @@ class _LoadHookTracer:
         }
 
     def descend(self, prefix: str, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        """As `load_state_dict` does, show each module the keys under its prefix."""
+        """Show each module the keys under its prefix, and return them as its hooks leave them."""
         if prefix in self.hooked:
             self.call_hooks(prefix, module, state)
         groups: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -207,7 +212,7 @@ class _LoadHookTracer:
 
 
 def _metadata(plan: LoadPlan, prefix: str) -> dict[str, Any]:
-    """What `state_dict()` noted of the module at `prefix`, such as its version."""
+    """Return what `state_dict()` noted of the module at `prefix`, such as its version."""
     assert plan.checkpoint is not None
     text, is_added = plan.prefix
     key = prefix.removeprefix(text) if is_added else text + prefix
@@ -226,7 +231,7 @@ def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _moment(tensor: Tensor) -> object:
-    """Changes whenever the tensor is written to or given other memory."""
+    """Return a value that changes whenever the tensor is written to or given other memory."""
     if not tensor.is_meta:
         return id(tensor)
     record = record_of(tensor)
@@ -234,7 +239,7 @@ def _moment(tensor: Tensor) -> object:
 
 
 def _copied_into(tensor: Tensor) -> Any:
-    """What was last copied over the whole of `tensor`, before any cast; or else `tensor`."""
+    """Return what was last copied over the whole of `tensor`, before any cast, or else `tensor`."""
     if tensor.is_meta:
         ref = ref_of(tensor)
         step, replaced = ref.record.writes[-1] if ref.count else (None, 0)
@@ -252,7 +257,7 @@ InitCall = tuple[str, str, "nn.Module | None"]
 
 
 def _library_init_calls(modules: ByPrefix, prefix: str) -> Iterator[InitCall]:
-    """transformers' `_init_weights`, from the nearest model that has one, and timm's hook."""
+    """Yield the call of the nearest transformers `_init_weights`, and that of timm's hook."""
     for outer in _outwards(prefix):
         if _initialises_modules(type(modules[outer])):
             yield outer, "_init_weights", modules[prefix]
@@ -280,7 +285,7 @@ def _initialises_modules(kind: type[nn.Module]) -> bool:
 
 
 def _outwards(prefix: str) -> Iterator[str]:
-    """`prefix`, then each of its ancestors'."""
+    """Yield `prefix`, and then the prefix of each module above it."""
     while prefix:
         yield prefix
         prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
@@ -290,7 +295,11 @@ def _outwards(prefix: str) -> Iterator[str]:
 def trace_init_hooks(
     named: Modules, seeds: torch.Generator, slots: list[Slot], use_reset: bool
 ) -> dict[Slot, Ref]:
-    """The values that the libraries' hooks, or else `reset_parameters()`, give these slots."""
+    """Return the values that the libraries' hooks, or `reset_parameters()`, give these slots.
+
+    The methods run on a copy whose tensors are deferred, so the tensors that are not wanted cost
+    nothing. A value is trusted only if the method wrote every element of it.
+    """
     if not slots:
         return {}
     modules, find = dict(named), _reset_calls if use_reset else _library_init_calls

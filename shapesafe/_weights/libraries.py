@@ -27,7 +27,7 @@ from .shadow import Shadow
 
 
 class KeyRule(NamedTuple):
-    """How some keys become tensors of the model."""
+    """Says how some keys become tensors of the model."""
 
     keys: list[str]
     targets: int = 1
@@ -36,7 +36,7 @@ class KeyRule(NamedTuple):
 
 
 class Library:
-    """The answers of a library that has no rules of its own."""
+    """Answers a load's questions about one library's module. The defaults here add no rule."""
 
     package = ""
 
@@ -68,11 +68,11 @@ class Library:
         return None
 
     def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, KeyRule]:
-        """By the first of the model's `names` that each gives."""
+        """Return the rules for these keys, by the first of the model's `names` that each fills."""
         return {}
 
     def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Those that the library would give these floating tensors, where it has a say."""
+        """Return the dtypes that the library would give these tensors, where it has a say."""
         return {}
 
     def may_be_missing(self, names: Collection[str]) -> set[str]:
@@ -98,11 +98,12 @@ class Library:
 
 
 def matching(patterns: Iterable[str] | None, names: Iterable[str]) -> set[str]:
+    """Return the names in which any of these regular expressions is found."""
     return {name for pattern in patterns or () for name in names if re.search(pattern, name)}
 
 
 def libraries_of(modules: Modules) -> tuple[Library, ...]:
-    """One for each outermost module that a library made."""
+    """Return a `Library` for each outermost module that transformers or diffusers made."""
     transformer = class_if_imported("transformers.modeling_utils", "PreTrainedModel")
     diffuser = class_if_imported("diffusers.models.modeling_utils", "ModelMixin")
     found: list[Library] = []
@@ -117,6 +118,8 @@ def libraries_of(modules: Modules) -> tuple[Library, ...]:
 
 
 class Diffusers(Library):
+    """Answers as diffusers' `from_pretrained` would."""
+
     package = "diffusers"
 
     def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, KeyRule]:
@@ -143,6 +146,8 @@ _TOWERS = (
 
 
 class Transformers(Library):
+    """Answers as transformers' `from_pretrained` would."""
+
     package = "transformers"
 
     def mark(self) -> str:
@@ -153,7 +158,10 @@ class Transformers(Library):
 
     @functools.cached_property
     def _unsharded(self) -> Any:
-        """`fully_shard` changes a module's class, by which the library finds its rules."""
+        """Return the module, or a copy with the classes that it had before it was sharded.
+
+        `fully_shard` changes a module's class, by which the library finds its rules.
+        """
         sharded = class_if_imported("torch.distributed.fsdp", "FSDPModule")
         if not (sharded and any(isinstance(module, sharded) for module in self.module.modules())):
             return self.module
@@ -214,7 +222,10 @@ class Transformers(Library):
         return found | self._kept_wide([name for name in slots if slots[name].is_saved], dtype)
 
     def _as_built_in(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """`from_pretrained` builds in the dtype, so only a constructor knows what stays float32."""
+        """Return the dtypes that the model's tensors get when it is built in `dtype`.
+
+        `from_pretrained` builds in the dtype, so only a constructor knows what stays float32.
+        """
         kind = type(self._unsharded)
         if dtype.itemsize != 2 or not kind.__module__.startswith("transformers."):
             return {}
@@ -330,7 +341,7 @@ class Transformers(Library):
         return saved
 
     def _is_from_earlier_load(self, present: Any, saved: Any) -> bool:
-        """True if the model has weights, and nobody has edited the settings that came with them."""
+        """Return True if the model has weights, and the settings loaded with them are unedited."""
         if self.is_at_least(5):
             self.need(saved, "_original_object_hash")
         if any(x.is_meta for x in self.module.parameters()):
@@ -384,7 +395,7 @@ def _refuse_twice(name: str, keys: list[str], tensors: list[Tensor]) -> NoReturn
 
 
 def _check_is_complete(patterns: list[str], group: list[tuple[str, str]]) -> None:
-    """Numbered keys are stacked in order, so one that is absent would shift all that follow."""
+    """Raise if a numbered key is absent, since that would shift all that are stacked after it."""
     for pattern in [pattern for pattern in patterns if "*." in pattern]:
         keys = [key for key, matched in group if matched == pattern]
         if not keys:

@@ -39,7 +39,7 @@ PARAMETER, BUFFER, UNSAVED_BUFFER, ATTRIBUTE, ITEM = range(5)
 
 
 class Place(NamedTuple):
-    """One spot where a module holds a tensor."""
+    """Names one spot where a module holds a tensor."""
 
     name: str
     module: nn.Module
@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """One value to fill. Its first five fields describe the first place that holds it."""
+    """Describes one value to fill. The first five fields are those of its first `Place`."""
 
     name: str
     module: nn.Module
@@ -74,6 +74,8 @@ class Slot(NamedTuple):
 
 
 class Inventory(NamedTuple):
+    """Lists a model's modules and tensors, and which tensors share memory."""
+
     modules: Modules
     slots: tuple[Slot, ...]  # In the order of the state dict.
     bases: Mapping[Slot, Slot]  # For each view of another slot's memory, that slot.
@@ -112,11 +114,12 @@ def classes_of(modules: Modules) -> set[type[nn.Module]]:
 
 
 def layout_of(tensor: Tensor) -> tuple[object, ...]:
+    """Return all that tells two views of one storage apart."""
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def class_if_imported(module: str, name: str) -> Any:
-    """For `isinstance`. If nothing has imported the module, no class at all."""
+    """Return a class for `isinstance`, or `()` if nothing has imported its module."""
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -128,6 +131,7 @@ _USUAL_TYPES = (nn.Parameter, Tensor)
 
 
 def named_modules(model: nn.Module) -> Modules:
+    """Return each module under each of its names, parents first, skipping cycles."""
     found = []
     ancestors: set[int] = set()
 
@@ -217,7 +221,7 @@ def _left_on_meta(held: Modules, modules: Modules, filled: Collection[int]) -> t
 
 
 def own_tensors(modules: Modules) -> list[Tensor]:
-    """Their parameters and buffers."""
+    """Return the parameters and buffers of these modules."""
     tables = [table for _, module in modules for table in tables_of(module)[:2]]
     return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
@@ -306,7 +310,7 @@ class Holdings:
         self.borrowed: set[int] = set()
 
     def under(self, value: Any, depth: int = _MAX_NESTING) -> list[tuple[str, Tensor | nn.Module]]:
-        """The meta tensors and the modules in `value`. Real tensors stay where they were put."""
+        """Return the meta tensors and the modules in `value`, each with its dotted path."""
         return self._search(value, depth, is_direct=True)
 
     def _search(self, value: Any, depth: int, is_direct: bool) -> list[tuple[str, Any]]:
@@ -364,7 +368,7 @@ def registered_anywhere() -> set[int]:
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
-    """Runs none of the object's own code, such as a property or `__getattr__`."""
+    """Yield what an object holds, without running its properties or its `__getattr__`."""
     kind = type(value)
     if kind is types.MethodType:
         yield "self", value.__self__
@@ -387,7 +391,10 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_searched(module: Any) -> bool:
-    """Torch's own objects, such as FSDP's state, keep meta tensors that they renew themselves."""
+    """Return True if the objects from this Python module are searched for tensors.
+
+    Torch's own objects, such as FSDP's state, keep meta tensors that they renew themselves.
+    """
     package = str(module).partition(".")[0]
     if package == "shapesafe":  # A layer of ours may keep a meta copy of the model.
         return not module.startswith(("shapesafe._models", "shapesafe._runtime"))

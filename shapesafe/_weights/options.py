@@ -10,6 +10,8 @@ Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class Options(NamedTuple):
+    """Holds `materialize`'s keyword arguments, once they are checked."""
+
     device: torch.device
     dtype: torch.dtype | str | None
     prefix: str | None
@@ -34,6 +36,7 @@ def check_options(
     strict: bool | None = None,
     ignore: object = (),
 ) -> Options:
+    """Return the options in one form each, or raise for one that cannot be used."""
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
     if not isinstance(mmap, bool):
@@ -112,7 +115,7 @@ def _rename(rename: object) -> Rename | None:
 
 
 def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
-    """Replaces runs of whole segments, the longest first, and never rewrites its own output."""
+    """Return a function that replaces runs of whole segments, longest first, in one pass."""
     runs: dict[tuple[str, ...], str] = {}
     for old, new in mapping.items():
         if not (isinstance(old, str) and isinstance(new, str)):

@@ -1,4 +1,4 @@
-"""What a load did, or would do."""
+"""Reports what a load did, or would do."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from .._runtime.text import printable, some
 
 
 class Report:
-    """Where each tensor's value came from. It prints as a short summary.
+    """Says where each tensor's value came from. It prints as a short summary.
 
     Attributes:
         loaded: The model's names for the tensors that came from the checkpoint.
@@ -48,7 +48,7 @@ class Report:
 
 
 def components(names: Sequence[str]) -> Sequence[str]:
-    """A few names as they are; many by the modules that they share, with counts."""
+    """Return a few names as they are, and many as the modules that they share, with counts."""
     if len(names) <= 4:
         return names
     shown = []

@@ -1,4 +1,4 @@
-"""A throwaway copy of a model's modules, on which its own hooks can run without changing it."""
+"""Makes a throwaway copy of a model's modules, on which its hooks can run without changing it."""
 
 import types
 from collections import OrderedDict
@@ -81,14 +81,14 @@ class Shadow:
         return made
 
     def hook(self, hook: Any) -> Any:
-        """A load hook that acts on the copies, where it names its module in a way that shows."""
+        """Return a load hook that acts on the copies, if its own module can be found in it."""
         function = self._copied(getattr(hook, "hook", hook), nested=True)
         if getattr(hook, "with_module", False):
             return types.MethodType(function, self.of(hook.module()))
         return function
 
     def at(self, place: Place | Slot) -> Tensor | None:
-        """What the copy holds at `place` now."""
+        """Return what the copy holds at `place` now."""
         if place.kind == ITEM or id(place.module) not in self._copies:
             return None
         copy = self.of(place.module)
@@ -100,7 +100,7 @@ class Shadow:
         return None
 
     def changed_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        """The attributes that hooks set on the copies, other than those that hold tensors."""
+        """Yield the attributes that hooks set on the copies, other than those that hold tensors."""
         for module, copy in self._copies.values():
             old = vars(module)
             for name, value in vars(copy).items():
@@ -134,7 +134,7 @@ def _is_same(new: Any, old: Any) -> bool:
 
 
 def stand_in_with_value(tensor: Tensor) -> Tensor:
-    """A deferred tensor with the value that `tensor` has, as far as that is known."""
+    """Return a deferred tensor with the value that `tensor` has, as far as that is known."""
     shape, dtype = tensor.shape, tensor.dtype
     if is_wrapper(tensor) or tensor.layout is not torch.strided:
         return blank(shape, dtype)

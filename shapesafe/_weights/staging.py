@@ -22,7 +22,7 @@ from .read.reader import load, load_one
 
 
 def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
-    """The new value of each slot that changes. For a sharded one it is this rank's shard.
+    """Return the new value of each slot that changes, or this rank's shard of it.
 
     Each is a tensor object of its own, and no view to autograd, so the commit can take it over.
     """
@@ -58,7 +58,7 @@ def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
 
 
 def _share_memory(plan: LoadPlan, values: dict[Slot, Tensor]) -> None:
-    """A view stays one, unless it has been given other values than its base."""
+    """Keep each view a view of its base, unless it has been given other values."""
     for choice in plan.choices:
         slot, base = choice.slot, plan.inventory.bases.get(choice.slot)
         if base in values:
@@ -68,7 +68,7 @@ def _share_memory(plan: LoadPlan, values: dict[Slot, Tensor]) -> None:
 
 
 def view_of(base: Tensor, slot: Slot) -> Tensor:
-    """The part of `base` that the slot's tensor was of its old memory."""
+    """Return the part of `base` that the slot's tensor was of its old memory."""
     old = slot.tensor
     return base.as_strided(old.shape, old.stride(), base.storage_offset() + old.storage_offset())
 
@@ -80,7 +80,7 @@ def _request(choice: Choice, source: SourceTensor) -> Request:
 
 
 def _agreed_value(choice: Choice, options: Options) -> Tensor:
-    """The value under the slot's first key, once each of its other keys is seen to equal it."""
+    """Return the value under the slot's first key. Raise if another of its keys differs."""
 
     def value_of(source: SourceTensor) -> Tensor:
         if source.computed is not None:
@@ -128,7 +128,7 @@ def _converted(choice: Choice, value: Tensor, device: torch.device) -> Tensor:
 
 
 def _kept(choice: Choice, device: torch.device) -> Tensor | None:
-    """None if the slot needs no change at all."""
+    """Return a kept value on its new device and in its new dtype, or None if nothing changes."""
     slot = choice.slot
     old = local_shard(slot.tensor) if slot.is_sharded else slot.tensor
     is_in_place = old.device == device and old.dtype == choice.dtype
@@ -139,7 +139,7 @@ def _kept(choice: Choice, device: torch.device) -> Tensor | None:
 
 
 def _laid_out_as(slot: Slot, value: Tensor) -> Tensor:
-    """`value` with the strides that the model chose, such as channels-last."""
+    """Return `value` with the strides that the model chose, such as channels-last."""
     old = slot.tensor
     if slot.is_sharded or value.layout is not torch.strided or is_wrapper(value):
         return value
@@ -153,7 +153,7 @@ def _laid_out_as(slot: Slot, value: Tensor) -> Tensor:
 
 
 class HookSeeds:
-    """Follows `torch.manual_seed`, without moving the global generator for values never used."""
+    """Seeds the hooks from `torch.manual_seed`, without moving it on for values never used."""
 
     def __init__(self) -> None:
         self.generator = torch.Generator(device="cpu")
@@ -162,14 +162,14 @@ class HookSeeds:
         self._began = now()
 
     def move_on_if_used(self, plan: LoadPlan) -> None:
-        """Or the next load's hooks would draw the same values."""
+        """Move the global generator on if a hook drew values, so that the next load's differ."""
         steps = (step for choice in plan.choices if choice.ref for step in steps_of(choice.ref))
         if any(step.seed is not None and step.time > self._began for step in steps):
             draw_seed()
 
 
 def shard_seeds(plan: LoadPlan) -> dict[str, list[int]]:
-    """Those of each sharded tensor, on which the ranks must agree."""
+    """Return the seeds behind each sharded tensor, on which the ranks must agree."""
     return {
         choice.slot.name: [s.seed for s in steps_of(choice.ref) if isinstance(s.seed, int)]
         for choice in plan.choices

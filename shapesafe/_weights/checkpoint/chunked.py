@@ -30,6 +30,7 @@ class _Chunk(NamedTuple):
 
 
 def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Checkpoint:
+    """Return the entries that `.metadata` lists, each assembled from its chunks."""
     entries, extras, chunks_left = {}, {}, MAX_CHUNKS
     with blamed_on_damage(metadata, _KIND):
         if metadata.size > MAX_BYTES:
@@ -60,7 +61,7 @@ def _text(value: Any) -> str:
 
 
 def _name_of(index: dict[str, Any]) -> tuple[str, str]:
-    """With the corner as text, whose hash no file can choose."""
+    """Return a chunk's key and corner. The corner is text, whose hash no file can choose."""
     corner = index.get("offset")
     return _text(index["fqn"]), "" if corner is None else str(as_sizes(corner))
 
@@ -99,7 +100,10 @@ def _entry(key: str, fields: dict[str, Any], windows: dict[tuple[str, str], Wind
 
 
 def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
-    """Boxes tile a shape just if their corners, with alternating signs, add up to its own."""
+    """Return True if the boxes cover `shape` with no gap or overlap.
+
+    Boxes tile a shape just if their corners, with alternating signs, add up to its own.
+    """
     if any(len(corner) != len(shape) or len(sizes) != len(shape) for corner, sizes in boxes):
         return False
     whole = ((0,) * len(shape), shape)

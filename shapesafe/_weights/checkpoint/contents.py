@@ -22,7 +22,7 @@ MOST_OPEN_FILES = 64
 
 
 class DataFile:
-    """A file held open from its header to its last weight, so that both are of one file.
+    """Holds a file open from its header to its last weight, so that both are of one file.
 
     One that `takes_turns` is closed between uses, and checked when it is opened again.
     """
@@ -89,7 +89,7 @@ class DataFile:
         return done
 
     def read(self, offset: int, count: int) -> bytearray:
-        """Up to `count` bytes from `offset`."""
+        """Return up to `count` bytes from `offset`."""
         data = bytearray(max(0, min(count, self.size - offset)))
         with memoryview(data) as view:
             done = self.read_into(view, offset)
@@ -109,7 +109,7 @@ class DataFile:
             )
 
     def is_at_path(self) -> bool:
-        """Whether opening `path` again would give this same file."""
+        """Return True if opening `path` again would give this same file."""
         try:
             return os.path.samestat(os.stat(self.path), self._opened)
         except OSError:
@@ -121,7 +121,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class BlockSizes(NamedTuple):
-    """What is known of the block that one value of a scale covers, apart from its own shape."""
+    """Holds what the configs and the other scales say of the block that a scale's value covers."""
 
     stated: frozenset[tuple[int, int]] = frozenset()  # The (rows, columns) that its configs give.
     evident: frozenset[int] = frozenset()  # The sides that the shapes of other scales show.
@@ -129,7 +129,7 @@ class BlockSizes(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One tensor: its contiguous bytes at `offset` in `file`, unless another field says how."""
+    """Describes one tensor: contiguous bytes at `offset` in `file`, unless another field is set."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -142,7 +142,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
-        """The entry for a tensor that is in memory."""
+        """Return the entry for a tensor that is in memory."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor=tensor)
 
     @property
@@ -151,7 +151,7 @@ class Entry(NamedTuple):
 
     @property
     def is_in_file(self) -> bool:
-        """Whether its bytes lie there as they are."""
+        """Return True if the tensor's bytes lie in its file, contiguous and uncompressed."""
         return self.file is not None and self.fetch is None
 
     @property
@@ -160,7 +160,7 @@ class Entry(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`length` values of a tensor from `start`, which are those of `entry` from `first`."""
+    """Says that `length` values of a tensor from `start` are those of `entry` from `first`."""
 
     start: int
     length: int
@@ -170,7 +170,7 @@ class Run(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """A tensor that is made of ranges of others, as stacked experts and saved shards are."""
+    """Describes a tensor made of ranges of others, as stacked experts and saved shards are."""
 
     runs: Callable[[], Iterable[Run]]
     files: tuple[DataFile, ...]
@@ -178,7 +178,10 @@ class Assembly(NamedTuple):
 
 
 def runs_of_box(shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
-    """Where each run of a box starts, and their length. It has an (offset, length) on each axis."""
+    """Return where each run of a box starts, and their length.
+
+    `box` has an (offset, length) for each axis.
+    """
     starts, length, stride = [0], 1, 1
     for size, (offset, count) in zip(reversed(shape), reversed(box), strict=True):
         if length == stride:  # Every later axis is whole, so this one extends the run.
@@ -190,7 +193,7 @@ def runs_of_box(shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple[l
 
 
 def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterator[Run]:
-    """The runs of the tensor that these stretches of another make.
+    """Yield the runs of the tensor that is made of these stretches of another tensor.
 
     `runs` tile that one, in order.
     """
@@ -205,21 +208,21 @@ def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterato
 
 
 class Unreadable:
-    """In place of a pickled object that only its own class could build."""
+    """Stands in for a pickled object that only its own class could build."""
 
     def __init__(self, name: str) -> None:
         self.name = printable(name)
 
 
 class Packed(NamedTuple):
-    """A tensor in a format that has no torch dtype."""
+    """Describes a tensor in a format that has no torch dtype."""
 
     format: str
     shape: tuple[int, ...]
 
 
 class Checkpoint(NamedTuple):
-    """Every key of a source, or of one file of it. Nested dicts are flattened to dotted keys."""
+    """Lists every key of a source, or of one file of it, with nested dicts as dotted keys."""
 
     name: str  # What errors call it.
     formats: tuple[str, ...]
@@ -248,7 +251,7 @@ def flatten(
     kind: str,
     adapt: Callable[[str, Any], Any] = lambda key, value: value,
 ) -> Checkpoint:
-    """The tensors and other values under `root`, each after `adapt`. `origin` is for errors."""
+    """Return the values under `root` by dotted key, each after `adapt`. Errors name `origin`."""
     entries: dict[str, Entry] = {}
     extras: dict[str, Any] = {}
     versions: dict[str, Mapping[str, Any]] = {}

@@ -37,7 +37,7 @@ _SAME_MODEL = (*_USUAL_STEMS, "consolidated")
 
 
 def files_in_folder(folder: str) -> tuple[list[str], list[str]]:
-    """The paths of the one set of weights in `folder`, and the names of other models there."""
+    """Return the paths of the one set of weights in `folder`, and the names of other models."""
     names = sorted(os.listdir(folder))
     config = config_for_choosing(folder)
     if chosen := choose_files(folder, names, config):
@@ -58,7 +58,7 @@ def files_in_folder(folder: str) -> tuple[list[str], list[str]]:
 
 
 def choose_files(folder: str, names: list[str], config: dict[str, Any]) -> list[str]:
-    """Those that the model's library would take, if it would take any."""
+    """Return the names of the files that the model's library would load, if it would load any."""
     if isinstance(named := config.get("transformers_weights"), str):
         if named not in names:
             raise _missing(folder, [named])
@@ -74,7 +74,7 @@ def choose_files(folder: str, names: list[str], config: dict[str, Any]) -> list[
 
 
 def _is_variant(name: str) -> bool:
-    """As `model.fp16.safetensors` and `model.safetensors.index.fp16.json` are."""
+    """Return True for a name like `model.fp16.safetensors` or `model.bin.index.fp16.json`."""
     stem, *rest = name.split(".")
     return stem in _USUAL_STEMS and len([x for x in rest if x not in ("index", "json", "tar")]) > 1
 
@@ -163,7 +163,7 @@ def _holds_weights(path: str) -> bool:
 
 
 def _complete(folder: str, names: list[str]) -> list[str]:
-    """`names`, if no numbered shard is absent from them."""
+    """Return `names`, or raise if a numbered shard is absent from them."""
     sets: dict[tuple[str, str, str], set[int]] = {}
     for name in names:
         if numbered := re.fullmatch(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})(\..*)", name):
@@ -185,7 +185,7 @@ def _missing(where: str, names: list[str]) -> MaterializeError:
 
 
 def read_json(file: DataFile) -> Any:
-    """The value in a JSON file of bounded size, in any encoding that Windows may have given it."""
+    """Return the value in a JSON file of bounded size, in any encoding that Windows writes."""
     if file.size > MAX_JSON_BYTES:
         raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MB")
     text = file.read(0, file.size)
@@ -199,7 +199,7 @@ def read_json(file: DataFile) -> Any:
 
 
 def read_index(file: DataFile) -> dict[str, list[str]]:
-    """The path of each shard that an index names, with the keys that it should hold."""
+    """Return the path of each shard that an index names, with the keys that it should hold."""
     keys_by_name = names_in_index(file)
     shards: dict[str, list[str]] = {}
     for path, keys in zip(
@@ -210,6 +210,7 @@ def read_index(file: DataFile) -> dict[str, list[str]]:
 
 
 def names_in_index(file: DataFile) -> dict[str, list[str]]:
+    """Return the keys that an index lists, by the name of their shard."""
     try:
         index = read_json(file)
     except ValueError as error:
@@ -234,6 +235,7 @@ def names_in_index(file: DataFile) -> dict[str, list[str]]:
 
 
 def shard_paths(index: DataFile, names: list[str]) -> list[str]:
+    """Return these shards' paths. Raise if one is absent, or is outside the index's folder."""
     paths = [_shard_path(index, name) for name in names]
     if absent := {os.path.basename(path) for path in paths if not os.path.isfile(path)}:
         raise _missing(index.path, sorted(absent))
@@ -258,7 +260,7 @@ def _shard_path(index: DataFile, name: str) -> str:
 
 
 def _stays_inside(index: DataFile, path: str) -> bool:
-    """Whether `path`, with its links followed, is in the index's folder or in the same store.
+    """Return True if `path`, with links followed, is in the index's folder or the same store.
 
     A download cache links every file of a snapshot, the index included, into one folder of blobs.
     """

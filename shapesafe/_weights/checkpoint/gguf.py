@@ -33,6 +33,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def read_gguf(file: DataFile) -> Checkpoint:
+    """Return the tensors and the text metadata that a GGUF header lists."""
     header = _Header(file)
     header.take(4)
     version = header.integer(4)

@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 10  # As long as `hf_hub_download` waits before it uses the 
 
 
 def download(source: str) -> tuple[list[str], list[str]]:
-    """The paths to open, and the names of the other weights that lie beside them."""
+    """Fetch a source, and return the paths to open and the names of other weights beside them."""
     found, name = _ADDRESS.fullmatch(source.rstrip("/")), printable(source)
     if found is None or ".." in source.split("/"):
         raise MaterializeError(f"{name} is not of the form hf://org/name[@revision][/subfolder].")

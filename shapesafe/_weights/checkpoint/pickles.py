@@ -44,7 +44,10 @@ Builders = Mapping[str, Callable[..., Any]]
 
 
 class Unpickler:
-    """Any damage raises an `Exception`, of whichever class the next step trips over."""
+    """Runs a pickle's opcodes, building only plain data and what `builders` make.
+
+    Any damage raises an `Exception`, of whichever class the next step trips over.
+    """
 
     def __init__(self, builders: Builders, persistent: Callable[[Any], Any] | None = None) -> None:
         self.names: set[str] = set()  # All that the file has named.
@@ -125,7 +128,7 @@ class Unpickler:
         raise ValueError(f"its pickle has the opcode {opcode}")
 
     def _change(self, opcode: str) -> bool:
-        """Whether it is one of those that fill in the object below their operands."""
+        """Run an opcode that fills in the object below its operands. Return False for any other."""
         if opcode in ("APPENDS", "SETITEMS", "ADDITEMS"):
             items = self._since_mark()
         elif opcode in ("APPEND", "SETITEM", "BUILD"):
@@ -170,7 +173,7 @@ class Unpickler:
 
 
 def _key(value: Any) -> Any:
-    """Only a flat value is hashed.
+    """Return a flat value as it is, and a stand-in for any other, to use as a key.
 
     The hashes of tuples and of huge numbers can be made to clash.
     """
@@ -217,6 +220,8 @@ _STORAGES = {
 
 @dataclass(frozen=True, eq=False)
 class Storage:
+    """Describes one block of memory in a torch file."""
+
     key: str
     dtype: torch.dtype
     nbytes: int
@@ -225,6 +230,8 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class Stored:
+    """Describes a tensor in a torch file, as a view of a `Storage`."""
+
     storage: Storage
     dtype: torch.dtype
     first: int
@@ -233,7 +240,7 @@ class Stored:
 
     @property
     def span(self) -> int:
-        """How many values lie from its first to its last."""
+        """Return how many values lie from the tensor's first element to its last."""
         reach = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
         return 0 if 0 in self.shape else reach + 1
 
@@ -243,10 +250,12 @@ class Stored:
 
 
 def dtype_of(value: Any) -> torch.dtype | None:
+    """Return the torch dtype that a pickled name stands for, or None."""
     return _DTYPES.get(value.name) if type(value) is Inert and value.args is None else None
 
 
 def as_sizes(value: Any) -> tuple[int, ...]:
+    """Return `value` as a tuple, or raise unless it is a few whole numbers."""
     is_short = type(value) in (tuple, list, torch.Size) and len(value) <= _MAX_RANK
     if not (is_short and all(type(n) is int and 0 <= n < 1 << 60 for n in value)):
         raise ValueError("a tensor's sizes are not a few whole numbers")
@@ -254,13 +263,14 @@ def as_sizes(value: Any) -> tuple[int, ...]:
 
 
 def as_shape(value: Any) -> tuple[int, ...]:
+    """Return `value` as a tuple, or raise unless a tensor could have that shape."""
     if math.prod(size or 1 for size in as_sizes(value)) >= 1 << 60:
         raise ValueError("a tensor's shape is too large")
     return tuple(value)
 
 
 def storage_for(identity: Any) -> Any:
-    """What a persistent id stands for."""
+    """Return what a persistent id stands for."""
     if identity[0] == "module":  # A class, with its source code.
         return identity[1]
     _, kind, key, _, count, *part = identity
@@ -282,7 +292,7 @@ def _tensor(storage: Any, first: Any, shape: Any, stride: Any, dtype: Any = None
 
 
 def _tensor_v2(*args: Any) -> Stored | None:
-    """A seventh argument has the bits for conjugate and negative, which are left to torch."""
+    """Describe a tensor. Return None if it has a conjugate or negative bit, which torch reads."""
     return None if any(args[6:]) else _tensor(*args[:4])
 
 
@@ -296,7 +306,7 @@ def _parameter(data: Any, *rest: Any) -> Stored | None:
 
 
 def _subclass(function: Any, kind: Any, args: Any, state: Any) -> Stored | None:
-    """Only one that has ordinary values."""
+    """Describe a tensor of a subclass, or return None unless it has ordinary values."""
     build = _ORDINARY.get(function.name)
     return build(*args) if build and type(args) is tuple and len(args) < 10 else None
 

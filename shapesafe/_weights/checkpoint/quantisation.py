@@ -30,7 +30,7 @@ _REFUSED = ("bitsandbytes", "quanto")
 
 
 def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
-    """Each scheme in use, with one key that shows it."""
+    """Return each quantisation scheme in use, with one key that shows it."""
     endings = tuple(ending[1:] for ending in _MARKS)
     found: dict[str, str] = {}
     for key in [key for key in checkpoint.entries if key.endswith(endings)]:
@@ -55,7 +55,7 @@ def refuse_quantised(checkpoint: Checkpoint) -> None:
 
 
 def describe_quantisation(checkpoint: Checkpoint) -> list[str]:
-    """One phrase for each kind of quantisation in `checkpoint`."""
+    """Return one phrase for each kind of quantisation in `checkpoint`."""
     entries = checkpoint.entries
     kinds = Counter(packed.format for packed in checkpoint.packed.values())
     scale_keys = set(checkpoint.scales.values())
@@ -82,7 +82,7 @@ _BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
 
 
 class ScaleLayout(NamedTuple):
-    """A weight seen as a stack of matrices, with one scale for each block of a matrix."""
+    """Describes a weight as a stack of matrices, with one scale for each block of a matrix."""
 
     rows: int
     columns: int
@@ -99,7 +99,7 @@ class ScaleLayout(NamedTuple):
 
 
 def scaled_key(key: str) -> str | None:
-    """The key of the weight that `key` would scale, if it is spelt as a weight's scale."""
+    """Return the key of the weight that `key` would scale, if it is spelt as a weight's scale."""
     for ending in ("weight_scale", "weight_scale_inv", "scale_weight"):
         if key.endswith(ending):
             return key[: -len(ending)] + "weight"
@@ -107,7 +107,7 @@ def scaled_key(key: str) -> str | None:
 
 
 def pair_scales(entries: Mapping[str, Entry]) -> dict[str, str]:
-    """The key of each fp8 weight that has a scale -> the key of that scale.
+    """Return the key of each scale, by the key of its fp8 weight.
 
     Every spelling is a multiplier, `weight_scale_inv` too: it inverts the quantiser's scale.
     """

@@ -192,7 +192,7 @@ _FOREIGN_ENDINGS = {".onnx": "an ONNX model", ".msgpack": "a Flax checkpoint", "
 
 
 def identify(file: DataFile) -> Format:
-    """The format of `file`; an error that says what it is if it holds no weights."""
+    """Return the format of `file`, or raise an error that says what it holds instead of weights."""
     head = bytes(file.read(0, 512))
     if not head:
         raise MaterializeError(

@@ -27,7 +27,7 @@ _USUAL_LEGACY_HEAD = 1 << 20
 
 
 class Window(io.RawIOBase):
-    """A stretch of a file, as a file."""
+    """Presents a stretch of a file as a whole file."""
 
     def __init__(self, file: DataFile, start: int, size: int) -> None:
         self.file, self.start, self.size, self._at = file, start, size, 0
@@ -56,7 +56,7 @@ class Window(io.RawIOBase):
 
 @contextmanager
 def blamed_on_damage(file: DataFile, kind: str = "torch file") -> Iterator[None]:
-    """A damaged archive or pickle raises any of a dozen classes."""
+    """Turn any of the dozen errors that a damaged archive or pickle raises into one of ours."""
     try:
         yield
     except MaterializeError:
@@ -72,7 +72,7 @@ def blamed_on_damage(file: DataFile, kind: str = "torch file") -> Iterator[None]
 
 
 class Archive:
-    """One saved value, whose tensors are `Stored`. Make it under `blamed_on_damage`."""
+    """Opens one saved value, whose tensors are `Stored`. Make it under `blamed_on_damage`."""
 
     def __init__(self, window: Window, is_zip: bool) -> None:
         self.window, self.file = window, window.file
@@ -151,7 +151,7 @@ class Archive:
             return member.read(size)
 
     def _open_legacy(self) -> Any:
-        """Five pickles, and then each storage after its length."""
+        """Read the format before torch 1.6: five pickles, then each storage after its length."""
         try:
             value, keys, at = self._legacy_head(_USUAL_LEGACY_HEAD)
         except ValueError:
@@ -184,6 +184,7 @@ _TORCH_BUILDS = ("torch.", "collections.", "builtins.", "_codecs.encode")
 
 
 def read_torch(file: DataFile, is_zip: bool) -> Checkpoint:
+    """Return the entries of a file from `torch.save`, without reading its weights."""
     with blamed_on_damage(file):
         archive = Archive(Window(file, 0, file.size), is_zip)
         reader = PickleAdapter(archive)
@@ -254,7 +255,7 @@ class PickleAdapter:
         return dtype
 
     def needs_torch(self) -> bool:
-        """Whether something of use was left out, and `torch.load` is allowed to build it all."""
+        """Return True if something of use was left out, and `torch.load` may build it all."""
         allowed = dict(map(_named, torch.serialization.get_safe_globals()))
 
         def is_of_use(key: str, value: Inert) -> bool:
@@ -269,7 +270,7 @@ class PickleAdapter:
 
 
 class _NotData(Exception):
-    """Its argument is the stand-in that was met."""
+    """Signals a value that is not plain data. Its argument is the stand-in that was met."""
 
 
 def _named(allowed: Any) -> tuple[str, Any]:
@@ -279,7 +280,7 @@ def _named(allowed: Any) -> tuple[str, Any]:
 
 
 def _as_mapping(value: Inert) -> Mapping[Any, Any] | None:
-    """The items of a kind of dict, or one level of a module's state dict."""
+    """Return the items of a pickled kind of dict, or one level of a module's state dict."""
     state = value.state if type(value.state) is dict else {}
     tables = [state.get(name) for name in ("_parameters", "_buffers", "_modules")]
     if not all(isinstance(table, dict) for table in tables):
@@ -291,9 +292,9 @@ def _as_mapping(value: Inert) -> Mapping[Any, Any] | None:
 
 
 def _load_by_torch(archive: Archive) -> Any:
-    """For sparse tensors and the like, and the classes that the user has allowed.
+    """Load the file with torch's safe loader, or return None if that refuses.
 
-    None if refused.
+    It builds sparse tensors and the like, and the classes that the user has allowed.
     """
     archive.window.seek(0)
     stream = io.BufferedReader(archive.window)

@@ -18,7 +18,7 @@ now = itertools.count().__next__
 
 
 class Record:
-    """The steps that wrote one storage, each with how many leading bytes it wholly replaced."""
+    """Lists the steps that wrote one storage, each with how many leading bytes it replaced."""
 
     __slots__ = ("began_blank", "live", "nbytes", "writes")
 
@@ -31,7 +31,7 @@ class Record:
 
 
 class Ref:
-    """A tensor's value at one moment: a view of a record after its first `count` writes."""
+    """Refers to a tensor's value at one moment: a view of a record after `count` writes."""
 
     __slots__ = ("bits", "count", "dtype", "offset", "record", "shape", "stride")
 
@@ -45,7 +45,7 @@ class Ref:
         self.bits = (tensor.is_conj(), tensor.is_neg())
 
     def view(self, storage: torch.UntypedStorage) -> Tensor:
-        """This view of `storage`, which holds the record's bytes."""
+        """Return this view of `storage`, which holds the record's bytes."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.stride)
         if any(self.bits):
@@ -54,14 +54,14 @@ class Ref:
         return tensor
 
     def leading_bytes(self) -> int:
-        """The bytes that this view covers, if it starts the storage and has no gaps; else 0."""
+        """Return the bytes that this view covers if it starts the storage with no gaps, or 0."""
         if self.offset or not is_dense(self.shape, self.stride):
             return 0
         return self.shape.numel() * self.dtype.itemsize
 
 
 class Step:
-    """One call. Its arguments hold a `Ref` for each deferred tensor."""
+    """Records one call. Its arguments hold a `Ref` for each deferred tensor."""
 
     __slots__ = ("args", "func", "kwargs", "made", "reads", "seed", "time", "updates")
 
@@ -82,7 +82,7 @@ class Step:
 
 
 def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
-    """Whether the elements fill a run of memory, each exactly once, in any order of axes."""
+    """Return True if the elements fill a run of memory exactly once, in any order of axes."""
     if len(shape) == 1:
         return stride[0] == 1 or shape[0] == 1
     expected = 1
@@ -95,6 +95,7 @@ def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
 
 
 def has_record(tensor: Tensor) -> bool:
+    """Return True if `tensor` is deferred: a meta tensor whose storage has a history."""
     return (
         tensor.is_meta
         and tensor.layout is torch.strided
@@ -103,7 +104,7 @@ def has_record(tensor: Tensor) -> bool:
 
 
 def record_of(tensor: Tensor) -> Record:
-    """The record of a meta tensor's storage. A storage first seen here has no known value."""
+    """Return the record of a meta tensor's storage, starting an empty one if it has none."""
     storage = tensor.untyped_storage()
     record = getattr(storage, _ATTRIBUTE, None)
     if record is None:
@@ -115,7 +116,7 @@ def record_of(tensor: Tensor) -> Record:
 
 
 def ref_of(tensor: Tensor) -> Ref:
-    """The value that a meta tensor has now."""
+    """Return a reference to the value that a meta tensor has now."""
     record = record_of(tensor)
     if record.live is None:
         return Ref(record, tensor)
@@ -141,7 +142,7 @@ SENTINEL = 0xFF
 
 
 class _Trace:
-    """The steps that a value needs, in the order in which they were recorded."""
+    """Finds the steps that a value needs, in the order in which they were recorded."""
 
     def __init__(self, wanted: Ref) -> None:
         # Records that are read before any one step has replaced all of their bytes.
@@ -175,11 +176,12 @@ def _is_unwritten(ref: Ref) -> bool:
 
 
 def steps_of(ref: Ref) -> list[Step]:
+    """Return the steps that a value needs, in the order in which they were recorded."""
     return _Trace(ref).steps
 
 
 def is_defined(ref: Ref) -> bool:
-    """Whether every element has a value that owes nothing to uninitialised memory."""
+    """Return True if every element has a value that owes nothing to uninitialised memory."""
     trace = _Trace(ref)
     if trace.reads_unwritten:
         return False
@@ -190,7 +192,7 @@ def is_defined(ref: Ref) -> bool:
 
 
 def have_same_bits(a: Tensor, b: Tensor) -> bool:
-    """Unlike `torch.equal`, this finds a NaN equal to itself."""
+    """Return True if two tensors are equal bit for bit, so that a NaN equals itself."""
     return a.dtype == b.dtype and (not a.numel() or torch.equal(_bytes_of(a), _bytes_of(b)))
 
 
@@ -200,7 +202,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = SENTINEL) -> Tensor:
-    """The value of `wanted`. `seeds` replaces some steps' seeds."""
+    """Compute the value of `wanted`. `seeds` replaces some steps' seeds."""
     trace = _Trace(wanted)
     storages: dict[Record, torch.UntypedStorage] = {}
 

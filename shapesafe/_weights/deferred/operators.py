@@ -1,4 +1,4 @@
-"""What each operator does to its arguments, and the meta tensor that it would give.
+"""Works out what each operator does to its arguments, and the meta tensor that it would give.
 
 Many of torch's meta kernels are Python: slow, and the first import sympy and the compiler, which
 takes longer than loading a model. So what constructors commonly call is answered here.
@@ -41,6 +41,8 @@ _CHEAP_ELEMENTS = 1 << 16
 
 
 class Traits(NamedTuple):
+    """Holds what the recorder needs to know about one operator."""
+
     name: str
     is_composite: bool
     takes_tensors: bool
@@ -62,6 +64,7 @@ class Traits(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def traits_of(operator: Any) -> Traits:
+    """Read an operator's traits from its schema and its tags."""
     schema = schema_of(operator)
     name = schema.name.removeprefix("aten::")
     tags = operator.tags
@@ -90,21 +93,21 @@ def traits_of(operator: Any) -> Traits:
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-    """A deferred tensor that nothing has written yet."""
+    """Return a deferred tensor that nothing has written yet."""
     tensor = torch.empty(shape, dtype=dtype, device=META)
     record_of(tensor)
     return tensor
 
 
 def produced_by(make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A deferred tensor whose value is the new tensor that `make()` gives."""
+    """Return a deferred tensor whose value is the new tensor that `make()` gives."""
     tensor = torch.empty(shape, dtype=dtype, device=META)
     note_made(Step(make), tensor)
     return tensor
 
 
 def constant(value: Tensor) -> Tensor:
-    """A deferred tensor with the value that the real `value` has now."""
+    """Return a deferred tensor with the value that the real `value` has now."""
     snapshot = value.detach().to(CPU, copy=True)
     tensor = _like(snapshot, snapshot.dtype)
     note_made(Step(snapshot.clone), tensor)
@@ -112,7 +115,7 @@ def constant(value: Tensor) -> Tensor:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """A deferred tensor with the value that the deferred `tensor` has now."""
+    """Return a deferred tensor with the value that the deferred `tensor` has now."""
     copy, ref = blank(tensor.shape, tensor.dtype), ref_of(tensor)
     step = Step(torch.clone, (ref,))
     step.reads.append(ref)
@@ -129,7 +132,7 @@ def _like(template: Tensor, dtype: torch.dtype) -> Tensor:
 def meta_result(
     operator: Any, traits: Traits, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Any:
-    """What `operator` returns, with no values. Raises if only values could tell."""
+    """Return the result of `operator` on meta. Raise if only values could tell its shape."""
     name = traits.name
     if traits.written:
         if name == "copy_":
@@ -172,7 +175,7 @@ def meta_result(
 
 
 def _joined_shape(name: str, args: Any, kwargs: dict[str, Any]) -> list[int] | None:
-    """For operands of one dtype that fit, and are not channels-last."""
+    """Return the shape of a `cat` or `stack`. Return None for unusual or unfit operands."""
     tensors, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
     shapes = [list(x.shape) for x in tensors]
     rank = len(shapes[0]) + (name == "stack")

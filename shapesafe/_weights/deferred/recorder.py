@@ -1,4 +1,4 @@
-"""The dispatch mode that turns each operator into a step of history."""
+"""Turns each operator into a step of history, as a dispatch mode."""
 
 from typing import Any
 
@@ -24,11 +24,12 @@ HOW_TO_FIX = "Fill the model first: shapesafe.materialize(model, checkpoint, dev
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
+    """Draw a seed from `generator`, or from torch's default one."""
     return int(empty_on_cpu((), (), torch.int64).random_(generator=generator))
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """The real value of a tensor that may be deferred."""
+    """Return the real value of a tensor that may be deferred."""
     if not tensor.is_meta:
         return tensor
     record = record_of(tensor)
@@ -128,7 +129,7 @@ class Recorder(dispatch.QuietMode):
         return func(*args, **kwargs)
 
     def as_data_of(self, tensor: Tensor, data: Tensor) -> Tensor:
-        """`data`, deferred if `tensor` is and real if not, so that `tensor` can take it over."""
+        """Return `data`, deferred if `tensor` is and real if not, for `tensor` to take over."""
         if tensor.is_meta and not data.is_meta:
             return constant(data)
         return value_of(data) if self.building and not tensor.is_meta else data
@@ -243,7 +244,10 @@ def make_live(tensor: Tensor) -> None:
 def _stays_on_meta(
     traits: Traits, kwargs: dict[str, Any], tensors: list[Tensor], written: list[Tensor]
 ) -> bool:
-    """After building, a deferred tensor is a meta one: it gives no values to real tensors."""
+    """Return True if the result is deferred. Raise where a meta tensor would.
+
+    After building, a deferred tensor is a meta one: it gives no values to real tensors.
+    """
     device = kwargs.get("device")
     leaves = device is not None and device.type != "meta"
     if leaves and traits.has_template:

@@ -61,7 +61,10 @@ class _ConstructorMode(TorchFunctionMode):
                     self.recorder.meet(tensor)
 
     def _whereabouts(self, func: Any, tensor: Tensor) -> Any:
-        """To a module's own code a deferred tensor is on the CPU, so it skips no initialisation."""
+        """Answer `is_meta` or `device` for a tensor.
+
+        To a module's own code a deferred tensor is on the CPU, so it skips no initialisation.
+        """
         with no_torch_function():
             answer, is_deferred = func(tensor), has_record(tensor)
         if not is_deferred:
@@ -79,7 +82,7 @@ class _ConstructorMode(TorchFunctionMode):
         return answer
 
     def _note_deep_copy(self, frame: types.FrameType) -> None:
-        """A deep copy makes parameters that nothing registers; only its memo lists them."""
+        """Keep a deep copy's memo, which is the only list of the parameters that it makes."""
         if frame.f_code.co_name == "__deepcopy__" and frame.f_code.co_argcount == 2:
             memo = frame.f_locals.get(frame.f_code.co_varnames[1])
             if isinstance(memo, dict):
@@ -150,7 +153,7 @@ active = _Active()
 
 
 class DeferredTensor(Tensor):
-    """A meta tensor that knows how its values are made."""
+    """Records what is done to a meta tensor after the block that built it has ended."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -167,7 +170,7 @@ class DeferredTensor(Tensor):
             return result
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Libraries remake a parameter as `type(p)(data, requires_grad)`."""
+        """Make a deferred tensor, for libraries that call `type(p)(data, requires_grad)`."""
         kind: Any = nn.Parameter if cls is DeferredTensor else cls.__bases__[1]
         with no_subclass_function():
             bare = [arg.detach() if isinstance(arg, DeferredTensor) else arg for arg in args]
@@ -230,7 +233,7 @@ def watch(tensor: Tensor) -> None:
 
 
 def original_class(tensor: Tensor) -> type[Tensor]:
-    """The class that `tensor` would have if it were not deferred."""
+    """Return the class that `tensor` would have if it were not deferred."""
     kind = type(tensor)
     if kind is DeferredTensor:
         return nn.Parameter if getattr(tensor, PARAMETER_FLAG, False) else Tensor

@@ -28,11 +28,11 @@ _IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
 
 def drawn_in_parts() -> None:
-    """Marks random values drawn on a shard: ranks with one seed would all draw the same."""
+    """Mark random values drawn on a shard, where ranks with one seed would all draw the same."""
 
 
 class DeferredShard(Tensor):
-    """One rank's part of a deferred tensor."""
+    """Holds one rank's part of a deferred tensor."""
 
     __torch_function__ = no_function_override
 
@@ -65,7 +65,10 @@ def watch_sharded(tensor: Tensor) -> None:
 
 
 class WatchedShards:
-    """`trunc_normal_` and its like ask `is_meta` and return, so no operator shows them."""
+    """Notices when an initialiser skips a DTensor of deferred shards.
+
+    `trunc_normal_` and its like ask `is_meta` and return, so no operator shows them.
+    """
 
     __slots__ = ()
 
@@ -103,4 +106,5 @@ def _watched_class(kind: type) -> type:
 
 
 def as_shard(tensor: Tensor) -> Tensor:
+    """Return a deferred tensor as a `DeferredShard`, and any other tensor as it is."""
     return make_subclass(DeferredShard, tensor) if has_record(tensor) else tensor

@@ -22,7 +22,7 @@ SpecialHandler = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
 
 def caller() -> types.FrameType:
-    """The nearest frame outside this package."""
+    """Return the nearest frame outside this package."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
@@ -43,7 +43,7 @@ class _Unrecorded:
 
 
 def record_skipped_initialiser(recorder: Recorder, tensor: Tensor, frame: types.FrameType) -> bool:
-    """If `frame` is an initialiser of torch's about to skip `tensor`, record it as one step.
+    """Record one of torch's initialisers as one step, if `frame` is one about to skip `tensor`.
 
     `trunc_normal_`, `orthogonal_`, `dirac_` and `sparse_` return at once on a meta tensor, and
     the first is a rejection loop. They are not overridable, so their question is the only sign.
@@ -90,7 +90,7 @@ def _read_values(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any
 
 
 def _call_back(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`apply_` and `map_` call Python for each element, and so skip a meta tensor."""
+    """Run `apply_` or `map_` on real values, since they skip a meta tensor."""
     with _Unrecorded():
         tensor = args[0]
         if tensor.is_meta:
@@ -101,7 +101,7 @@ def _call_back(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
 
 
 def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A spec, as in `f"{rate:.2f}"`, is a number's; torch reads none from a meta tensor."""
+    """Format a scalar's value for a spec such as `.2f`, which torch cannot do on meta."""
     tensor, spec = args
     if spec and recorder.building and not tensor.dim():
         return format(tensor.item(), spec)
@@ -109,7 +109,7 @@ def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) ->
 
 
 def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`tensor_split` wants its positions on the CPU."""
+    """Call `tensor_split` with real positions, which it needs on the CPU."""
     if not (args and recorder.building):
         return func(*args, **kwargs)
     with _Unrecorded():
@@ -118,7 +118,7 @@ def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) 
 
 
 def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Torch would turn a list of indices into a meta tensor, and lose them."""
+    """Index with a real tensor in place of each list, which torch would move to meta and lose."""
 
     def as_tensor(index: Any) -> Any:
         if not isinstance(index, (list, range, np.ndarray)) or not _holds_only_numbers(index):
@@ -138,7 +138,10 @@ def _holds_only_numbers(index: Any) -> bool:
 
 
 def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`torch.tensor(data)` drops data that is bound for meta, and cannot read deferred items."""
+    """Make a tensor from Python data, and keep its values.
+
+    `torch.tensor(data)` drops data that is bound for meta, and cannot read deferred items.
+    """
     at = 1 if func is Tensor.new_tensor else 0
     if len(args) <= at or isinstance(args[at], Tensor):
         return func(*args, **kwargs)
@@ -158,7 +161,7 @@ def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
 
 
 def _new_zeros(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """This is how `fully_shard` makes the memory for a rank's part of a parameter."""
+    """Call `new_zeros`, and watch the result if `fully_shard` is making a rank's shard."""
     result = func(*args, **kwargs)
     if not caller().f_globals.get("__name__", "").startswith("torch.distributed."):
         return result

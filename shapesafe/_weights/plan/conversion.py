@@ -38,12 +38,16 @@ from .load_plan import LoadPlan, Prefix, SourceTensor
 
 
 class Conversion(NamedTuple):
+    """Says how a library makes one of the model's tensors from some of the checkpoint's."""
+
     target: str
     inputs: list[SourceTensor]
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None
 
 
 class Conversions(NamedTuple):
+    """Holds all that the libraries' rules would make of the checkpoint under one prefix."""
+
     prefix: Prefix
     conversions: list[Conversion]
     others: dict[str, SourceTensor]  # What no rule took.
@@ -64,7 +68,7 @@ def trace_users_conversion(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
 
 
 def trace_library_conversions(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
-    """Only where that gives more tensors a value than the `filled` that the plain keys do."""
+    """Apply the libraries' own renames and conversions, if they fill more than the keys do."""
     if not plan.libraries:
         return plan
     filled, saved = count_filled(plan), sum(slot.is_saved for slot in plan.inventory.slots)
@@ -116,7 +120,7 @@ _DEEPEST_PREFIX, _MOST_PREFIXES = 4, 12
 
 
 def _find_conversions(plan: LoadPlan, filled: int) -> Conversions | None:
-    """None unless they fill more slots than the keys do as they are, which is `filled`."""
+    """Return the conversions under the best prefix, or None unless they beat `filled` slots."""
     saved = [slot for slot in plan.inventory.slots if slot.is_saved]
     names = {unwrapped(name): slot for name, slot in plan.names.items()}
     found = []
@@ -162,7 +166,7 @@ def _are_apart(a: Conversions, b: Conversions) -> bool:
 
 
 def _candidates(plan: LoadPlan, slots: int) -> Iterator[Prefix]:
-    """The shortest first."""
+    """Yield the prefixes that are worth trying, the shortest first."""
     if (given := plan.options.prefix) is not None:
         text = given.removesuffix(".") + "." if given else ""
         yield Prefix(text, bool(text) and not any(key.startswith(text) for key in plan.renamed))
@@ -217,7 +221,7 @@ def _scoped(
 
 
 class _Read:
-    """The first step of a checkpoint's tensor."""
+    """Reads a checkpoint's tensor, as the first step of a lazy tensor's history."""
 
     def __init__(self, source: SourceTensor) -> None:
         self.source = source
@@ -233,12 +237,13 @@ class _Read:
 
 
 def lazy_tensor(source: SourceTensor) -> Tensor:
+    """Return a deferred tensor that reads `source` if its value is ever needed."""
     read = _Read(source)
     return produced_by(read, source.entry.shape, read.dtype)
 
 
 def source_of(tensor: Tensor) -> SourceTensor | None:
-    """With no name yet. None if the tensor has no value."""
+    """Describe a traced tensor as an unnamed `SourceTensor`. Return None if it has no value."""
     with no_torch_function():
         return (
             source_at(ref_of(tensor)) if tensor.is_meta else SourceTensor("", (), Entry.of(tensor))
@@ -246,6 +251,7 @@ def source_of(tensor: Tensor) -> SourceTensor | None:
 
 
 def source_at(ref: Ref) -> SourceTensor | None:
+    """Describe a recorded value as a whole entry, as byte ranges, or else as steps to compute."""
     steps = steps_of(ref)
     reads = [step.func for step in steps if isinstance(step.func, _Read)]
     if len(steps) == len(reads) == 1:
@@ -288,11 +294,11 @@ _COPIES = (torch.clone, _aten.clone.default, _aten._unsafe_view.default)
 
 
 class _Computed(Exception):
-    """The value is no matter of byte ranges."""
+    """Signals that a value cannot be read as byte ranges."""
 
 
 def runs_of(ref: Ref) -> list[Run] | None:
-    """In the order of the value's own elements."""
+    """Return the byte ranges of a value that was only moved, in order. Otherwise return None."""
     try:
         return _runs(ref)
     except (_Computed, RecursionError):
@@ -312,7 +318,7 @@ def _runs(ref: Ref) -> list[Run]:
 
 
 def _stretches(ref: Ref) -> tuple[list[int], int]:
-    """Where in its storage each unbroken stretch of a view starts, and their length."""
+    """Return where in its storage each unbroken stretch of a view starts, and their length."""
     axes, length = [axis for axis in zip(ref.shape, ref.stride, strict=True) if axis[0] != 1], 1
     while axes and axes[-1][1] == length:
         length *= axes.pop()[0]

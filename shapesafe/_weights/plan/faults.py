@@ -20,7 +20,7 @@ from .quantised import refuse_stray_scales
 
 
 class UnusedKeys(NamedTuple):
-    """The keys that nothing read, less those that are never a fault or that `ignore` names."""
+    """Lists the keys that nothing read, less the harmless ones and those that `ignore` names."""
 
     inside: dict[str, str]  # Those inside the prefix, by the names that the model would give them.
     outside: list[str]
@@ -60,7 +60,7 @@ def refuse_faults(plan: LoadPlan) -> LoadPlan:
 
 
 def _warnings(plan: LoadPlan, unused: UnusedKeys) -> Iterator[str]:
-    """A partial file, or another component in the file, is what `strict=False` is for."""
+    """Yield the warnings for `strict=False`. A partial file or another component gives none."""
     kept = _kept_parameters(plan)
     names = unused.inside if kept else unused.in_layers
     if keys := {name: unused.inside[name] for name in names} | unused.adapters():
@@ -120,7 +120,7 @@ _SHOWN = 8
 
 
 def refuse_no_match(plan: LoadPlan) -> None:
-    """Called if no slot has a key. That is fine only if none was to be expected."""
+    """Raise because no key names a tensor of the model, unless none was to be expected."""
     names = list(plan.names)
     if plan.checkpoint is None or plan.extra_state or not (names or plan.checkpoint.entries):
         return
@@ -286,6 +286,7 @@ _OF_FP8_ATTENTION = re.compile(r"(^|\.)(q|k|v|kv|prob)_scale$")
 
 
 def find_unused(plan: LoadPlan) -> UnusedKeys:
+    """Sort the unused keys that may be a fault by where they lie."""
     unused, ignore = set(plan.unused), plan.options.ignore
     if not (unused or plan.options.convert):
         return UnusedKeys({}, [], [], False)
@@ -411,7 +412,7 @@ def enclosing(name: str) -> Iterator[str]:
 
 
 def is_named_by(patterns: Sequence[str], name: str) -> bool:
-    """True if a pattern is `name` or a module that holds it, or is a glob of either."""
+    """Return True if a pattern is `name` or a module that holds it, or is a glob of either."""
     return any(
         outer == pattern.removesuffix(".") or fnmatch.fnmatchcase(outer, pattern)
         for pattern in patterns

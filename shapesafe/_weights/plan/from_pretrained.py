@@ -15,6 +15,7 @@ from .load_plan import LOADED, Choice, LoadPlan, SourceTensor
 
 
 def ask_libraries(plan: LoadPlan) -> LoadPlan:
+    """Add the folder's generation settings to the plan, and decide on eval mode."""
     if plan.checkpoint is None or not plan.libraries:
         return plan
     loaded = [choice.slot.name for choice in plan.choices if choice.origin == LOADED]
@@ -30,7 +31,7 @@ def ask_libraries(plan: LoadPlan) -> LoadPlan:
 
 
 def is_for_inference(plan: LoadPlan) -> bool:
-    """True for a library's meta model, unless a new head or checkpointing shows it will train."""
+    """Return True for a library's meta model, unless `init` or checkpointing shows training."""
     if not plan.libraries or unwrapped(plan.libraries[0].prefix) or plan.options.init:
         return False
     on_meta = [slot.is_meta for slot in plan.inventory.slots if slot.kind == PARAMETER]
@@ -64,7 +65,7 @@ def _differ(a: SourceTensor, b: SourceTensor, dtype: torch.dtype) -> bool:
 
 
 def _must_stay_one(plan: LoadPlan, slot: Slot) -> bool:
-    """True if a new parameter would be hidden from an optimizer or from a load hook."""
+    """Return True if a new parameter would be hidden from an optimizer or from a load hook."""
     optimizers = [x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer)]
     groups = [group for x in optimizers for group in vars(x).get("param_groups", ())]
     held = {id(parameter) for group in groups for parameter in group["params"]}

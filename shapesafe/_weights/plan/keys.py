@@ -18,6 +18,7 @@ from .load_plan import LoadPlan, Prefix, SourceTensor
 
 
 def rename_keys(plan: LoadPlan) -> LoadPlan:
+    """Add the checkpoint's tensors to the plan, under the names that `rename` gives them."""
     assert plan.checkpoint is not None
     entries = plan.checkpoint.entries
     pairs = _renamed(entries, plan.options.rename)
@@ -26,6 +27,7 @@ def rename_keys(plan: LoadPlan) -> LoadPlan:
 
 
 def apply_prefix(plan: LoadPlan) -> LoadPlan:
+    """Choose the prefix, give each tensor the model's name, and pair fp8 weights with scales."""
     names = plan.names
     prefix = choose_prefix(plan.options.prefix, plan.renamed, names)
     sources = plan.renamed
@@ -42,7 +44,7 @@ def apply_prefix(plan: LoadPlan) -> LoadPlan:
 
 
 def scales_of(plan: LoadPlan) -> dict[str, tuple[str, Entry, Entry]]:
-    """By an fp8 weight's key: its scale's key and entry, and its own. Renaming may make pairs."""
+    """Return each fp8 weight's scale key, scale entry and own entry, by the weight's key."""
     assert plan.checkpoint is not None
     keys = plan.checkpoint.scales
     if plan.options.rename is not None:
@@ -124,13 +126,13 @@ def sources_by_slot(plan: LoadPlan) -> Iterator[tuple[Slot, tuple[SourceTensor, 
 
 
 def count_filled(plan: LoadPlan) -> int:
-    """How many slots the sources give a value of the right shape."""
+    """Return how many slots the sources give a value of the right shape."""
     found = sources_by_slot(plan)
     return sum(any(source.entry.shape == slot.shape for source in each) for slot, each in found)
 
 
 def _renamed(keys: Collection[str], rename: Rename | None) -> Iterable[tuple[str, str]]:
-    """Each key's new name -> the key."""
+    """Return pairs of a new name and its key, without the keys that `rename` drops."""
     if rename is None:
         return zip(keys, keys, strict=True)
     original: dict[str, str] = {}
@@ -159,7 +161,7 @@ RIVAL_SHARE = 0.75
 def choose_prefix(
     given: str | None, sources: Mapping[str, SourceTensor], names: Mapping[str, Slot]
 ) -> Prefix:
-    """`names` holds every name in the model's state dict."""
+    """Return the one prefix to add or strip so that the keys become the state dict's `names`."""
     if given == "" or (given is None and _all_present(sources, names)):
         return Prefix()
     matches = _matches(sources.keys(), names)
@@ -191,6 +193,7 @@ def choose_prefix(
 
 
 def refuse_rivals(counts: Mapping[Prefix, int], best: Prefix, slots: int) -> NoReturn:
+    """Raise because the checkpoint fits the model under several prefixes."""
     choices = [f"'{printable(p.text)}' ({n} of {slots} tensors)" for p, n in counts.items()]
     raise MaterializeError(
         f"The checkpoint fits the model under more than one prefix: {some(choices, 6)}. "
@@ -204,13 +207,13 @@ def _all_present(sources: Mapping[str, SourceTensor], names: Mapping[str, Slot])
 
 
 def _score(found: dict[Slot, str], sources: Mapping[str, SourceTensor]) -> tuple[int, int, int]:
-    """Parameters of the right shape, tensors of the right shape, and names."""
+    """Count the parameters of the right shape, the tensors of the right shape, and all matches."""
     right = [slot for slot, key in found.items() if slot.shape == sources[key].entry.shape]
     return sum(slot.kind == PARAMETER for slot in right), len(right), len(found)
 
 
 def _matches(keys: Collection[str], names: Mapping[str, Slot]) -> dict[Prefix, dict[Slot, str]]:
-    """For every prefix that gives a key a tensor: each one's key. Linear in keys and names."""
+    """Return the key that each slot gets under each possible prefix, in linear time."""
     spelt = {other: slot for name, slot in names.items() for other in other_spellings(name)}
     spelt.update(names.items())
     stripped: dict[str, dict[Slot, str]] = defaultdict(dict)
@@ -244,16 +247,17 @@ _OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
 
 
 def unwrapped(name: str) -> str:
+    """Return `name` without the segments that compiling or checkpointing adds."""
     return without_inner_wrappers(f".{name}")[1:] if name[:1] == "_" or "._" in name else name
 
 
 def without_inner_wrappers(key: str) -> str:
-    """A leading wrapper is left, to be found and reported as a prefix."""
+    """Remove those segments, except a leading one, which is found and reported as a prefix."""
     return re.sub(rf"(?<=\.){_WRAPPER}", "", key) if "._" in key else key
 
 
 def other_spellings(name: str) -> list[str]:
-    """The keys, besides `name` itself, that may hold the model's tensor `name`."""
+    """Return the keys, besides `name` itself, that may hold the model's tensor `name`."""
     bare = unwrapped(name)
     found = [bare] if bare != name else []
     leaf = bare.rpartition(".")[2]

@@ -24,7 +24,7 @@ Attribute = tuple[nn.Module, str, Any]
 
 
 class SourceTensor(NamedTuple):
-    """A value that the checkpoint offers: an entry, or what was converted from some."""
+    """Describes a tensor that the source offers: an entry, or what was converted from some."""
 
     name: str
     keys: tuple[str, ...]  # The checkpoint's keys that it reads; none for a hook's default.
@@ -39,18 +39,20 @@ class SourceTensor(NamedTuple):
 
 
 class Prefix(NamedTuple):
+    """Holds the text that is added to every key, or stripped from it."""
+
     text: str = ""
     is_added: bool = False
 
     def apply(self, key: str) -> str | None:
-        """The model's name for `key`, or None if the key lies outside the prefix."""
+        """Return the model's name for `key`, or None if the key lies outside the prefix."""
         if self.is_added:
             return self.text + key
         return key[len(self.text) :] if key.startswith(self.text) else None
 
 
 class Choice(NamedTuple):
-    """Where one slot's value comes from, and the dtype that it gets."""
+    """Says where one slot's value comes from, and the dtype that it gets."""
 
     slot: Slot
     origin: str
@@ -66,7 +68,7 @@ class Choice(NamedTuple):
 
 
 class LoadPlan(NamedTuple):
-    """The fields are in the order in which the steps of planning settle them."""
+    """Holds all that a load will do. The fields are in the order in which planning sets them."""
 
     inventory: Inventory
     checkpoint: Checkpoint | None
@@ -91,6 +93,7 @@ class LoadPlan(NamedTuple):
 
 
 def report_of(plan: LoadPlan) -> Report:
+    """Return the report of as much as has been planned."""
     report = Report()
     lists = {
         LOADED: report.loaded,

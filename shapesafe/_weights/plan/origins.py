@@ -47,6 +47,7 @@ from .load_plan import (
 
 
 def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> LoadPlan:
+    """Start a plan from the model and the options alone."""
     names = {p.name: slot for slot in inventory.slots for p in slot.places if p.kind <= BUFFER}
     libraries = libraries_of(inventory.modules)
     plan = LoadPlan(inventory, checkpoint, options, libraries, MappingProxyType(names))
@@ -134,7 +135,7 @@ def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
 
 
 def _optional(plan: LoadPlan, choices: Iterable[Choice]) -> list[Slot]:
-    """The absent ones that the model's library does not expect in a checkpoint."""
+    """Return the absent slots that the model's library does not expect in a checkpoint."""
     absent, found = [c.slot for c in choices if c.problem == NOT_IN_CHECKPOINT], []
     for library in plan.libraries:
         inside = [slot for slot in absent if slot.name.startswith(library.prefix)]
@@ -148,6 +149,7 @@ def _optional(plan: LoadPlan, choices: Iterable[Choice]) -> list[Slot]:
 
 
 def _without_key(plan: LoadPlan, slot: Slot) -> Choice | None:
+    """Choose for a slot that is not loaded. Return None if it must be initialised."""
     is_fresh = slot in plan.fresh
     if slot in plan.inventory.bases:
         return Choice(slot, VIEW, slot.dtype)
@@ -162,6 +164,7 @@ def _without_key(plan: LoadPlan, slot: Slot) -> Choice | None:
 
 
 def _loaded(slot: Slot, sources: tuple[SourceTensor, ...]) -> Choice:
+    """Choose to load a slot from these tensors, or mark it missing if one does not fit."""
     for source in sources:
         entry = source.entry
         # Old versions of torch saved a scalar with one axis.
@@ -186,7 +189,7 @@ def _missing(
 def _initial_values(
     plan: LoadPlan, slots: list[Slot], seeds: torch.Generator
 ) -> tuple[dict[Slot, Ref], list[Slot]]:
-    """How to make those that can be made; and which of them `reset_parameters()` makes."""
+    """Return how to make each slot that can be made, and those that `reset_parameters()` makes."""
     recorded = {slot: _recorded(slot) for slot in slots}
     refs = {slot: ref for slot, ref in recorded.items() if ref and is_defined(ref)}
     modules, rest = (
@@ -203,7 +206,7 @@ def _initial_values(
 
 
 def _initialised(plan: LoadPlan, slot: Slot, ref: Ref | None) -> Choice:
-    """Or, with no `ref`, the last resorts."""
+    """Use the recorded initialiser; else the real value; else a key of that name."""
     if ref is not None or _is_counter(slot):
         return Choice(slot, INITIALIZED, slot.dtype, ref=ref)
     if not slot.is_meta:
@@ -229,7 +232,10 @@ def _is_counter(slot: Slot) -> bool:
 
 
 def _changes_kind(slot: Slot, dtype: torch.dtype) -> bool:
-    """Masks have been saved as floats and as bytes; weights saved as integers are quantised."""
+    """Return True if a cast from `dtype` would change what the numbers mean.
+
+    Masks have been saved as floats and as bytes; weights saved as integers are quantised.
+    """
     if dtype.is_complex:
         return not slot.dtype.is_complex
     is_number = slot.dtype.is_floating_point or slot.dtype.is_complex
@@ -237,6 +243,7 @@ def _changes_kind(slot: Slot, dtype: torch.dtype) -> bool:
 
 
 def choose_dtypes(plan: LoadPlan) -> LoadPlan:
+    """Apply the `dtype` option to the state dict's floating tensors."""
     wanted = plan.options.dtype
     if wanted is None:
         return plan
@@ -264,7 +271,7 @@ def _as_libraries_ask(plan: LoadPlan, wanted: torch.dtype) -> dict[Slot, torch.d
 
 
 def _own_fp8(slots: list[Slot]) -> list[Slot]:
-    """The fp8 weights that the model scales itself, knowing them by dtype; and their scales."""
+    """Return the fp8 weights that the model scales itself, and their scales."""
     weights = [slot for slot in slots if slot.dtype.itemsize == 1]
     owners = {id(slot.module) for slot in weights}
     scales = [x for x in slots if id(x.module) in owners and "scal" in x.leaf]

@@ -90,6 +90,7 @@ _OF_ACTIVATIONS = frozenset(
 
 
 def refuse_stray_scales(plan: LoadPlan) -> None:
+    """Raise for an unused scale, whose weight would load thousands of times too large."""
     suspects = [key for key in plan.unused if "scal" in key.lower()]
     if not suspects or plan.checkpoint is None:
         return
@@ -124,7 +125,7 @@ def refuse_stray_scales(plan: LoadPlan) -> None:
 
 
 def _may_scale_one_of(modules: set[str], key: str) -> bool:
-    """Whether `key` is a scale, in an unknown spelling, beside an fp8 weight of these modules."""
+    """Return True if `key` looks like the scale of an fp8 weight in one of these modules."""
     module, _, leaf = key.rpartition(".")
     words = set(re.findall("[a-z]+", leaf.lower()))
     is_scale = any(word.endswith(("scale", "scales", "scaler", "scaling")) for word in words)

@@ -22,7 +22,7 @@ BUFFER_BYTES = 32 << 20
 
 
 class Gpu:
-    """All that the pipeline asks of CUDA, so that a test can stand in for it."""
+    """Makes every CUDA call of the pipeline, so that a test can stand in for it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -55,7 +55,10 @@ class _Buffer:
 def run_on_gpu(
     jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], None], gpu: Gpu
 ) -> None:
-    """When this returns or raises, the GPU has finished with every buffer and flag."""
+    """Run the jobs through a ring of pinned buffers.
+
+    When this returns or raises, the GPU has finished with every buffer and flag.
+    """
     buffers: list[_Buffer] = []
     threads = reader_threads()
 

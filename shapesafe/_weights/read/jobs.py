@@ -23,7 +23,7 @@ Region = tuple[tuple[int, int], ...]
 
 
 class Request(NamedTuple):
-    """A tensor to make from `entry`, or from one region of it. `name` is what errors call it."""
+    """Asks for a tensor made from `entry`, or from one region of it. Errors call it `name`."""
 
     name: str
     entry: Entry
@@ -37,7 +37,7 @@ class Request(NamedTuple):
         return self.entry.shape if self.region is None else tuple(n for _, n in self.region)
 
     def runs(self) -> tuple[list[int], int]:
-        """The flat index in the entry at which each run of values starts, and a run's length."""
+        """Return the flat index in the entry at which each run starts, and a run's length."""
         shape = self.entry.shape
         return runs_of_box(shape, self.region or [(0, size) for size in shape])
 
@@ -108,7 +108,7 @@ Scales = Mapping[tuple[int, int], Scale]  # By the ids of a weight's entry and o
 
 
 def make_scale(request: Request, values: Tensor) -> Scale:
-    """The kernel's form of a request's scale, from its float32 `values`."""
+    """Return the kernel's form of a request's scale, from its float32 `values`."""
     assert request.scale is not None
     rows, columns, block_rows, block_columns = scale_layout(
         request.name, request.entry, request.scale
@@ -122,7 +122,7 @@ def make_scale(request: Request, values: Tensor) -> Scale:
 
 
 def jobs_for(request: Request, out: Tensor, tag: int, scales: Scales) -> list[Job]:
-    """The jobs that fill `out`."""
+    """Return the jobs that fill `out`."""
     entry, length = request.entry, out.numel()
     if not length:
         return []
@@ -175,7 +175,7 @@ def _contiguous_values(tensor: Tensor) -> Tensor:
 
 
 def by_few_files(jobs: Iterable[Job]) -> Iterator[Iterator[Job]]:
-    """The jobs in groups, after each of which the files that are open only at need are closed."""
+    """Yield the jobs in groups. After each, close the files that are open only at need."""
     opened: set[DataFile] = set()
     groups = [0]
 
@@ -200,6 +200,7 @@ def convert(jobs: Iterable[Job], flags: Tensor) -> None:
 
 
 def run_on_host(jobs: Iterable[Job], flags: Tensor, advance: Callable[[int], None]) -> None:
+    """Run jobs whose outputs are on the CPU, in batches, and report each batch's bytes."""
     jobs = iter(jobs)
     for first in jobs:
         some_jobs = itertools.chain([first], itertools.islice(jobs, BATCH_JOBS - 1))

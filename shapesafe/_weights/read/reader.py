@@ -41,7 +41,7 @@ def load(
     mmap: bool = False,
     progress: bool | None = None,
 ) -> list[Tensor]:
-    """A new contiguous tensor on `device` for each request, in order.
+    """Return a new contiguous tensor on `device` for each request, in order.
 
     Each owns its memory. With `mmap`, those that stay on the CPU just as they are stored map
     their file instead. `progress=None` shows a bar for a long load on a terminal.
@@ -63,6 +63,7 @@ def load(
 
 
 def load_one(request: Request, device: torch.device = _CPU, mmap: bool = False) -> Tensor:
+    """Return the tensor for one request, with no progress bar."""
     return load([request], device=device, mmap=mmap, progress=False)[0]
 
 
@@ -183,7 +184,7 @@ def _explain_range(requests: Sequence[Request]) -> str:
 
 
 def map_requests(requests: Sequence[Request]) -> dict[int, Tensor]:
-    """A mapped tensor, by its place in `requests`, for each that needs its bytes as they are."""
+    """Map each tensor that needs its bytes as they are, and return them by request index."""
     wanted: dict[DataFile, list[tuple[int, int, int]]] = {}
     for index, request in enumerate(requests):
         entry = request.entry
@@ -219,7 +220,7 @@ _REDRAW_SECONDS = 0.1
 
 @contextmanager
 def progress_bar(sizes: Iterable[int], wanted: bool | None) -> Iterator[Callable[[int], None]]:
-    """Yields `advance(nbytes)`. With `wanted=None`, only a long load on a terminal shows a bar."""
+    """Yield `advance(nbytes)`. With `wanted=None`, only a long load on a terminal shows a bar."""
     if wanted is None and not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
         wanted = False
     total = 0 if wanted is False else sum(sizes)
