@@ -270,6 +270,8 @@ class Transformers(Library):
         own = [rf"{top}{name}\." for name in parts if re.fullmatch(_TOWERS, name)]
         found = matching([rf"{top}({_HEADS}|{_TOWERS})(\.|$)"], unused) - matching(own, unused)
         found |= matching([rf"{top}(.*\.)?(pooler\.|embeddings\.mask_token$)"], unused)
+        if not any(name.endswith("lm_head") for name, _ in self.module.named_modules()):
+            found |= matching([rf"{top}language_model\.lm_head\."], unused)  # Its older place.
         beside = [name[len(scope) :] for name in unused if name.startswith(scope)]
         for body in [base, f"{children[0]}."] if len(children) == 1 else [base]:
             if any(key.startswith(scope + body) for key in keys):

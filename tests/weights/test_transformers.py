@@ -230,6 +230,17 @@ def test_beside_the_body_only_a_head_of_the_models_own_family_is_no_fault(file, 
     assert materialize(model, state, init=init).unused
 
 
+@pytest.mark.filterwarnings("ignore::shapesafe.LoadWarning")
+def test_a_language_head_that_is_saved_inside_its_tower_is_no_fault(tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    other = transformers.Gemma3ForConditionalGeneration
+    config = small_config(other)
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = False
+    save_random(other, config, tmp_path)
+    model = built(deferred_init, transformers.Gemma3ForSequenceClassification, config)
+    assert materialize(model, tmp_path, init="score").unused == ["language_model.lm_head.weight"]
+
+
 @pytest.mark.parametrize(
     ("file", "model"), [("SiglipModel", "SiglipTextModel"), ("SamModel", "SamVisionModel")]
 )
