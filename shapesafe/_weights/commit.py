@@ -29,6 +29,8 @@ from .model import ATTRIBUTE, ITEM, Modules, Slot, table_of
 from .plan.load_plan import KEPT, VIEW, Attribute, Choice, LoadPlan
 from .staging import view_of
 
+_ABSENT = object()
+
 
 class Transaction:
     """Makes every change to the model, or undoes those that it has made."""
@@ -68,9 +70,6 @@ class Transaction:
                     tell_fsdp(self._modules)
                 self._has_begun = False
         self._changes.clear()
-
-
-_ABSENT = object()
 
 
 class _Swaps:

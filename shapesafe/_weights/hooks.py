@@ -40,6 +40,10 @@ from .shadow import Shadow, blamed_on, stand_in_with_value
 # A slot, and its tensor for which a stand-in was made.
 Made = tuple[Slot, Tensor]
 
+ByPrefix = dict[str, nn.Module]
+# The prefix of the module that a method belongs to, its name, and the module that it is given.
+InitCall = tuple[str, str, "nn.Module | None"]
+
 
 def join_tied(inventory: Inventory) -> Inventory:
     """Return `inventory` with the slots joined that `tie_weights()` would tie.
@@ -249,11 +253,6 @@ def _copied_into(tensor: Tensor) -> Any:
             if same and replaced == ref.record.nbytes and value.shape == ref.shape:
                 return source_at(value)
     return tensor
-
-
-ByPrefix = dict[str, nn.Module]
-# The prefix of the module that a method belongs to, its name, and the module that it is given.
-InitCall = tuple[str, str, "nn.Module | None"]
 
 
 def _library_init_calls(modules: ByPrefix, prefix: str) -> Iterator[InitCall]:

@@ -25,6 +25,13 @@ from .errors import MaterializeError
 from .model import Modules, Slot, class_if_imported
 from .shadow import Shadow
 
+# What a file may hold at the top of a model, for a task that the model does not have.
+_HEADS = r"cls|(\w+_)?(heads?|classifier|pooler|predictions)|qa_outputs|score|final_logits_bias"
+_TOWERS = (
+    r"encoder|decoder|visual|(vision|text|audio|language)_(model|tower|encoder|decoder)|"
+    r"(visual|text|audio)_projection|multi_modal_projector|logit_(scale|bias)\w*"
+)
+
 
 class KeyRule(NamedTuple):
     """Says how some keys become tensors of the model."""
@@ -135,14 +142,6 @@ class Diffusers(Library):
         kept = {kept} if isinstance(kept, str) else set(kept)
         names = [name for name, slot in slots.items() if slot.is_saved]
         return {name: torch.float32 for name in names if not kept.isdisjoint(name.split("."))}
-
-
-# What a file may hold at the top of a model, for a task that the model does not have.
-_HEADS = r"cls|(\w+_)?(heads?|classifier|pooler|predictions)|qa_outputs|score|final_logits_bias"
-_TOWERS = (
-    r"encoder|decoder|visual|(vision|text|audio|language)_(model|tower|encoder|decoder)|"
-    r"(visual|text|audio)_projection|multi_modal_projector|logit_(scale|bias)\w*"
-)
 
 
 class Transformers(Library):

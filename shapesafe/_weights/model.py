@@ -37,6 +37,13 @@ Modules = Sequence[tuple[str, nn.Module]]
 # container, object or closure.
 PARAMETER, BUFFER, UNSAVED_BUFFER, ATTRIBUTE, ITEM = range(5)
 
+_USUAL_TYPES = (nn.Parameter, Tensor)
+
+SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_MAX_NESTING = 6
+# The rest of the standard library, a logger say, leads to the whole process and not to the model.
+_HOLDERS = frozenset({"argparse", "collections", "types"})
+
 
 class Place(NamedTuple):
     """Names one spot where a module holds a tensor."""
@@ -125,9 +132,6 @@ def class_if_imported(module: str, name: str) -> Any:
 
 def dtensor_class() -> Any:
     return class_if_imported("torch.distributed.tensor", "DTensor")
-
-
-_USUAL_TYPES = (nn.Parameter, Tensor)
 
 
 def named_modules(model: nn.Module) -> Modules:
@@ -293,12 +297,6 @@ def _places(
     borrowed = holdings.borrowed and holdings.borrowed - set(map(id, own_tensors(modules)))
     others = borrowed and borrowed & registered_anywhere()
     yield from (place for place in items if id(place.tensor) not in others)
-
-
-SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
-_MAX_NESTING = 6
-# The rest of the standard library, a logger say, leads to the whole process and not to the model.
-_HOLDERS = frozenset({"argparse", "collections", "types"})
 
 
 class Holdings:

@@ -20,6 +20,11 @@ EMPTY: Mapping[Any, Any] = MappingProxyType({})
 # A load holds this many files open throughout, and as many again in turns. A Mac allows 256.
 MOST_OPEN_FILES = 64
 
+# A pickle can make a dict hold itself, or repeat one so that a small file flattens for ever.
+MAX_DEPTH = 64
+MAX_KEYS = 2_000_000
+MAX_LETTERS = 256 << 20
+
 
 class DataFile:
     """Holds a file open from its header to its last weight, so that both are of one file.
@@ -237,12 +242,6 @@ class Checkpoint(NamedTuple):
     files: tuple[DataFile, ...] = ()
     beside: tuple[str, ...] = ()  # The adapters and other models in its folder.
     folders: tuple[str, ...] = ()  # Where its configs would be.
-
-
-# A pickle can make a dict hold itself, or repeat one so that a small file flattens for ever.
-MAX_DEPTH = 64
-MAX_KEYS = 2_000_000
-MAX_LETTERS = 256 << 20
 
 
 def flatten(

@@ -24,6 +24,23 @@ _LITERALS = {
     if opcode.name.endswith(_LITERAL_ENDINGS) or opcode.name in ("LONG", "LONG1", "LONG4")
 }
 
+# By name. Each gets the arguments of a call, and gives None if it does not take them.
+Builders = Mapping[str, Callable[..., Any]]
+
+_MAX_RANK = 64
+_DTYPES = {f"torch.{name}": x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
+_STORAGES = {
+    f"torch.{name}Storage": dtype
+    for name, dtype in {
+        "Double": torch.float64, "Float": torch.float32, "Half": torch.float16,
+        "BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Short": torch.int16,
+        "Char": torch.int8, "Byte": torch.uint8, "Bool": torch.bool, "QInt32": torch.int32,
+        "ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128,
+        **dict.fromkeys(["QUInt8", "QInt8", "QUInt4x2", "QUInt2x4"], torch.uint8),
+        "storage.Untyped": torch.uint8,
+    }.items()
+}  # fmt: skip
+
 
 class Inert:
     """Stands in for a name, or for what calling it would give."""
@@ -37,10 +54,6 @@ class Inert:
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
-
-
-# By name. Each gets the arguments of a call, and gives None if it does not take them.
-Builders = Mapping[str, Callable[..., Any]]
 
 
 class Unpickler:
@@ -201,21 +214,6 @@ _CONTAINERS: Builders = {
     "builtins.set": lambda items=(): set(map(_key, items)) if type(items) is list else None,
     "_codecs.encode": lambda text, codec: str.encode(text, codec) if codec == "latin1" else None,
 }
-
-
-_MAX_RANK = 64
-_DTYPES = {f"torch.{name}": x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
-_STORAGES = {
-    f"torch.{name}Storage": dtype
-    for name, dtype in {
-        "Double": torch.float64, "Float": torch.float32, "Half": torch.float16,
-        "BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Short": torch.int16,
-        "Char": torch.int8, "Byte": torch.uint8, "Bool": torch.bool, "QInt32": torch.int32,
-        "ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128,
-        **dict.fromkeys(["QUInt8", "QInt8", "QUInt4x2", "QUInt2x4"], torch.uint8),
-        "storage.Untyped": torch.uint8,
-    }.items()
-}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,8 @@ _MARKS = {
 # The others keep ordinary buffers, which load into a model that was built for them.
 _REFUSED = ("bitsandbytes", "quanto")
 
+_BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
+
 
 def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
     """Return each quantisation scheme in use, with one key that shows it."""
@@ -76,9 +78,6 @@ def describe_quantisation(checkpoint: Checkpoint) -> list[str]:
         f"{kind} ({n:,} {'tensor' if n == 1 else 'tensors'})" for kind, n in kinds.most_common()
     ]
     return [*_schemes(checkpoint), *counted]
-
-
-_BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
 
 
 class ScaleLayout(NamedTuple):

@@ -14,6 +14,25 @@ from .folders import CHUNKED, files_in_folder, read_index
 from .quantisation import pair_scales, refuse_quantised, with_block_sizes
 from .safetensors_header import read_safetensors
 
+Format = Literal["safetensors", "torch", "legacy", "index", "gguf"]
+
+_CONVERT = "Convert it to safetensors first."
+_UNPACK = "Unpack it first."
+_FOREIGN = (
+    (
+        b"version https://git-lfs",
+        "a Git LFS pointer, not the weights that it stands for. Run `git lfs pull` in its "
+        "repository, or download the file itself.",
+    ),
+    (b"/annex/objects/", "a git-annex pointer, not the weights. Run `git annex get` on it."),
+    (b"\x89HDF\r\n", f"an HDF5 file, as Keras writes. {_CONVERT}"),
+    (b"\x93NUMPY", "a NumPy array with no name. Pass {'its.key': numpy.load(path)}."),
+    (b"\x1f\x8b\x08", f"a gzip archive. {_UNPACK}"),
+    (b"\x28\xb5\x2f\xfd", f"a Zstandard archive. {_UNPACK}"),
+    (b"7z\xbc\xaf", f"a 7-Zip archive. {_UNPACK}"),
+)
+_FOREIGN_ENDINGS = {".onnx": "an ONNX model", ".msgpack": "a Flax checkpoint", ".tar": "a tar file"}
+
 
 @contextmanager
 def open_checkpoint(source: object, *, allow_quantised: bool = False) -> Iterator[Checkpoint]:
@@ -169,26 +188,6 @@ def _open(path: str, takes_turns: bool) -> DataFile:
             "does not exist. Pass a local file or folder, or hf://org/name to download a model."
         )
     raise MaterializeError(f"{printable(path)} {problem}")
-
-
-Format = Literal["safetensors", "torch", "legacy", "index", "gguf"]
-
-_CONVERT = "Convert it to safetensors first."
-_UNPACK = "Unpack it first."
-_FOREIGN = (
-    (
-        b"version https://git-lfs",
-        "a Git LFS pointer, not the weights that it stands for. Run `git lfs pull` in its "
-        "repository, or download the file itself.",
-    ),
-    (b"/annex/objects/", "a git-annex pointer, not the weights. Run `git annex get` on it."),
-    (b"\x89HDF\r\n", f"an HDF5 file, as Keras writes. {_CONVERT}"),
-    (b"\x93NUMPY", "a NumPy array with no name. Pass {'its.key': numpy.load(path)}."),
-    (b"\x1f\x8b\x08", f"a gzip archive. {_UNPACK}"),
-    (b"\x28\xb5\x2f\xfd", f"a Zstandard archive. {_UNPACK}"),
-    (b"7z\xbc\xaf", f"a 7-Zip archive. {_UNPACK}"),
-)
-_FOREIGN_ENDINGS = {".onnx": "an ONNX model", ".msgpack": "a Flax checkpoint", ".tar": "a tar file"}
 
 
 def identify(file: DataFile) -> Format:

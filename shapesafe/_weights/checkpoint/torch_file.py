@@ -25,6 +25,9 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # A zip record's lengths of name and of
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _USUAL_LEGACY_HEAD = 1 << 20
 
+# Beside tensors of every layout, torch's safe loader builds these without being told to.
+_TORCH_BUILDS = ("torch.", "collections.", "builtins.", "_codecs.encode")
+
 
 class Window(io.RawIOBase):
     """Presents a stretch of a file as a whole file."""
@@ -177,10 +180,6 @@ class Archive:
         if at + storage.nbytes > self.window.size:
             raise ValueError("it ends inside a tensor")
         self._offsets[storage.key] = self.window.start + at
-
-
-# Beside tensors of every layout, torch's safe loader builds these without being told to.
-_TORCH_BUILDS = ("torch.", "collections.", "builtins.", "_codecs.encode")
 
 
 def read_torch(file: DataFile, is_zip: bool) -> Checkpoint:

@@ -16,6 +16,9 @@ _ATTRIBUTE = "_shapesafe_record"
 # Orders steps, across all threads.
 now = itertools.count().__next__
 
+# All ones is NaN in every floating format, so arithmetic cannot hide it.
+SENTINEL = 0xFF
+
 
 class Record:
     """Lists the steps that wrote one storage, each with how many leading bytes it replaced."""
@@ -135,10 +138,6 @@ def note_made(step: Step, tensor: Tensor) -> None:
     record = record_of(tensor)
     step.made.append(Ref(record, tensor))
     record.writes.append((step, record.nbytes))
-
-
-# All ones is NaN in every floating format, so arithmetic cannot hide it.
-SENTINEL = 0xFF
 
 
 class _Trace:

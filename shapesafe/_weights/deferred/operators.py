@@ -17,6 +17,8 @@ from .history import Step, is_dense, note_made, record_of, ref_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
+_CHEAP_ELEMENTS = 1 << 16
+
 
 def _names(*lines: str) -> frozenset[str]:
     return frozenset(" ".join(lines).split())
@@ -37,7 +39,6 @@ _BLANK = _names("empty empty_strided empty_permuted empty_like new_empty new_emp
 _CHEAP = _names(
     "cat stack cumsum flip roll sum mean max min amax amin linalg_vector_norm norm",
 )
-_CHEAP_ELEMENTS = 1 << 16
 
 
 class Traits(NamedTuple):

@@ -25,6 +25,15 @@ from .recorder import Recorder
 from .shard import WatchedShards
 from .special_calls import DEVICE, IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
 
+# These give no tensor and change no value.
+_QUESTIONS = frozenset(
+    [
+        getattr(Tensor, name).__get__
+        for name in ("shape", "dtype", "device", "requires_grad", "grad", "grad_fn", "is_leaf")
+    ]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__hash__]
+)
+
 
 class _ConstructorMode(TorchFunctionMode):
     """Handles what happens above the dispatcher, and notes the tensors that must be watched."""
@@ -133,16 +142,6 @@ def own_modes_lifted() -> Iterator[None]:
             yield
     finally:
         active.recorder = recorder
-
-
-# These give no tensor and change no value.
-_QUESTIONS = frozenset(
-    [
-        getattr(Tensor, name).__get__
-        for name in ("shape", "dtype", "device", "requires_grad", "grad", "grad_fn", "is_leaf")
-    ]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__hash__]
-)
 
 
 class _Active(threading.local):

@@ -20,6 +20,9 @@ from .shard import as_shard, watch_sharded
 
 SpecialHandler = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
+IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
+DEVICE = Tensor.device.__get__
+
 
 def caller() -> types.FrameType:
     """Return the nearest frame outside this package."""
@@ -189,5 +192,3 @@ SPECIAL_CALLS: dict[Any, SpecialHandler] = {
     torch.as_tensor: _from_data,
     torch.asarray: _from_data,
 }
-IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
-DEVICE = Tensor.device.__get__

@@ -36,6 +36,13 @@ from .keys import (
 )
 from .load_plan import LoadPlan, Prefix, SourceTensor
 
+_DEEPEST_PREFIX, _MOST_PREFIXES = 4, 12
+
+# Many short reads would be slower than computing the value.
+_FEW_RUNS, _SHORT_RUN, _MOST_RUNS = 256, 64, 1 << 18
+_aten = torch.ops.aten
+_COPIES = (torch.clone, _aten.clone.default, _aten._unsafe_view.default)
+
 
 class Conversion(NamedTuple):
     """Says how a library makes one of the model's tensors from some of the checkpoint's."""
@@ -114,9 +121,6 @@ def _traced(
             )
         converted[name] = source._replace(name=name)
     return converted
-
-
-_DEEPEST_PREFIX, _MOST_PREFIXES = 4, 12
 
 
 def _find_conversions(plan: LoadPlan, filled: int) -> Conversions | None:
@@ -285,12 +289,6 @@ def _entry_for(runs: list[Run], shape: tuple[int, ...], dtype: torch.dtype) -> E
     parts = {id(run.entry): (run.entry, run.scale) for run in runs}.values()
     files = dict.fromkeys(entry.file for entry, _ in parts if entry.file)
     return Entry(shape, dtype, assembly=Assembly(lambda: runs, tuple(files), tuple(parts)))
-
-
-# Many short reads would be slower than computing the value.
-_FEW_RUNS, _SHORT_RUN, _MOST_RUNS = 256, 64, 1 << 18
-_aten = torch.ops.aten
-_COPIES = (torch.clone, _aten.clone.default, _aten._unsafe_view.default)
 
 
 class _Computed(Exception):

@@ -18,6 +18,30 @@ from .keys import unwrapped
 from .load_plan import KEPT, LOADED, MISSING, Choice, LoadPlan, report_of
 from .quantised import refuse_stray_scales
 
+NOT_IN_CHECKPOINT = "not in the checkpoint"
+WRONG_SHAPE = "of another shape in the checkpoint"
+EMPTY_SHAPE = "empty, of shape (0,), in the checkpoint or in the model"
+WRONG_KIND = "of another kind of number in the checkpoint"
+WRAPPED = "held by a tensor subclass that only its own library can fill"
+NO_RECORD = "on the meta device with no record of how they were made, and no hook sets them"
+NEVER_WRITTEN = "left wholly or partly uninitialised by their constructor, and no hook sets them"
+
+_SHOWN = 8
+
+_ADAPTER = re.compile(r"(?i)(^|[._])(lora|lokr|hada|ia3)[._]")
+_CAUSES = {
+    r"\.base_layer\.": "They were saved from a model with PEFT's layers: merge its adapter first.",
+    _ADAPTER.pattern: "They are an adapter, which is not applied: merge it, or load it with PEFT.",
+    r"\.(qweight|qzeros|weight_packed)$": (
+        "They are quantised, as by GPTQ or AWQ: load them with the library that wrote them."
+    ),
+}
+# ComfyUI's `scaled_fp8` only marks the file's format.
+_BOOKKEEPING = re.compile(r"(^|\.)(num_batches_tracked|scaled_fp8)$|_extra_state$")
+# What only 8-bit arithmetic needs. One that the weights need was refused earlier.
+_BESIDE_FP8 = re.compile(r"(scale|zero_point|comfy_quant)$|^scale_(in|out)put$")
+_OF_FP8_ATTENTION = re.compile(r"(^|\.)(q|k|v|kv|prob)_scale$")
+
 
 class UnusedKeys(NamedTuple):
     """Lists the keys that nothing read, less the harmless ones and those that `ignore` names."""
@@ -106,17 +130,6 @@ def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
 def _offloads(module: nn.Module) -> bool:
     hook = vars(module)["_hf_hook"]
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
-
-
-NOT_IN_CHECKPOINT = "not in the checkpoint"
-WRONG_SHAPE = "of another shape in the checkpoint"
-EMPTY_SHAPE = "empty, of shape (0,), in the checkpoint or in the model"
-WRONG_KIND = "of another kind of number in the checkpoint"
-WRAPPED = "held by a tensor subclass that only its own library can fill"
-NO_RECORD = "on the meta device with no record of how they were made, and no hook sets them"
-NEVER_WRITTEN = "left wholly or partly uninitialised by their constructor, and no hook sets them"
-
-_SHOWN = 8
 
 
 def refuse_no_match(plan: LoadPlan) -> None:
@@ -268,21 +281,6 @@ def _fix_absent(plan: LoadPlan, group: list[Choice]) -> str:
     if is_meta_model and any(place.kind == PARAMETER for place in own):
         fix += " But torch.Tensor(n) stays real in a meta model, and holds garbage until it is set."
     return fix
-
-
-_ADAPTER = re.compile(r"(?i)(^|[._])(lora|lokr|hada|ia3)[._]")
-_CAUSES = {
-    r"\.base_layer\.": "They were saved from a model with PEFT's layers: merge its adapter first.",
-    _ADAPTER.pattern: "They are an adapter, which is not applied: merge it, or load it with PEFT.",
-    r"\.(qweight|qzeros|weight_packed)$": (
-        "They are quantised, as by GPTQ or AWQ: load them with the library that wrote them."
-    ),
-}
-# ComfyUI's `scaled_fp8` only marks the file's format.
-_BOOKKEEPING = re.compile(r"(^|\.)(num_batches_tracked|scaled_fp8)$|_extra_state$")
-# What only 8-bit arithmetic needs. One that the weights need was refused earlier.
-_BESIDE_FP8 = re.compile(r"(scale|zero_point|comfy_quant)$|^scale_(in|out)put$")
-_OF_FP8_ATTENTION = re.compile(r"(^|\.)(q|k|v|kv|prob)_scale$")
 
 
 def find_unused(plan: LoadPlan) -> UnusedKeys:

@@ -16,6 +16,15 @@ from ..model import BUFFER, PARAMETER, Slot, classes_of
 from ..options import Rename
 from .load_plan import LoadPlan, Prefix, SourceTensor
 
+# A second prefix fits too if it has this share of the best one's parameters. An EMA copy often
+# lacks the buffers and frozen layers, so asking for all of them would choose silently.
+RIVAL_SHARE = 0.75
+
+# torch.compile and activation checkpointing put these between a module and its parent.
+_WRAPPER = r"(?:_orig_mod|_checkpoint_wrapped_module)\."
+_PARAMETRIZED = r"(.*)parametrizations\.(\w+)\.original([01])"
+_OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
+
 
 def rename_keys(plan: LoadPlan) -> LoadPlan:
     """Add the checkpoint's tensors to the plan, under the names that `rename` gives them."""
@@ -153,11 +162,6 @@ def _renamed(keys: Collection[str], rename: Rename | None) -> Iterable[tuple[str
     return original.items()
 
 
-# A second prefix fits too if it has this share of the best one's parameters. An EMA copy often
-# lacks the buffers and frozen layers, so asking for all of them would choose silently.
-RIVAL_SHARE = 0.75
-
-
 def choose_prefix(
     given: str | None, sources: Mapping[str, SourceTensor], names: Mapping[str, Slot]
 ) -> Prefix:
@@ -238,12 +242,6 @@ def _matches(keys: Collection[str], names: Mapping[str, Slot]) -> dict[Prefix, d
     matches.update((Prefix(text), found) for text, found in stripped.items())
     matches.update((Prefix(text, is_added=True), found) for text, found in added.items())
     return matches
-
-
-# torch.compile and activation checkpointing put these between a module and its parent.
-_WRAPPER = r"(?:_orig_mod|_checkpoint_wrapped_module)\."
-_PARAMETRIZED = r"(.*)parametrizations\.(\w+)\.original([01])"
-_OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
 
 
 def unwrapped(name: str) -> str:

@@ -26,6 +26,11 @@ _COMFY, _LONGEST_NOTE = "comfy_quant", 1 << 16
 _PLAIN_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 _HARMLESS_SETTINGS = ("format", "full_precision_matrix_mult")
 
+# Whole words: `inv_scale`, `block_scale` and `scale_factor` hold "v", "k" and "act" by chance.
+_OF_ACTIVATIONS = frozenset(
+    {"act", "activation", "input", "inputs", "k", "kv", "output", "outputs", "prob", "q", "v"}
+)
+
 
 def refuse_other_formats(plan: LoadPlan) -> None:
     """Raise if the keys beside a weight show that its values and its scale are not all of it."""
@@ -81,12 +86,6 @@ def _unless_plain(settings: Any, key: str) -> Iterator[tuple[str, str]]:
         yield printable(settings.get("format"), 40), key
     for name in [name for name in settings if name not in _HARMLESS_SETTINGS and settings[name]]:
         yield f"the setting {printable(name, 40)}", key
-
-
-# Whole words: `inv_scale`, `block_scale` and `scale_factor` hold "v", "k" and "act" by chance.
-_OF_ACTIVATIONS = frozenset(
-    {"act", "activation", "input", "inputs", "k", "kv", "output", "outputs", "prob", "q", "v"}
-)
 
 
 def refuse_stray_scales(plan: LoadPlan) -> None:

@@ -21,6 +21,14 @@ from ..errors import MaterializeError
 # (offset, length) on every axis. It may be empty.
 Region = tuple[tuple[int, int], ...]
 
+# Between batches Python sees Ctrl-C and moves the progress bar, and the threads wait for the
+# slowest of them.
+BATCH_BYTES = 256 << 20
+# Jobs that are freed this soon never reach the garbage collector's oldest generation.
+BATCH_JOBS = 2048
+
+Scales = Mapping[tuple[int, int], Scale]  # By the ids of a weight's entry and of its scale's.
+
 
 class Request(NamedTuple):
     """Asks for a tensor made from `entry`, or from one region of it. Errors call it `name`."""
@@ -96,15 +104,6 @@ def _lies_in(shape: tuple[int, ...], region: Region) -> bool:
         length == 0 or 0 <= offset < offset + length <= size
         for (offset, length), size in zip(region, shape, strict=True)
     )
-
-
-# Between batches Python sees Ctrl-C and moves the progress bar, and the threads wait for the
-# slowest of them.
-BATCH_BYTES = 256 << 20
-# Jobs that are freed this soon never reach the garbage collector's oldest generation.
-BATCH_JOBS = 2048
-
-Scales = Mapping[tuple[int, int], Scale]  # By the ids of a weight's entry and of its scale's.
 
 
 def make_scale(request: Request, values: Tensor) -> Scale:

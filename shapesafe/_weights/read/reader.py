@@ -33,6 +33,10 @@ from .jobs import (
 
 _CPU = torch.device("cpu")
 
+# A load that ends sooner than this shows no bar, and never imports rich.
+PATIENCE_SECONDS = 1.0
+_REDRAW_SECONDS = 0.1
+
 
 def load(
     requests: Sequence[Request],
@@ -211,11 +215,6 @@ def map_requests(requests: Sequence[Request]) -> dict[int, Tensor]:
                 mapped[index] = tensor.set_(storage[begin:end]).resize_(requests[index].shape)
                 taken = end
     return mapped
-
-
-# A load that ends sooner than this shows no bar, and never imports rich.
-PATIENCE_SECONDS = 1.0
-_REDRAW_SECONDS = 0.1
 
 
 @contextmanager
