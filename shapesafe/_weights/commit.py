@@ -130,19 +130,18 @@ def _set_attributes(tensor: Tensor, state: dict[str, object]) -> None:
 class _SetData:
     """Sets a real tensor's `data`, as `Module.to` does, so that DDP's gradient hooks survive."""
 
-    __slots__ = ("new", "old", "tensor")
+    __slots__ = ("new", "new_grad", "old", "old_grad", "tensor")
 
     def __init__(self, tensor: Tensor, value: Tensor) -> None:
-        self.tensor = tensor
-        grad = tensor.grad
-        self.old = (tensor.data, grad)
-        self.new = (value, None if grad is None else grad.to(value.device, value.dtype))
+        self.tensor, self.old, self.new = tensor, tensor.data, value
+        self.old_grad = grad = tensor.grad
+        self.new_grad = None if grad is None else grad.to(value.device, value.dtype)
 
     def do(self) -> None:
-        self.tensor.data, self.tensor.grad = self.new
+        self.tensor.data, self.tensor.grad = self.new, self.new_grad
 
     def undo(self) -> None:
-        self.tensor.data, self.tensor.grad = self.old
+        self.tensor.data, self.tensor.grad = self.old, self.old_grad
 
 
 class _Rebind:

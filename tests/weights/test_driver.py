@@ -171,17 +171,8 @@ def test_work_grows_linearly_with_the_number_of_tensors(prefix):
 
 @pytest.mark.slow
 def test_a_stage_imports_only_from_those_before_it():
-    stages = [
-        "checkpoint",
-        "deferred",
-        "model",
-        "libraries",
-        "stream",
-        "distributed",
-        "plan",
-        "hooks",
-        "commit",
-    ]
+    stages = ["checkpoint", "deferred", "model", "libraries", "read", "distributed", "plan"]
+    stages += ["staging", "commit", "driver"]
 
     def stage_of(module):
         parts = [*module.split("."), "", ""]
@@ -189,8 +180,8 @@ def test_a_stage_imports_only_from_those_before_it():
 
     uses = {(stage_of(m), stage_of(other)) for m in MODULES for other in imported_modules(m)}
     uses = {pair for pair in uses if None not in pair}
-    assert {user for user, _ in uses} == set(stages) and ("plan", "stream") not in uses
-    assert [(a, b) for a, b in uses if stages.index(a) < stages.index(b)] == []
+    assert {user for user, _ in uses} == set(stages)
+    assert [pair for pair in uses if stages.index(pair[0]) < stages.index(pair[1])] == []
 
 
 FIRST_LOAD = """

@@ -54,6 +54,7 @@ def test_loads_new_aligned_tensors_that_own_their_memory(backend, tmp_path, kind
 
 def test_tensors_that_span_several_batches_and_buffers(backend, tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(jobs, "BATCH_JOBS", 7)
     monkeypatch.setattr(reference, "BUFFER_BYTES", 1024)
     monkeypatch.setattr(gpu, "BUFFER_BYTES", 1024)
     weight, grid = randn(50, 101).to(E4M3), randn(4, 7, seed=5)
