@@ -10,6 +10,8 @@ Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class Options(NamedTuple):
+    """Holds `materialize`'s keyword arguments, once they are checked."""
+
     device: torch.device
     dtype: torch.dtype | str | None
     prefix: str | None
@@ -23,17 +25,18 @@ class Options(NamedTuple):
 
 
 def check_options(
-    device: Any,
-    dtype: Any,
-    prefix: Any,
-    rename: Any,
-    init: Any,
-    mmap: Any,
-    progress: Any,
-    convert: Any = None,
-    strict: Any = None,
-    ignore: Any = (),
+    device: object,
+    dtype: object,
+    prefix: object,
+    rename: object,
+    init: object,
+    mmap: object,
+    progress: bool | None,
+    convert: object = None,
+    strict: bool | None = None,
+    ignore: object = (),
 ) -> Options:
+    """Return the options in one form each, or raise for one that cannot be used."""
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
     if not isinstance(mmap, bool):
@@ -60,7 +63,7 @@ def check_options(
     )
 
 
-def _device(device: Any) -> torch.device:
+def _device(device: object) -> torch.device:
     if isinstance(device, bool) or not isinstance(device, (str, int, torch.device)):
         raise TypeError(f"device must be one device, such as 'cpu' or 'cuda:0'; got {device!r}.")
     try:
@@ -76,7 +79,7 @@ def _device(device: Any) -> torch.device:
     return resolved
 
 
-def _dtype(dtype: Any) -> torch.dtype | str | None:
+def _dtype(dtype: object) -> torch.dtype | str | None:
     if isinstance(dtype, torch.dtype):
         if not dtype.is_floating_point:
             raise ValueError(f"dtype must be a floating type; a cast to {dtype} ruins weights.")
@@ -100,7 +103,7 @@ def _patterns(option: str, given: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _rename(rename: Any) -> Rename | None:
+def _rename(rename: object) -> Rename | None:
     if isinstance(rename, Mapping):
         return _segment_replacer(rename)
     if rename is not None and not callable(rename):
@@ -112,7 +115,7 @@ def _rename(rename: Any) -> Rename | None:
 
 
 def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
-    """Replaces runs of whole segments, the longest first, and never rewrites its own output."""
+    """Return a function that replaces runs of whole segments, longest first, in one pass."""
     runs: dict[tuple[str, ...], str] = {}
     for old, new in mapping.items():
         if not (isinstance(old, str) and isinstance(new, str)):

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from shapesafe import MaterializeError, deferred_init, materialize
-from shapesafe._weights import driver
-from shapesafe._weights.commit import staging, transaction
+from shapesafe._weights import commit, driver, staging
 from tests.test_structure import MODULES, imported_modules
 from tests.weights.models import (
     Flux,
@@ -50,7 +49,7 @@ def open_resources():
         (staging, "_agreed_value"),
         (staging, "load"),
         (driver, "run_post_load_hooks"),
-        (transaction, "changes_for"),
+        (commit, "changes_for"),
     ],
 )
 def test_a_failure_at_any_stage_leaves_the_model_as_it_was(
@@ -172,17 +171,8 @@ def test_work_grows_linearly_with_the_number_of_tensors(prefix):
 
 @pytest.mark.slow
 def test_a_stage_imports_only_from_those_before_it():
-    stages = [
-        "checkpoint",
-        "deferred",
-        "model",
-        "libraries",
-        "stream",
-        "distributed",
-        "plan",
-        "hooks",
-        "commit",
-    ]
+    stages = ["checkpoint", "deferred", "model", "libraries", "read", "distributed", "plan"]
+    stages += ["staging", "commit", "driver"]
 
     def stage_of(module):
         parts = [*module.split("."), "", ""]
@@ -190,8 +180,8 @@ def test_a_stage_imports_only_from_those_before_it():
 
     uses = {(stage_of(m), stage_of(other)) for m in MODULES for other in imported_modules(m)}
     uses = {pair for pair in uses if None not in pair}
-    assert {user for user, _ in uses} == set(stages) and ("plan", "stream") not in uses
-    assert [(a, b) for a, b in uses if stages.index(a) < stages.index(b)] == []
+    assert {user for user, _ in uses} == set(stages)
+    assert [pair for pair in uses if stages.index(pair[0]) < stages.index(pair[1])] == []
 
 
 FIRST_LOAD = """

@@ -14,12 +14,10 @@ import torch
 
 from ..._runtime.text import printable
 from ..errors import MaterializeError
-from .archives import Archive, Window, blamed_on_damage
 from .contents import Assembly, Checkpoint, DataFile, Entry, Run, Unreadable, runs_of_box
 from .folders import shard_paths
-from .pickled_tensors import BUILDERS, Stored, as_shape, as_sizes, dtype_of
-from .torch_file import Contents
-from .unpickling import MAX_BYTES, Unpickler
+from .pickles import BUILDERS, MAX_BYTES, Stored, Unpickler, as_shape, as_sizes, dtype_of
+from .torch_file import Archive, PickleAdapter, Window, blamed_on_damage
 
 MAX_CHUNKS = 200_000  # A pickle can list one chunk many times, at no cost in steps.
 _KIND = "distributed checkpoint"
@@ -32,6 +30,7 @@ class _Chunk(NamedTuple):
 
 
 def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Checkpoint:
+    """Return the entries that `.metadata` lists, each assembled from its chunks."""
     entries, extras, chunks_left = {}, {}, MAX_CHUNKS
     with blamed_on_damage(metadata, _KIND):
         if metadata.size > MAX_BYTES:
@@ -48,7 +47,7 @@ def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Ch
                 entries[key] = _entry(_text(key), item.state, windows)
             elif _text(key).endswith("_extra_state"):
                 archive = Archive(windows[key, ""], is_zip=True)
-                extras[key] = Contents(archive).adapt(key, archive.value)
+                extras[key] = PickleAdapter(archive).adapt(key, archive.value)
             else:
                 extras[key] = Unreadable("a value that is no tensor")
     found = Checkpoint(metadata.name, ("torch (distributed)",), entries, extras)
@@ -62,7 +61,7 @@ def _text(value: Any) -> str:
 
 
 def _name_of(index: dict[str, Any]) -> tuple[str, str]:
-    """With the corner as text, whose hash no file can choose."""
+    """Return a chunk's key and corner. The corner is text, whose hash no file can choose."""
     corner = index.get("offset")
     return _text(index["fqn"]), "" if corner is None else str(as_sizes(corner))
 
@@ -101,7 +100,10 @@ def _entry(key: str, fields: dict[str, Any], windows: dict[tuple[str, str], Wind
 
 
 def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
-    """Boxes tile a shape just if their corners, with alternating signs, add up to its own."""
+    """Return True if the boxes cover `shape` with no gap or overlap.
+
+    Boxes tile a shape just if their corners, with alternating signs, add up to its own.
+    """
     if any(len(corner) != len(shape) or len(sizes) != len(shape) for corner, sizes in boxes):
         return False
     whole = ((0,) * len(shape), shape)

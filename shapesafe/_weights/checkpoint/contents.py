@@ -1,4 +1,4 @@
-"""What a checkpoint holds, as immutable data."""
+"""Describes what a checkpoint holds as immutable data, and flattens nested state dicts."""
 
 import bisect
 import io
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +20,14 @@ EMPTY: Mapping[Any, Any] = MappingProxyType({})
 # A load holds this many files open throughout, and as many again in turns. A Mac allows 256.
 MOST_OPEN_FILES = 64
 
+# A pickle can make a dict hold itself, or repeat one so that a small file flattens for ever.
+MAX_DEPTH = 64
+MAX_KEYS = 2_000_000
+MAX_LETTERS = 256 << 20
+
 
 class DataFile:
-    """A file held open from its header to its last weight, so that both are of one file.
+    """Holds a file open from its header to its last weight, so that both are of one file.
 
     One that `takes_turns` is closed between uses, and checked when it is opened again.
     """
@@ -59,7 +65,7 @@ class DataFile:
             return self._stream
 
     def fileno(self) -> int:
-        return self.stream.fileno()
+        return (self.stream if self._takes_turns else self._stream).fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset`. Returns the bytes read, which are fewer only at the end."""
@@ -88,7 +94,7 @@ class DataFile:
         return done
 
     def read(self, offset: int, count: int) -> bytearray:
-        """Up to `count` bytes from `offset`."""
+        """Return up to `count` bytes from `offset`."""
         data = bytearray(max(0, min(count, self.size - offset)))
         with memoryview(data) as view:
             done = self.read_into(view, offset)
@@ -108,7 +114,7 @@ class DataFile:
             )
 
     def is_at_path(self) -> bool:
-        """Whether opening `path` again would give this same file."""
+        """Return True if opening `path` again would give this same file."""
         try:
             return os.path.samestat(os.stat(self.path), self._opened)
         except OSError:
@@ -120,7 +126,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class BlockSizes(NamedTuple):
-    """What is known of the block that one value of a scale covers, apart from its own shape."""
+    """Holds what the configs and the other scales say of the block that a scale's value covers."""
 
     stated: frozenset[tuple[int, int]] = frozenset()  # The (rows, columns) that its configs give.
     evident: frozenset[int] = frozenset()  # The sides that the shapes of other scales show.
@@ -128,7 +134,7 @@ class BlockSizes(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One tensor: its contiguous bytes at `offset` in `file`, unless another field says how."""
+    """Describes one tensor: contiguous bytes at `offset` in `file`, unless another field is set."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -141,7 +147,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
-        """The entry for a tensor that is in memory."""
+        """Return the entry for a tensor that is in memory."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor=tensor)
 
     @property
@@ -150,7 +156,7 @@ class Entry(NamedTuple):
 
     @property
     def is_in_file(self) -> bool:
-        """Whether its bytes lie there as they are."""
+        """Return True if the tensor's bytes lie in its file, contiguous and uncompressed."""
         return self.file is not None and self.fetch is None
 
     @property
@@ -159,7 +165,7 @@ class Entry(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`length` values of a tensor from `start`, which are those of `entry` from `first`."""
+    """Says that `length` values of a tensor from `start` are those of `entry` from `first`."""
 
     start: int
     length: int
@@ -169,7 +175,7 @@ class Run(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """A tensor that is made of ranges of others, as stacked experts and saved shards are."""
+    """Describes a tensor made of ranges of others, as stacked experts and saved shards are."""
 
     runs: Callable[[], Iterable[Run]]
     files: tuple[DataFile, ...]
@@ -177,7 +183,10 @@ class Assembly(NamedTuple):
 
 
 def runs_of_box(shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
-    """Where each run of a box starts, and their length. It has an (offset, length) on each axis."""
+    """Return where each run of a box starts, and their length.
+
+    `box` has an (offset, length) for each axis.
+    """
     starts, length, stride = [0], 1, 1
     for size, (offset, count) in zip(reversed(shape), reversed(box), strict=True):
         if length == stride:  # Every later axis is whole, so this one extends the run.
@@ -189,7 +198,7 @@ def runs_of_box(shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple[l
 
 
 def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterator[Run]:
-    """The runs of the tensor that these stretches of another make.
+    """Yield the runs of the tensor that is made of these stretches of another tensor.
 
     `runs` tile that one, in order.
     """
@@ -204,21 +213,21 @@ def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterato
 
 
 class Unreadable:
-    """In place of a pickled object that only its own class could build."""
+    """Stands in for a pickled object that only its own class could build."""
 
     def __init__(self, name: str) -> None:
         self.name = printable(name)
 
 
 class Packed(NamedTuple):
-    """A tensor in a format that has no torch dtype."""
+    """Describes a tensor in a format that has no torch dtype."""
 
     format: str
     shape: tuple[int, ...]
 
 
 class Checkpoint(NamedTuple):
-    """Every key of a source, or of one file of it. Nested dicts are flattened to dotted keys."""
+    """Lists every key of a source, or of one file of it, with nested dicts as dotted keys."""
 
     name: str  # What errors call it.
     formats: tuple[str, ...]
@@ -233,3 +242,71 @@ class Checkpoint(NamedTuple):
     files: tuple[DataFile, ...] = ()
     beside: tuple[str, ...] = ()  # The adapters and other models in its folder.
     folders: tuple[str, ...] = ()  # Where its configs would be.
+
+
+def flatten(
+    root: Mapping[Any, Any],
+    origin: str,
+    kind: str,
+    adapt: Callable[[str, Any], Any] = lambda key, value: value,
+) -> Checkpoint:
+    """Return the values under `root` by dotted key, each after `adapt`. Errors name `origin`."""
+    entries: dict[str, Entry] = {}
+    extras: dict[str, Any] = {}
+    versions: dict[str, Mapping[str, Any]] = {}
+    visited = letters = 0
+
+    def walk(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
+        nonlocal visited, letters
+        visited += len(mapping)
+        letters += sum(
+            len(prefix) + len(name) for name in mapping if isinstance(name, (str, bytes))
+        )
+        if (
+            depth > MAX_DEPTH
+            or visited > MAX_KEYS
+            or letters + len(prefix) * len(mapping) > MAX_LETTERS
+        ):
+            raise MaterializeError(
+                f"{origin} nests more than {MAX_DEPTH} dicts or holds more than {MAX_KEYS:,} "
+                "keys, or very long ones; a dict may contain itself. Pass the state dict alone."
+            )
+        metadata = adapt(f"{prefix}._metadata", getattr(mapping, "_metadata", None))
+        if isinstance(metadata, Mapping):
+            versions[prefix] = metadata
+        for name, value in mapping.items():
+            key = f"{prefix}{name}"
+            if key in entries or key in extras:
+                raise MaterializeError(
+                    f"{origin} holds '{printable(key)}' twice, once in a nested dict. "
+                    "Pass only the dict that you mean."
+                )
+            if isinstance(value := adapt(key, value), Entry):
+                entries[key] = value
+            elif isinstance(value, Tensor):
+                entries[key] = _entry(value, key, origin)
+            elif key.endswith("_extra_state"):
+                extras[key] = value
+            elif isinstance(value, Mapping):
+                walk(value, f"{key}.", depth + 1)
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                entries[key] = Entry.of(_from_array(value))
+            else:
+                extras[key] = value
+
+    walk(root, "", 0)
+    return Checkpoint(origin, (kind,), entries, extras, versions)
+
+
+def _entry(tensor: Tensor, key: str, origin: str) -> Entry:
+    if tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+        raise MaterializeError(
+            f"'{printable(key)}' in {origin} is a nested or lazy tensor, which has no shape. "
+            "Leave it out, or run a lazy module once before taking its state dict."
+        )
+    return Entry.of(tensor)
+
+
+def _from_array(array: np.ndarray[Any, Any]) -> Tensor:
+    # torch takes no negative strides, foreign byte order or read-only memory.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))

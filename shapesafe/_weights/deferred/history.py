@@ -1,21 +1,27 @@
-"""What was done to each meta storage."""
+"""Keeps the steps that wrote each meta storage, and replays those that a value needs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._runtime.torch_private.dispatch import overload_with_generator
 from ..._runtime.torch_private.tensor_objects import set_conjugate_bit, set_negative_bit
+from ..._runtime.trees import map_nested, nested
+from ..._runtime.trial import own_draws
 
 _ATTRIBUTE = "_shapesafe_record"
 # Orders steps, across all threads.
 now = itertools.count().__next__
 
+# All ones is NaN in every floating format, so arithmetic cannot hide it.
+SENTINEL = 0xFF
+
 
 class Record:
-    """The steps that wrote one storage, each with how many leading bytes it wholly replaced."""
+    """Lists the steps that wrote one storage, each with how many leading bytes it replaced."""
 
     __slots__ = ("began_blank", "live", "nbytes", "writes")
 
@@ -28,7 +34,7 @@ class Record:
 
 
 class Ref:
-    """A tensor's value at one moment: a view of a record after its first `count` writes."""
+    """Refers to a tensor's value at one moment: a view of a record after `count` writes."""
 
     __slots__ = ("bits", "count", "dtype", "offset", "record", "shape", "stride")
 
@@ -42,7 +48,7 @@ class Ref:
         self.bits = (tensor.is_conj(), tensor.is_neg())
 
     def view(self, storage: torch.UntypedStorage) -> Tensor:
-        """This view of `storage`, which holds the record's bytes."""
+        """Return this view of `storage`, which holds the record's bytes."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.stride)
         if any(self.bits):
@@ -51,14 +57,14 @@ class Ref:
         return tensor
 
     def leading_bytes(self) -> int:
-        """The bytes that this view covers, if it starts the storage and has no gaps; else 0."""
+        """Return the bytes that this view covers if it starts the storage with no gaps, or 0."""
         if self.offset or not is_dense(self.shape, self.stride):
             return 0
         return self.shape.numel() * self.dtype.itemsize
 
 
 class Step:
-    """One call. Its arguments hold a `Ref` for each deferred tensor."""
+    """Records one call. Its arguments hold a `Ref` for each deferred tensor."""
 
     __slots__ = ("args", "func", "kwargs", "made", "reads", "seed", "time", "updates")
 
@@ -79,7 +85,7 @@ class Step:
 
 
 def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
-    """Whether the elements fill a run of memory, each exactly once, in any order of axes."""
+    """Return True if the elements fill a run of memory exactly once, in any order of axes."""
     if len(shape) == 1:
         return stride[0] == 1 or shape[0] == 1
     expected = 1
@@ -92,6 +98,7 @@ def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
 
 
 def has_record(tensor: Tensor) -> bool:
+    """Return True if `tensor` is deferred: a meta tensor whose storage has a history."""
     return (
         tensor.is_meta
         and tensor.layout is torch.strided
@@ -100,7 +107,7 @@ def has_record(tensor: Tensor) -> bool:
 
 
 def record_of(tensor: Tensor) -> Record:
-    """The record of a meta tensor's storage. A storage first seen here has no known value."""
+    """Return the record of a meta tensor's storage, starting an empty one if it has none."""
     storage = tensor.untyped_storage()
     record = getattr(storage, _ATTRIBUTE, None)
     if record is None:
@@ -112,7 +119,7 @@ def record_of(tensor: Tensor) -> Record:
 
 
 def ref_of(tensor: Tensor) -> Ref:
-    """The value that a meta tensor has now."""
+    """Return a reference to the value that a meta tensor has now."""
     record = record_of(tensor)
     if record.live is None:
         return Ref(record, tensor)
@@ -133,23 +140,136 @@ def note_made(step: Step, tensor: Tensor) -> None:
     record.writes.append((step, record.nbytes))
 
 
-def map_arguments(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    """`value` with `function` applied to each `kind` in it, through lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([map_arguments(function, kind, item) for item in value])
-    if type(value) is dict:
-        return {key: map_arguments(function, kind, item) for key, item in value.items()}
-    return value
+class _Trace:
+    """Finds the steps that a value needs, in the order in which they were recorded."""
+
+    def __init__(self, wanted: Ref) -> None:
+        # Records that are read before any one step has replaced all of their bytes.
+        self.blank: set[Record] = set()
+        self.reads_unwritten = _is_unwritten(wanted)
+        steps: set[Step] = set()
+        seen: set[tuple[Record, int]] = set()
+        pending = [wanted]
+        while pending:
+            ref = pending.pop()
+            record = ref.record
+            for index in range(ref.count - 1, -1, -1):
+                if (record, index) in seen:
+                    break
+                seen.add((record, index))
+                step, replaced = record.writes[index]
+                if step not in steps:
+                    steps.add(step)
+                    pending += step.reads + step.updates
+                    self.reads_unwritten |= any(map(_is_unwritten, step.reads))
+                if replaced >= record.nbytes:
+                    break
+            else:
+                if record.nbytes:
+                    self.blank.add(record)
+        self.steps = sorted(steps, key=lambda step: step.time)
 
 
-def found_in(kind: type | tuple[type, ...], values: Any) -> list[Any]:
-    """Each `kind` among `values`, through lists and tuples."""
-    found = []
-    for value in values:
-        if isinstance(value, kind):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += found_in(kind, value)
-    return found
+def _is_unwritten(ref: Ref) -> bool:
+    return ref.count == 0 and ref.shape.numel() > 0
+
+
+def steps_of(ref: Ref) -> list[Step]:
+    """Return the steps that a value needs, in the order in which they were recorded."""
+    return _Trace(ref).steps
+
+
+def is_defined(ref: Ref) -> bool:
+    """Return True if every element has a value that owes nothing to uninitialised memory."""
+    trace = _Trace(ref)
+    if trace.reads_unwritten:
+        return False
+    if not trace.blank:
+        return True
+    # Written piece by piece. Two sentinels tell a gap from a value that equals one of them.
+    return have_same_bits(*(replay(ref, sentinel=byte) for byte in (SENTINEL, 0)))
+
+
+def have_same_bits(a: Tensor, b: Tensor) -> bool:
+    """Return True if two tensors are equal bit for bit, so that a NaN equals itself."""
+    return a.dtype == b.dtype and (not a.numel() or torch.equal(_bytes_of(a), _bytes_of(b)))
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element has any stride.
+
+
+def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = SENTINEL) -> Tensor:
+    """Compute the value of `wanted`. `seeds` replaces some steps' seeds."""
+    trace = _Trace(wanted)
+    storages: dict[Record, torch.UntypedStorage] = {}
+
+    def real(ref: Ref) -> Tensor:
+        record = ref.record
+        if record not in storages:
+            data = torch.empty(record.nbytes, dtype=torch.uint8, device="cpu")
+            if record in trace.blank:
+                data.fill_(sentinel & 1 if ref.dtype is torch.bool else sentinel)
+            storages[record] = data.untyped_storage()
+        return ref.view(storages[record])
+
+    used = [_refs_in(step) for step in trace.steps]
+    last_use = {ref.record: index for index, group in enumerate(used) for ref in group}
+    last_use[wanted.record] = len(used)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for index, step in enumerate(trace.steps):
+            args, kwargs = map_nested(real, Ref, (step.args, step.kwargs))
+            for ref, value in zip(step.made, _run(step, args, kwargs, seeds or {}), strict=False):
+                if ref is None:
+                    continue
+                if _has_layout(value, ref):
+                    storages[ref.record] = value.untyped_storage()
+                else:
+                    real(ref).copy_(value)
+            for ref in used[index]:
+                if last_use[ref.record] == index:
+                    storages.pop(ref.record, None)
+        return real(wanted)
+
+
+def _refs_in(step: Step) -> list[Ref]:
+    return nested(Ref, (step.args, step.kwargs, step.made))
+
+
+def _has_layout(value: Tensor, ref: Ref) -> bool:
+    return bool(
+        value.is_cpu
+        and (value.dtype, value.shape, value.stride()) == (ref.dtype, ref.shape, ref.stride)
+        and (value.is_conj(), value.is_neg()) == ref.bits
+        and value.storage_offset() == ref.offset
+        and value.untyped_storage().nbytes() == ref.record.nbytes
+    )
+
+
+def _run(step: Step, args: Any, kwargs: dict[str, Any], seeds: Mapping[int, int]) -> list[Tensor]:
+    if step.seed is not None:
+        seed = seeds.get(step.seed, step.seed) if isinstance(step.seed, int) else step.seed
+        return nested(Tensor, _run_seeded(step.func, args, kwargs, seed))
+    results = nested(Tensor, step.func(*args, **kwargs))
+    first = step.made[0] if step.made else None
+    if first is not None and first.dtype != results[0].dtype and first.dtype.is_floating_point:
+        # Integers were promoted to the default dtype, which has changed since.
+        args = map_nested(lambda tensor: tensor.to(first.dtype), Tensor, args)
+        results = nested(Tensor, step.func(*args, **kwargs))
+    return results
+
+
+def _run_seeded(func: Any, args: Any, kwargs: dict[str, Any], seed: int | Tensor) -> Any:
+    generator = torch.Generator(device="cpu")
+    if isinstance(seed, int):
+        generator.manual_seed(seed)
+    else:
+        generator.set_state(seed)
+    if "generator" in kwargs:
+        return func(*args, **{**kwargs, "generator": generator})
+    seeded = overload_with_generator(func) if hasattr(func, "overloadpacket") else None
+    if seeded is not None:
+        return seeded(*args, **kwargs, generator=generator)
+    with own_draws(generator):
+        return func(*args, **kwargs)

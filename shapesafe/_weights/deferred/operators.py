@@ -1,4 +1,4 @@
-"""What each operator does to its arguments, and the meta tensor that it would give.
+"""Works out what each operator does to its arguments, and the meta tensor that it would give.
 
 Many of torch's meta kernels are Python: slow, and the first import sympy and the compiler, which
 takes longer than loading a model. So what constructors commonly call is answered here.
@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import is_composite, schema_of
-from .history import Step, is_dense, map_arguments, note_made, record_of, ref_of
+from ..._runtime.trees import map_nested
+from .history import Step, is_dense, note_made, record_of, ref_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
+
+_CHEAP_ELEMENTS = 1 << 16
 
 
 def _names(*lines: str) -> frozenset[str]:
@@ -36,16 +39,19 @@ _BLANK = _names("empty empty_strided empty_permuted empty_like new_empty new_emp
 _CHEAP = _names(
     "cat stack cumsum flip roll sum mean max min amax amin linalg_vector_norm norm",
 )
-_CHEAP_ELEMENTS = 1 << 16
 
 
 class Traits(NamedTuple):
+    """Holds what the recorder needs to know about one operator."""
+
     name: str
     is_composite: bool
+    takes_tensors: bool
     # Gives a view, or changes only sizes and strides.
     is_view: bool
     # (position, name) of each argument that is written to.
     written: tuple[tuple[int, str], ...]
+    writes_one_tensor: bool
     overwrites: bool
     is_random: bool
     is_pointwise: bool
@@ -59,6 +65,7 @@ class Traits(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def traits_of(operator: Any) -> Traits:
+    """Read an operator's traits from its schema and its tags."""
     schema = schema_of(operator)
     name = schema.name.removeprefix("aten::")
     tags = operator.tags
@@ -72,8 +79,10 @@ def traits_of(operator: Any) -> Traits:
     return Traits(
         name=name,
         is_composite=is_composite(operator),
+        takes_tensors=any("Tensor" in str(item.type) for item in schema.arguments),
         is_view=aliases or torch.Tag.inplace_view in tags or name == "set_",
         written=written,
+        writes_one_tensor=[str(schema.arguments[at].type) for at, _ in written] == ["Tensor"],
         overwrites=has_out or name in _OVERWRITES,
         is_random=torch.Tag.nondeterministic_seeded in tags,
         is_pointwise=torch.Tag.pointwise in tags and len(schema.returns) == 1,
@@ -85,21 +94,21 @@ def traits_of(operator: Any) -> Traits:
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-    """A deferred tensor that nothing has written yet."""
+    """Return a deferred tensor that nothing has written yet."""
     tensor = torch.empty(shape, dtype=dtype, device=META)
     record_of(tensor)
     return tensor
 
 
 def produced_by(make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A deferred tensor whose value is the new tensor that `make()` gives."""
+    """Return a deferred tensor whose value is the new tensor that `make()` gives."""
     tensor = torch.empty(shape, dtype=dtype, device=META)
     note_made(Step(make), tensor)
     return tensor
 
 
 def constant(value: Tensor) -> Tensor:
-    """A deferred tensor with the value that the real `value` has now."""
+    """Return a deferred tensor with the value that the real `value` has now."""
     snapshot = value.detach().to(CPU, copy=True)
     tensor = _like(snapshot, snapshot.dtype)
     note_made(Step(snapshot.clone), tensor)
@@ -107,7 +116,7 @@ def constant(value: Tensor) -> Tensor:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """A deferred tensor with the value that the deferred `tensor` has now."""
+    """Return a deferred tensor with the value that the deferred `tensor` has now."""
     copy, ref = blank(tensor.shape, tensor.dtype), ref_of(tensor)
     step = Step(torch.clone, (ref,))
     step.reads.append(ref)
@@ -124,7 +133,7 @@ def _like(template: Tensor, dtype: torch.dtype) -> Tensor:
 def meta_result(
     operator: Any, traits: Traits, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Any:
-    """What `operator` returns, with no values. Raises if only values could tell."""
+    """Return the result of `operator` on meta. Raise if only values could tell its shape."""
     name = traits.name
     if traits.written:
         if name == "copy_":
@@ -157,17 +166,17 @@ def meta_result(
     elif _is_cheap(name, args, tensors):
         result = _on_ones(operator, args, kwargs, lambda tensor: tensor.shape)
         results = result if isinstance(result, Tensor) else tuple(result)
-        return map_arguments(lambda tensor: _like(tensor, tensor.dtype), Tensor, results)
+        return map_nested(lambda tensor: _like(tensor, tensor.dtype), Tensor, results)
     if "device" in traits.keywords:
         kwargs = {**kwargs, "device": META, "pin_memory": None}
     if "generator" in kwargs:
         kwargs = {**kwargs, "generator": None}
     # Indices may stay on the CPU, where a mask's values give the result's shape.
-    return operator(*(args if name == "index" else map_arguments(_on_meta, Tensor, args)), **kwargs)
+    return operator(*(args if name == "index" else map_nested(_on_meta, Tensor, args)), **kwargs)
 
 
 def _joined_shape(name: str, args: Any, kwargs: dict[str, Any]) -> list[int] | None:
-    """For operands of one dtype that fit, and are not channels-last."""
+    """Return the shape of a `cat` or `stack`. Return None for unusual or unfit operands."""
     tensors, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
     shapes = [list(x.shape) for x in tensors]
     rank = len(shapes[0]) + (name == "stack")
@@ -200,7 +209,7 @@ def _on_ones(operator: Any, args: Any, kwargs: dict[str, Any], shape: Callable[.
     def ones(tensor: Tensor) -> Tensor:
         return torch.ones(shape(tensor), dtype=tensor.dtype, device=CPU)
 
-    args, kwargs = map_arguments(ones, Tensor, (args, kwargs))
+    args, kwargs = map_nested(ones, Tensor, (args, kwargs))
     if "device" in kwargs:
         kwargs.update(device=CPU, pin_memory=None)
     return operator(*args, **kwargs)

@@ -19,7 +19,8 @@ from ..._runtime.torch_private.dispatch import (
 )
 from ..._runtime.torch_private.dtensor import local_shard
 from ..._runtime.torch_private.tensor_objects import make_subclass
-from .history import Ref, Step, has_record, map_arguments, record_of
+from ..._runtime.trees import map_nested
+from .history import Ref, Step, has_record, record_of
 from .operators import traits_of
 from .recorder import Recorder
 
@@ -27,11 +28,11 @@ _IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
 
 def drawn_in_parts() -> None:
-    """Marks random values drawn on a shard: ranks with one seed would all draw the same."""
+    """Mark random values drawn on a shard, where ranks with one seed would all draw the same."""
 
 
 class DeferredShard(Tensor):
-    """One rank's part of a deferred tensor."""
+    """Holds one rank's part of a deferred tensor."""
 
     __torch_function__ = no_function_override
 
@@ -52,9 +53,9 @@ class DeferredShard(Tensor):
             return shards[id(tensor)][1] if id(tensor) in shards else as_shard(tensor)
 
         with no_torch_function(), modes_lifted(Recorder):
-            args, kwargs = map_arguments(unwrap, cls, (args, kwargs))
+            args, kwargs = map_nested(unwrap, cls, (args, kwargs))
             result = Recorder(building=False).__torch_dispatch__(func, (), args, kwargs)
-            return map_arguments(wrap, Tensor, result)
+            return map_nested(wrap, Tensor, result)
 
 
 def watch_sharded(tensor: Tensor) -> None:
@@ -64,7 +65,10 @@ def watch_sharded(tensor: Tensor) -> None:
 
 
 class WatchedShards:
-    """`trunc_normal_` and its like ask `is_meta` and return, so no operator shows them."""
+    """Notices when an initialiser skips a DTensor of deferred shards.
+
+    `trunc_normal_` and its like ask `is_meta` and return, so no operator shows them.
+    """
 
     __slots__ = ()
 
@@ -102,4 +106,5 @@ def _watched_class(kind: type) -> type:
 
 
 def as_shard(tensor: Tensor) -> Tensor:
+    """Return a deferred tensor as a `DeferredShard`, and any other tensor as it is."""
     return make_subclass(DeferredShard, tensor) if has_record(tensor) else tensor
