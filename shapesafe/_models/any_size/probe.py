@@ -83,12 +83,6 @@ class Prober:
         """Return True if a pass needs no memory."""
         return self._placements[0] in _ON_META
 
-    def real_error(self) -> Exception | None:
-        """Return the given call's error. A copy on meta sees no index that is out of range."""
-        if not self.has_values:
-            return None
-        return self._in_turn(list(self._real_placements), self.sizes, None, _needs_device).error
-
     def shapes_at(self, sizes: Sizes) -> Shapes | None:
         """Return the outputs' shapes, or None where the model fails."""
         if min(sizes) < 1:

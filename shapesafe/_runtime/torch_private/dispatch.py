@@ -80,10 +80,6 @@ def thread_state_restorer() -> Callable[[], None]:
     return restore
 
 
-def is_only_dispatch_mode(mode: Any) -> bool:
-    return dispatch_mode_count() == 1 and _dispatch_mode_at(0) is mode
-
-
 @contextmanager
 def modes_lifted(*kinds: type) -> Iterator[None]:
     """Take this thread's modes of these kinds, and any default device, off torch's stacks."""

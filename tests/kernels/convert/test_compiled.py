@@ -53,7 +53,7 @@ def test_triton_kernels_are_lean_and_no_size_recompiles_them():
 
 def test_native_code_passes_under_the_sanitizers():
     convert = Path(__file__).with_name("test_convert.py")
-    load = convert.parents[2] / "weights" / "stream" / "test_load.py"
+    load = convert.parents[2] / "weights" / "read" / "test_reader.py"
     # The tests that move pointers about. The exhaustive ones vary only the values.
     output = run_sanitized(
         f"{convert}::test_many_jobs_of_any_length_and_alignment_touch_only_their_own_values",
