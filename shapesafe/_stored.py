@@ -61,7 +61,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     ),
     "any_size guard": (MethodGuard, "method names rule"),
     "unpadded calls": (UnpaddedCalls, "kind never always"),
-    "fault": (Fault, " ".join(Fault._fields)),
+    "fault": (Fault, "cause path places argument"),
     "cause": (Cause, "name"),
     "size rule": (SizeRule, _RULE),
     "probed rule": (
@@ -69,10 +69,10 @@ _RECORDS: dict[str, tuple[type, str]] = {
         f"{_RULE} _fixed _tied _outputs _axis_count _followers _rank _minimum_alone "
         "_others _mixing _only_rounds _methods _runs_on_meta _is_dense _faults",
     ),
-    "scale": (Scale, " ".join(Scale._fields)),
-    "output": (Output, " ".join(Output._fields)),
-    "output axis": (OutputAxis, " ".join(OutputAxis._fields)),
-    "follower": (Follower, " ".join(Follower._fields)),
+    "scale": (Scale, "times plus over"),
+    "output": (Output, "rank axes is_tangled"),
+    "output axis": (OutputAxis, "axis place scale"),
+    "follower": (Follower, "axes scales fill is_square"),
     "skip_padding": (Skipper, "owner site parameters time_first has_seen_rectangle was_given"),
     "skip_padding model": (Skipping, "mask check weights modules"),
     "inside hooks": (InsideHooks, ""),
@@ -83,8 +83,8 @@ _RECORDS: dict[str, tuple[type, str]] = {
         AttentionMask,
         "_batch _keys _device _for_kernel _rows _pattern _dtype _q_size _queries _placed _holes",
     ),
-    "mask rows": (Rows, " ".join(Rows._fields)),
-    "mask pattern": (Pattern, " ".join(Pattern._fields)),
+    "mask rows": (Rows, "lengths start q_start prefix_length"),
+    "mask pattern": (Pattern, "pad_left left right chunk left_chunks documents"),
     "packing": (
         Packing,
         "_causal _pad_left _side _size _length_list _longest _rows _lengths _first_slots _width "

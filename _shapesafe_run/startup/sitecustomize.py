@@ -59,7 +59,7 @@ def _note_load(caller: Any, *args: Any, **kwargs: Any) -> None:
     if any(x.is_meta for x in (*module.parameters(), *module.buffers())):
         layouts = {key: (x.shape, x.dtype) for key, x in state.items() if hasattr(x, "dtype")}
         site = caller.f_back.f_code.co_filename, caller.f_back.f_lineno
-        # As `Load` in shapesafe/_explain/meta.py, which reads the list.
+        # As `RecordedLoad` in shapesafe/_explain/meta.py, which reads the list.
         load = weakref.ref(module), site, caller.f_locals["assign"], layouts
         vars(sys).setdefault("shapesafe_loads", []).append(load)
 

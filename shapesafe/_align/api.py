@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime.fills import Number
 from .dispatch import cat_at_once, plan_cat, run, run_cat
-from .options import Axes, Options, Size, parse_integers, parse_options
+from .options import AlignOptions, Axes, Size, parse_integers, parse_options
 from .plans import plan_call
 
 
@@ -187,6 +187,6 @@ def fit(
     options = parse_options(like, size, dims, anchor, fill, resize, None, align_corners)
     if multiple is not None:
         multiple = parse_integers("multiple", multiple, least=1)
-        options = Options(options.rule, None, options.dims, None, multiple)
+        options = AlignOptions(options.rule, None, options.dims, None, multiple)
     (plan,) = plan_call("fit", (x,), None, like, options)
     return x if plan is None else run(plan, (x,))

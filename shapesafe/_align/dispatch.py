@@ -32,7 +32,7 @@ from .._runtime.torch_private.shortcuts import empty_on_cpu, torch_cat
 from .._runtime.torch_private.tracing import function_mode_is_active, is_tracing
 from . import errors
 from .gradients import gradients_of
-from .options import DEFAULTS, Options
+from .options import DEFAULTS, AlignOptions
 from .plans import MOST_OPERANDS, cached, plan_call, plan_change, write
 from .shapes import broadcast_shape
 
@@ -40,7 +40,9 @@ from .shapes import broadcast_shape
 _SETTINGS = KERNEL_TYPES, MOST_OPERANDS, FREED, empty_on_cpu, torch.is_grad_enabled
 
 
-def cat_at_once(tensors: Any, dim: Any, like: Tensor | None, options: Options) -> Tensor | None:
+def cat_at_once(
+    tensors: Any, dim: Any, like: Tensor | None, options: AlignOptions
+) -> Tensor | None:
     """Return the result if the sizes agree, or if one native call can plan and write it."""
     if is_compiling() or (module := extension.module) is None:
         return None
@@ -54,7 +56,7 @@ def cat_at_once(tensors: Any, dim: Any, like: Tensor | None, options: Options) -
 
 
 def plan_cat(
-    tensors: Any, dim: Any, like: Tensor | None, options: Options
+    tensors: Any, dim: Any, like: Tensor | None, options: AlignOptions
 ) -> AlignPlan | Change | None:
     """Plan a `cat`. Return None where torch.cat gives the result, or its own error."""
     if not isinstance(tensors, (list, tuple)) or not tensors:
@@ -68,7 +70,7 @@ def plan_cat(
     return plan_call("cat", tensors, dim, like, options)[0]
 
 
-def _torch_can_decide(tensors: Sequence[Any], like: Tensor | None, options: Options) -> bool:
+def _torch_can_decide(tensors: Sequence[Any], like: Tensor | None, options: AlignOptions) -> bool:
     """Return True if torch.cat may try a long list first, whose sizes take long to read.
 
     It may not where its failure would be recorded, or caught by a patched model.
@@ -85,7 +87,7 @@ def run_cat(
     tensors: Sequence[Tensor],
     dim: int,
     like: Tensor | None,
-    options: Options,
+    options: AlignOptions,
     out: Tensor | None,
 ) -> Tensor:
     """Run the plan of a `cat`, into `out` if that is given."""

@@ -17,7 +17,7 @@ Axes = int | Sequence[int]
 Sizes = tuple[Any, ...]  # Under a tracer they may be symbolic.
 
 
-class Options(NamedTuple):
+class AlignOptions(NamedTuple):
     """The checked options of a call. csrc/align/fields.h reads the fields by their places."""
 
     rule: AxisRule
@@ -34,7 +34,7 @@ class AlignCall(NamedTuple):
     shapes: tuple[Sizes, ...]
     dim: int | None  # The axis of a cat, not negative.
     like: Sizes | None
-    options: Options
+    options: AlignOptions
     margins: list[Any]  # Symbolic numbers that must not be negative when the graph runs.
     places: tuple[int, ...] = ()  # In the caller's list, where a cat has passed over some.
 
@@ -48,15 +48,15 @@ class _Tolerance(enum.Enum):
 
 
 A_THIRD = _Tolerance.A_THIRD  # What models that 0.1 and 0.2 patched were stored with.
-DEFAULTS = Options(AxisRule("center", "replicate"))
+DEFAULTS = AlignOptions(AxisRule("center", "replicate"))
 _ZERO = 0
 # By `fill` and `resize`, where no other option is given. Making these anew would add a fifth to
 # the time of a small call.
 _USUAL = {
     ("replicate", None): DEFAULTS,
-    (0, None): Options(AxisRule("center", "constant")),
-    ("replicate", "nearest"): Options(AxisRule("start", "nearest")),
-    ("replicate", "linear"): Options(AxisRule("start", "linear")),
+    (0, None): AlignOptions(AxisRule("center", "constant")),
+    ("replicate", "nearest"): AlignOptions(AxisRule("start", "nearest")),
+    ("replicate", "linear"): AlignOptions(AxisRule("start", "linear")),
 }
 
 
@@ -69,7 +69,7 @@ def parse_options(
     resize: Any,
     tolerance: Any,
     align_corners: Any,
-) -> Options:
+) -> AlignOptions:
     """Check the options, and return them in one form."""
     if like is not None:
         if not isinstance(like, Tensor):
@@ -95,7 +95,7 @@ def parse_options(
         return _USUAL[fill, resize]
     if tolerance is not None and tolerance is not A_THIRD:
         tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
-    return Options(_parse_rule(anchor, fill, resize, align_corners), size, dims, tolerance)
+    return AlignOptions(_parse_rule(anchor, fill, resize, align_corners), size, dims, tolerance)
 
 
 def parse_integers(name: str, given: Any, least: int | None = None) -> Any:

@@ -18,7 +18,7 @@ from .._runtime.symbolic import changed_axes
 from .._runtime.tensors import FLOATS, Description, describe, new_output, prepare_pages
 from .._runtime.torch_private.tracing import is_tracing
 from . import errors
-from .options import AlignCall, Options, Sizes
+from .options import AlignCall, AlignOptions, Sizes
 from .shapes import aligned_shapes, is_zero
 
 # For each output: a plan that a kernel can run now, a change whose operands must be converted or
@@ -30,7 +30,11 @@ MOST_OPERANDS = 16
 
 
 def plan_call(
-    function: str, tensors: Sequence[Any], dim: int | None, like: Tensor | None, options: Options
+    function: str,
+    tensors: Sequence[Any],
+    dim: int | None,
+    like: Tensor | None,
+    options: AlignOptions,
 ) -> Outputs:
     """Plan each output of a call. `cat` and `add` have one, and the others one for each tensor."""
     target = None if like is None else like.shape
@@ -70,7 +74,7 @@ def _plan_for_kernel(
     operands: tuple[Description, ...],
     dim: int | None,
     like: Sizes | None,
-    options: Options,
+    options: AlignOptions,
 ) -> Outputs:
     """Plan a call whose operands a kernel can read."""
     # What follows takes Python 100 µs. csrc/align/planner.cpp does the same for the usual calls
@@ -88,7 +92,11 @@ def _plan_for_kernel(
 
 
 def _plan_for_any(
-    function: str, tensors: Sequence[Any], dim: int | None, like: Sizes | None, options: Options
+    function: str,
+    tensors: Sequence[Any],
+    dim: int | None,
+    like: Sizes | None,
+    options: AlignOptions,
 ) -> Outputs:
     """Return the changes for operands that are traced, subclassed, or not tensors at all."""
     for i, x in enumerate(tensors):
@@ -111,7 +119,7 @@ def _changes(
     dtypes: list[torch.dtype],
     dim: int | None,
     like: Sizes | None,
-    options: Options,
+    options: AlignOptions,
 ) -> tuple[Change | None, ...]:
     like = None if like is None else tuple(like)
     if dim is None:

@@ -29,17 +29,17 @@ _HAS_WEIGHTS = re.compile(r"conv|linear|embedding|norm|matmul|mm$|einsum|attenti
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class SizeOrigin:
     """How one size came about. Axes that merely keep a size share its origin."""
 
     size: int
     story: str
-    parent: "Origin | None" = None
+    parent: "SizeOrigin | None" = None
     stride: int = 1
     argument: tuple[str, int] | None = None  # The path and the axis, for a size that was passed in.
-    parts: tuple["Origin", ...] = ()  # The axes that a reshape merged into this one.
+    parts: tuple["SizeOrigin", ...] = ()  # The axes that a reshape merged into this one.
 
-    def chain(self) -> list["Origin"]:
+    def chain(self) -> list["SizeOrigin"]:
         """Return this origin and all that led to it."""
         chain = [self]
         while chain[-1].parent is not None:
@@ -54,7 +54,7 @@ class Clash(NamedTuple):
     site: Site
     shapes: list[tuple[int, ...]]
     axes: list[int]  # Those that differ, counted from the end.
-    origins: list[Origin]
+    origins: list[SizeOrigin]
 
 
 class History(TorchFunctionMode):
@@ -73,11 +73,11 @@ class History(TorchFunctionMode):
         self._layers = {id(module): name for name, module in model.named_modules()}
         for name, x in (*model.named_parameters(), *model.named_buffers()):
             shape = () if nn.parameter.is_lazy(x) else x.shape
-            self._origins[x] = [Origin(n, f"is a size of {printable(name)}") for n in shape]
+            self._origins[x] = [SizeOrigin(n, f"is a size of {printable(name)}") for n in shape]
         for path, x in arguments.tensors().items():
             title = "the input" if path == "input" else f"the input {printable(path)}"
             self._origins[x] = [
-                Origin(n, f"is axis {axis} of {title}", argument=(path, axis))
+                SizeOrigin(n, f"is axis {axis} of {title}", argument=(path, axis))
                 for axis, n in enumerate(x.shape)
             ]
         return self
@@ -101,13 +101,13 @@ class History(TorchFunctionMode):
                 ]
         return result
 
-    def origins_of(self, x: Tensor) -> list[Origin]:
+    def origins_of(self, x: Tensor) -> list[SizeOrigin]:
         """Return the origin of each of a tensor's sizes."""
         known = self._origins.get(x, ())
         if [origin.size for origin in known] == [*x.shape]:
             return known
         return [
-            Origin(n, "is the size of a tensor that was made before this call") for n in x.shape
+            SizeOrigin(n, "is the size of a tensor that was made before this call") for n in x.shape
         ]
 
     def clash(self) -> Clash:
@@ -137,10 +137,10 @@ class History(TorchFunctionMode):
 
     def _origin(
         self, name: str, operands: list[Tensor], out: Tensor, axis: int, given: Any
-    ) -> Origin:
+    ) -> SizeOrigin:
         """Return the origin of one axis of an operation's output."""
         size, from_end = out.shape[axis], axis - out.ndim
-        parts: tuple[Origin, ...] = ()
+        parts: tuple[SizeOrigin, ...] = ()
         if name in _RESHAPES:
             parts = _parts_in(self.origins_of(operands[0]), math.prod(out.shape[:axis]), size)
             if len(parts) == 1:
@@ -159,9 +159,9 @@ class History(TorchFunctionMode):
                 return self._changed(self.origins_of(operands[0])[axis], size, name, given)
             if operands and out.shape[: axis + 1] == operands[0].shape[: axis + 1]:
                 return self.origins_of(operands[0])[axis]
-        return Origin(size, f"was made by {_title(name)} {self._place()}", parts=parts)
+        return SizeOrigin(size, f"was made by {_title(name)} {self._place()}", parts=parts)
 
-    def _changed(self, parent: Origin, size: int, name: str, given: Any) -> Origin:
+    def _changed(self, parent: SizeOrigin, size: int, name: str, given: Any) -> SizeOrigin:
         """Return the origin of a size that an operation with `given` arguments changed."""
         old, stride = parent.size, 1
         if _STRIDED.search(name) and 0 < size < old:
@@ -175,7 +175,7 @@ class History(TorchFunctionMode):
             how = f"was {'halved' if stride == 2 else f'divided by {stride}'} from {old}"
         elif stride > 1 and size in (old // stride, -(-old // stride)):
             how = f"was rounded {'up' if size * stride > old else 'down'} from {old}"
-        return Origin(size, f"{how} {self._place()}", parent, stride)
+        return SizeOrigin(size, f"{how} {self._place()}", parent, stride)
 
     def _place(self) -> str:
         """Return the user's line and the layer that are running."""
@@ -204,7 +204,7 @@ def tell(clash: Clash) -> Iterator[str]:
     yield from tell_origins(clash.origins)
 
 
-def tell_origins(origins: Sequence[Origin]) -> Iterator[str]:
+def tell_origins(origins: Sequence[SizeOrigin]) -> Iterator[str]:
     """Yield a line for each step that made these sizes, back to where two of them part."""
     chains = [origin.chain() for origin in origins[:4]]
     for chain in chains:
@@ -248,7 +248,7 @@ def _differing_axes(name: str, operands: list[Tensor], dim: Any) -> list[int]:
     return axes
 
 
-def _parts_in(origins: list[Origin], before: int, size: int) -> tuple[Origin, ...]:
+def _parts_in(origins: list[SizeOrigin], before: int, size: int) -> tuple[SizeOrigin, ...]:
     """Return the axes that make up one axis of a reshape, which has `before` positions outside."""
     parts, outside = [], 1
     for origin in origins:

@@ -19,7 +19,7 @@ META_ERROR = re.compile(
 )
 
 
-class Load(NamedTuple):
+class RecordedLoad(NamedTuple):
     """One call of `load_state_dict` that left tensors on meta, as `shapesafe run` recorded it."""
 
     module: "weakref.ref[nn.Module]"
@@ -36,7 +36,7 @@ class _Finding(NamedTuple):
 
 def explain_meta(crash: Crash) -> Iterator[str]:
     """Yield the tensors that are on meta, why each load left them there, and the fix."""
-    loads = [Load(*fields) for fields in vars(sys).get("shapesafe_loads", ())]
+    loads = [RecordedLoad(*fields) for fields in vars(sys).get("shapesafe_loads", ())]
     owners = [frame.f_locals.get("self") for frame, _ in crash.stack]
     owners += [load.module() for load in loads]
     model = next((x for x in owners if isinstance(x, nn.Module) and _on_meta(x)), None)
@@ -78,13 +78,13 @@ def _on_meta(module: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in named if x.is_meta}
 
 
-def _has_other_loads(module: nn.Module, loads: Sequence[Load], last: Load) -> bool:
+def _has_other_loads(module: nn.Module, loads: Sequence[RecordedLoad], last: RecordedLoad) -> bool:
     """Return True if another load went into this module too, as one shard after another does."""
     inside = set(module.modules())
     return any(load is not last and load.module() in inside for load in loads)
 
 
-def _examine(module: nn.Module, load: Load, has_other_loads: bool) -> _Finding:
+def _examine(module: nn.Module, load: RecordedLoad, has_other_loads: bool) -> _Finding:
     """Match one load's keys as `materialize` would, and say what kept them from their tensors."""
     site, empty, saved = Site(*load.site), _on_meta(module), module.state_dict().keys()
     state = {

@@ -16,7 +16,7 @@ from .distributed import Ranks, reshard
 from .errors import LoadWarning, MaterializeError
 from .hooks import join_tied, run_post_load_hooks, trace_load_hooks
 from .model import Inventory, Modules, named_modules, take_inventory
-from .options import Options
+from .options import LoadOptions
 from .plan.conversion import (
     apply_prefix_or_rules,
     trace_library_conversions,
@@ -33,7 +33,7 @@ from .staging import HookSeeds, shard_seeds, stage
 
 
 def load_model(
-    model: nn.Module, source: object, check: Callable[[], Options], dry_run: bool
+    model: nn.Module, source: object, check: Callable[[], LoadOptions], dry_run: bool
 ) -> Report:
     """Fill the model on every rank, or on none.
 
@@ -60,7 +60,7 @@ def load_model(
 def _run_stages(
     modules: Modules,
     source: object,
-    options: Options,
+    options: LoadOptions,
     dry_run: bool,
     ranks: Ranks,
     transaction: Transaction,
@@ -91,7 +91,10 @@ def _run_stages(
 
 
 def make_plan(
-    inventory: Inventory, checkpoint: Checkpoint | None, options: Options, seeds: torch.Generator
+    inventory: Inventory,
+    checkpoint: Checkpoint | None,
+    options: LoadOptions,
+    seeds: torch.Generator,
 ) -> LoadPlan:
     """Decide where each value comes from. The model's hooks run on copies, so nothing changes."""
     plan = first_draft(inventory, checkpoint, options)

@@ -9,7 +9,7 @@ Rename = Callable[[str], "str | None"]
 Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
-class Options(NamedTuple):
+class LoadOptions(NamedTuple):
     """Holds `materialize`'s keyword arguments, once they are checked."""
 
     device: torch.device
@@ -35,7 +35,7 @@ def check_options(
     convert: object = None,
     strict: bool | None = None,
     ignore: object = (),
-) -> Options:
+) -> LoadOptions:
     """Return the options in one form each, or raise for one that cannot be used."""
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
@@ -49,7 +49,7 @@ def check_options(
             "convert must be a function from a dict of tensors to another; got a "
             f"{type(convert).__name__}. To change names alone, pass rename=."
         )
-    return Options(
+    return LoadOptions(
         _device(device),
         _dtype(dtype),
         prefix,

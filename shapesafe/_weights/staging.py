@@ -15,7 +15,7 @@ from .deferred.recorder import draw_seed
 from .distributed import cut, region_of
 from .errors import MaterializeError
 from .model import Slot
-from .options import Options
+from .options import LoadOptions
 from .plan.load_plan import INITIALIZED, KEPT, LOADED, VIEW, Choice, LoadPlan, SourceTensor
 from .read.jobs import Request
 from .read.reader import load, load_one
@@ -79,7 +79,7 @@ def _request(choice: Choice, source: SourceTensor) -> Request:
     return Request(slot.name, source.entry, choice.dtype, source.scale, region)
 
 
-def _agreed_value(choice: Choice, options: Options) -> Tensor:
+def _agreed_value(choice: Choice, options: LoadOptions) -> Tensor:
     """Return the value under the slot's first key. Raise if another of its keys differs."""
 
     def value_of(source: SourceTensor) -> Tensor:

@@ -116,7 +116,7 @@ class _Launcher:
         constants = "replicate" if mode == "linear" else mode, number, block, self.lanes
         return Variant(kernel, (f"*i{8 * dtype.itemsize}",) * addresses, f"i{self.bits}", constants)
 
-    def _source(self, source: OperandLayout) -> triton_device.OperandLayout:
+    def _source(self, source: OperandLayout) -> triton_device.DeviceOperand:
         *outer, row = source.axes
         has_chunks = (
             self.is_aligned[source.operand]
@@ -126,7 +126,7 @@ class _Launcher:
         )
         inward = sorted(source.axes, key=lambda axis: axis.size != 1)
         axes = tuple(map(self._axis, reversed(inward)))
-        return triton_device.OperandLayout(
+        return triton_device.DeviceOperand(
             (axes * _MOST_AXES)[:_MOST_AXES], len(axes), int(has_chunks)
         )
 

@@ -25,7 +25,7 @@ class Axis(NamedTuple):
     map: Any  # The shift. For nearest the scale, and in a fold the scale and its inverse.
 
 
-class OperandLayout(NamedTuple):
+class DeviceOperand(NamedTuple):
     axes: tuple[Axis, ...]  # From the innermost out, then those of size 1, then any past `rank`.
     rank: Any
     has_chunks: int  # Whether each aligned 16 bytes of its output come from an aligned 16.
@@ -68,7 +68,7 @@ def _map(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate(element: tl.tensor, source: OperandLayout, MODE: tl.constexpr) -> tl.tensor:
+def _locate(element: tl.tensor, source: DeviceOperand, MODE: tl.constexpr) -> tl.tensor:
     """Return an element's offset in the source, or a negative number for the constant."""
     offset = tl.zeros_like(element)
     for a in tl.static_range(len(source.axes)):
@@ -90,7 +90,7 @@ def _locate(element: tl.tensor, source: OperandLayout, MODE: tl.constexpr) -> tl
 def _read(
     mapped: tl.tensor,
     dense: tl.tensor,
-    source: OperandLayout,
+    source: DeviceOperand,
     fill: tl.tuple,
     element: tl.tensor,
     MODE: tl.constexpr,
@@ -125,7 +125,7 @@ def _write(
     out: tl.tensor,
     mapped: tl.tensor,
     dense: tl.tensor,
-    source: OperandLayout,
+    source: DeviceOperand,
     fill: tl.tuple,
     place: Place,
     start: tl.tensor,
@@ -159,7 +159,7 @@ def gather(
     out: tl.tensor,
     mapped: tl.tensor,
     dense: tl.tensor,
-    source: OperandLayout,
+    source: DeviceOperand,
     fill: tl.tuple,
     mapped_place: Place,
     dense_place: Place,
@@ -195,7 +195,7 @@ def _first_copy(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _find_box(element: tl.tensor, source: OperandLayout, MODE: tl.constexpr) -> tl.tuple:
+def _find_box(element: tl.tensor, source: DeviceOperand, MODE: tl.constexpr) -> tl.tuple:
     """Return where an output's copies start, and their count and stride on three axes."""
     origin = tl.zeros_like(element)
     counts = origin + 1, origin + 1, origin + 1
@@ -218,7 +218,7 @@ def _sum_boxes(
     data: tl.tensor,
     element: tl.tensor,
     members: tl.tensor,
-    source: OperandLayout,
+    source: DeviceOperand,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
     LANES: tl.constexpr,
@@ -253,7 +253,7 @@ def _sum_boxes(
 def _fold_planes(
     out: tl.tensor,
     data: tl.tensor,
-    source: OperandLayout,
+    source: DeviceOperand,
     groups: Groups,
     group: tl.tensor,
     MODE: tl.constexpr,
@@ -274,7 +274,7 @@ def _fold_planes(
 def fold(
     out: tl.tensor,
     data: tl.tensor,
-    source: OperandLayout,
+    source: DeviceOperand,
     groups: Groups,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,

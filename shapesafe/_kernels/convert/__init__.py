@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.kernel import Kernel, Run
-from .plan import Job, Scale, plans_for
+from .plan import BlockScale, Job, plans_for
 
 
 def _sample(run: Run, device: torch.device) -> list[Tensor]:
@@ -22,7 +22,7 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
         # Finite, so that Triton, which is given no copies to do, gets the same bits by a cast.
         (noise % 120, torch.float8_e5m2, torch.float8_e5m2, None),
         (noise, torch.float32, torch.float16, None),
-        (noise, torch.float8_e4m3fn, torch.bfloat16, Scale(grid, 120, 2, 32)),
+        (noise, torch.float8_e4m3fn, torch.bfloat16, BlockScale(grid, 120, 2, 32)),
     ]
     jobs = [
         Job(source, 0, dtype, torch.zeros(length, dtype=to, device=device), 0, length, tag, scale)

@@ -48,7 +48,7 @@ class ReadError(Exception):
     """Its `args` are a job's tag, and the errno of its failed read: 0 if the file ended early."""
 
 
-class Scale(NamedTuple):
+class BlockScale(NamedTuple):
     """Contiguous float32 `values`, one for each block of a weight that is `columns` wide."""
 
     values: Tensor
@@ -70,7 +70,7 @@ class Job(NamedTuple):
     start: int
     length: int
     tag: int  # The job's place among the flags.
-    scale: Scale | None = None
+    scale: BlockScale | None = None
     first: int = 0  # Where the first value lies in the whole weight, which decides its scale.
 
     @property

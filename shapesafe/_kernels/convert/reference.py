@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .copying import copy, gather, reader_threads
-from .plan import BITS, COPY, FILE, NAN_BITS, ConvertPlan, Job, Scale, batches
+from .plan import BITS, COPY, FILE, NAN_BITS, BlockScale, ConvertPlan, Job, batches
 
 # What is read from a file before it is cast.
 BUFFER_BYTES = 8 << 20
@@ -55,7 +55,7 @@ def _convert(job: Job) -> Tensor | None:
     return wide.abs() > torch.finfo(out.dtype).max
 
 
-def _scales(job: Job, scale: Scale) -> Tensor:
+def _scales(job: Job, scale: BlockScale) -> Tensor:
     """Return the scale of each of the job's values."""
     if scale.values.numel() == 1:
         return scale.values.reshape(1)

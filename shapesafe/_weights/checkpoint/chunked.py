@@ -14,7 +14,7 @@ import torch
 
 from ..._runtime.text import printable
 from ..errors import MaterializeError
-from .contents import Assembly, Checkpoint, DataFile, Entry, Run, Unreadable, runs_of_box
+from .contents import Assembly, ByteRun, Checkpoint, DataFile, Entry, Unreadable, runs_of_box
 from .folders import shard_paths
 from .pickles import BUILDERS, MAX_BYTES, Stored, Unpickler, as_shape, as_sizes, dtype_of
 from .torch_file import Archive, PickleAdapter, Window, blamed_on_damage
@@ -123,7 +123,7 @@ def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int,
 
 def _runs(
     key: str, shape: tuple[int, ...], dtype: torch.dtype, chunks: list[_Chunk]
-) -> Iterator[Run]:
+) -> Iterator[ByteRun]:
     for chunk in chunks:
         with blamed_on_damage(chunk.window.file, _KIND):
             archive = Archive(chunk.window, is_zip=True)
@@ -132,4 +132,4 @@ def _runs(
                 raise ValueError(f"a chunk of '{printable(key)}' is not what .metadata says")
         entry = archive.entry(saved)
         starts, length = runs_of_box(shape, tuple(zip(chunk.corner, chunk.shape, strict=True)))
-        yield from (Run(start, length, entry, row * length) for row, start in enumerate(starts))
+        yield from (ByteRun(start, length, entry, row * length) for row, start in enumerate(starts))

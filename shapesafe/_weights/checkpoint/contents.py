@@ -164,7 +164,7 @@ class Entry(NamedTuple):
         return self.assembly.files if self.assembly else (self.file,) if self.file else ()
 
 
-class Run(NamedTuple):
+class ByteRun(NamedTuple):
     """Says that `length` values of a tensor from `start` are those of `entry` from `first`."""
 
     start: int
@@ -177,7 +177,7 @@ class Run(NamedTuple):
 class Assembly(NamedTuple):
     """Describes a tensor made of ranges of others, as stacked experts and saved shards are."""
 
-    runs: Callable[[], Iterable[Run]]
+    runs: Callable[[], Iterable[ByteRun]]
     files: tuple[DataFile, ...]
     parts: tuple[tuple[Entry, Entry | None], ...] = ()  # With their scales, if known beforehand.
 
@@ -197,7 +197,7 @@ def runs_of_box(shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple[l
     return starts, length
 
 
-def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterator[Run]:
+def overlaps(runs: Sequence[ByteRun], starts: Iterable[int], length: int) -> Iterator[ByteRun]:
     """Yield the runs of the tensor that is made of these stretches of another tensor.
 
     `runs` tile that one, in order.
@@ -208,7 +208,7 @@ def overlaps(runs: Sequence[Run], starts: Iterable[int], length: int) -> Iterato
         while done < length:
             run, skipped = runs[at], start + done - edges[at]
             count = min(run.length - skipped, length - done)
-            yield Run(index * length + done, count, run.entry, run.first + skipped, run.scale)
+            yield ByteRun(index * length + done, count, run.entry, run.first + skipped, run.scale)
             at, done = at + 1, done + count
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._runtime.text import printable, some
 from ..._runtime.torch_private.dispatch import no_torch_function
-from ..checkpoint.contents import Assembly, Entry, Run, overlaps
+from ..checkpoint.contents import Assembly, ByteRun, Entry, overlaps
 from ..deferred.history import Ref, Step, is_defined, ref_of, replay, steps_of
 from ..deferred.operators import produced_by
 from ..deferred.session import recording
@@ -273,16 +273,16 @@ def source_at(ref: Ref) -> SourceTensor | None:
     return SourceTensor("", keys, Entry(tuple(ref.shape), ref.dtype), computed=ref)
 
 
-def _runs_read_by(step: Step) -> list[Run] | None:
+def _runs_read_by(step: Step) -> list[ByteRun] | None:
     if not isinstance(step.func, _Read) or step.func.source.computed is not None:
         return None
     entry, scale = step.func.source.entry, step.func.source.scale
     if entry.assembly is None:
-        return [Run(0, entry.nbytes // entry.dtype.itemsize, entry, 0, scale)]
+        return [ByteRun(0, entry.nbytes // entry.dtype.itemsize, entry, 0, scale)]
     return sorted(entry.assembly.runs(), key=lambda run: run.start) if scale is None else None
 
 
-def _entry_for(runs: list[Run], shape: tuple[int, ...], dtype: torch.dtype) -> Entry:
+def _entry_for(runs: list[ByteRun], shape: tuple[int, ...], dtype: torch.dtype) -> Entry:
     _, _, entry, first, scale = runs[0]
     if len(runs) == 1 and scale is None and entry.is_in_file:  # So it can be mapped too.
         return Entry(shape, dtype, entry.file, entry.offset + first * dtype.itemsize)
@@ -295,7 +295,7 @@ class _Computed(Exception):
     """Signals that a value cannot be read as byte ranges."""
 
 
-def runs_of(ref: Ref) -> list[Run] | None:
+def runs_of(ref: Ref) -> list[ByteRun] | None:
     """Return the byte ranges of a value that was only moved, in order. Otherwise return None."""
     try:
         return _runs(ref)
@@ -303,7 +303,7 @@ def runs_of(ref: Ref) -> list[Run] | None:
         return None
 
 
-def _runs(ref: Ref) -> list[Run]:
+def _runs(ref: Ref) -> list[ByteRun]:
     step = ref.record.writes[ref.count - 1][0] if ref.count else None
     made = step.made[0] if step is not None and len(step.made) == 1 else None
     if step is None or made is None or made.dtype != ref.dtype or any(ref.bits):
@@ -332,7 +332,7 @@ def _check_is_worth_it(count: int, length: int) -> None:
         raise _Computed
 
 
-def _moved(step: Step, made: Ref) -> list[Run]:
+def _moved(step: Step, made: Ref) -> list[ByteRun]:
     if step.func in _COPIES and isinstance(step.args[0], Ref):
         return _runs(step.args[0])
     if step.func not in (_aten.cat.default, _aten.stack.default):
@@ -348,6 +348,6 @@ def _moved(step: Step, made: Ref) -> list[Run]:
         own = operand.shape.numel() // rows
         for run in overlaps(_runs(operand), range(0, rows * own, own), own):
             row, at = divmod(run.start, own)
-            runs.append(Run(row * width + column + at, *run[1:]))
+            runs.append(ByteRun(row * width + column + at, *run[1:]))
         column += own
     return sorted(runs, key=lambda run: run.start)

@@ -12,7 +12,7 @@ from ..deferred.history import Ref
 from ..errors import MaterializeError
 from ..libraries import Library
 from ..model import Inventory, Slot
-from ..options import Options
+from ..options import LoadOptions
 from ..report import Report
 
 # A slot's origin. A view shares another slot's memory; a derived one is computed from others.
@@ -72,7 +72,7 @@ class LoadPlan(NamedTuple):
 
     inventory: Inventory
     checkpoint: Checkpoint | None
-    options: Options
+    options: LoadOptions
     libraries: tuple[Library, ...] = ()
     names: Mapping[str, Slot] = EMPTY  # Every name in the model's state dict.
     fresh: frozenset[Slot] = frozenset()  # What `init` names.

@@ -19,7 +19,7 @@ from ..errors import MaterializeError
 from ..hooks import trace_init_hooks
 from ..libraries import libraries_of
 from ..model import BUFFER, ITEM, PARAMETER, Inventory, Slot, recomputed_by
-from ..options import Options
+from ..options import LoadOptions
 from ..report import components
 from .faults import (
     EMPTY_SHAPE,
@@ -46,7 +46,9 @@ from .load_plan import (
 )
 
 
-def first_draft(inventory: Inventory, checkpoint: Checkpoint | None, options: Options) -> LoadPlan:
+def first_draft(
+    inventory: Inventory, checkpoint: Checkpoint | None, options: LoadOptions
+) -> LoadPlan:
     """Start a plan from the model and the options alone."""
     names = {p.name: slot for slot in inventory.slots for p in slot.places if p.kind <= BUFFER}
     libraries = libraries_of(inventory.modules)

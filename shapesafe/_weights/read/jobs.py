@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.convert import CONVERT
-from ..._kernels.convert.plan import Job, Scale, batches, plans_for
+from ..._kernels.convert.plan import BlockScale, Job, batches, plans_for
 from ..._runtime.launch import launch
 from ..._runtime.tensors import describe
 from ..._runtime.text import printable
@@ -27,7 +27,7 @@ BATCH_BYTES = 256 << 20
 # Jobs that are freed this soon never reach the garbage collector's oldest generation.
 BATCH_JOBS = 2048
 
-Scales = Mapping[tuple[int, int], Scale]  # By the ids of a weight's entry and of its scale's.
+Scales = Mapping[tuple[int, int], BlockScale]  # By the ids of a weight's entry and of its scale's.
 
 
 class Request(NamedTuple):
@@ -106,7 +106,7 @@ def _lies_in(shape: tuple[int, ...], region: Region) -> bool:
     )
 
 
-def make_scale(request: Request, values: Tensor) -> Scale:
+def make_scale(request: Request, values: Tensor) -> BlockScale:
     """Return the kernel's form of a request's scale, from its float32 `values`."""
     assert request.scale is not None
     rows, columns, block_rows, block_columns = scale_layout(
@@ -117,7 +117,7 @@ def make_scale(request: Request, values: Tensor) -> Scale:
         values = values.view(-1, -(-rows // block_rows), -(-columns // block_columns))
         values = values.repeat_interleave(block_rows, -2)[..., :rows, :].contiguous()
         block_rows = 1
-    return Scale(values, columns, block_rows, block_columns)
+    return BlockScale(values, columns, block_rows, block_columns)
 
 
 def jobs_for(request: Request, out: Tensor, tag: int, scales: Scales) -> list[Job]:
@@ -140,7 +140,7 @@ def jobs_for(request: Request, out: Tensor, tag: int, scales: Scales) -> list[Jo
 
 
 def _assembling(
-    request: Request, out: Tensor, tag: int, whole_scale: Scale | None, scales: Scales
+    request: Request, out: Tensor, tag: int, whole_scale: BlockScale | None, scales: Scales
 ) -> Iterator[Job]:
     assert request.entry.assembly is not None
     starts, stretch = request.runs()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shapesafe._kernels.convert.plan import Job, Scale, plans_for
+from shapesafe._kernels.convert.plan import BlockScale, Job, plans_for
 from tests.support.gpu_compile import ARCHITECTURES, compile_cuda, compile_triton
 from tests.support.host_build import run_sanitized
 
@@ -38,7 +38,7 @@ def launch_triton():
     flags = torch.zeros(8, dtype=torch.int32)
     for source, dtype, scales in TRITON_CASES:
         for tag, (count, first) in enumerate([(1, 0), (4096, 1), (4099, 2**33)]):
-            scale = Scale(torch.ones(scales), count, 1, 128 + tag) if scales else None
+            scale = BlockScale(torch.ones(scales), count, 1, 128 + tag) if scales else None
             values, out = torch.empty(count, dtype=source), torch.empty(count, dtype=dtype)
             (plan,) = plans_for([Job(values, 0, source, out, 0, count, tag, scale, first)])
             run(plan, flags)

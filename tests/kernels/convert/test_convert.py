@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shapesafe._kernels.convert import CONVERT, reference
-from shapesafe._kernels.convert.plan import Job, Scale, plans_for
+from shapesafe._kernels.convert.plan import BlockScale, Job, plans_for
 from shapesafe._runtime.kernel import launches
 from shapesafe._runtime.launch import launch
 from tests.kernels.convert.oracle import (
@@ -41,7 +41,7 @@ def convert(device, source, dtype, scale=None, first=0, kernel=None):
     """The converted values, and whether the kernel flagged them."""
     out = Fenced(source.shape, dtype, device)
     if scale is not None:
-        scale = Scale(scale[0].to(device), *scale[1:])
+        scale = BlockScale(scale[0].to(device), *scale[1:])
     job = Job(source.to(device), 0, source.dtype, out.tensor, 0, source.numel(), 0, scale, first)
     (flag,) = run(device, [job], kernel)
     out.assert_intact()
@@ -248,7 +248,7 @@ def test_offsets_past_2_to_the_31(backend):
     values = torch.randn(count, generator=generator).to(source.dtype)
     source[first:] = values
     grid = torch.rand(2**14 + 1, 8, generator=generator)
-    scale = Scale(grid.to(backend.device), columns, 128, 128)
+    scale = BlockScale(grid.to(backend.device), columns, 128, 128)
     job = Job(source, first, source.dtype, out, first, count, 0, scale, first)
     assert run(backend.device, [job]) == [0]
     scales = grid[-1].repeat_interleave(128).repeat(3)[-count:]

@@ -40,7 +40,9 @@ class Join(NamedTuple):
         fix = self.fix
         if fix == "linear":
             fix = f"{'+'.join(f'{scale:g}' for scale in self.scales)} times to"
-        extras = " channels-last" * self.channels_last + " corners" * self.align_corners
+        extras = " channels-last" if self.channels_last else ""
+        if self.align_corners:
+            extras += " corners"
         return f"{fix} {'x'.join(map(str, self.shape))} {self.dtype}{extras}"
 
     def options(self) -> dict[str, Any]:
