@@ -94,7 +94,11 @@ class _TorchWatcher:
 
 
 def _shut_down(wait_for_threads: Callable[[], None]) -> None:
-    """Explain the process's error. Its traceback has been printed, whichever hook printed it."""
+    """Explain the process's error. Its traceback has been printed, whichever hook printed it.
+
+    A script may replace `sys.excepthook`. And `atexit` does not run in a forked process, or runs
+    when no thread may start. Python calls `threading._shutdown` in every case.
+    """
     error = getattr(sys, "last_value", None) or _handled[0]
     if not isinstance(error, Exception) or "torch" not in sys.modules or not os.path.isdir(_FOLDER):
         return wait_for_threads()

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -19,6 +19,7 @@ from .._runtime.torch_private.modules import compiled_original
 
 # A module is looked for this many attributes below a variable, as in `trainer.model.unet`.
 _DEEPEST_NAME = 3
+_CONVERSIONS = ("to", "cuda", "cpu", "float", "half", "bfloat16")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -39,6 +40,12 @@ class Site(NamedTuple):
             if isinstance(node, ast.stmt) and node.lineno <= self.line <= (node.end_lineno or 0)
         ]
         return list(ast.walk(statements[-1])) if statements else []
+
+    def calls_above(self, frame: FrameType) -> list[Any]:
+        """Return the calls in the frame's own code, up to this line, from the top down."""
+        lines = {line for _, _, line in frame.f_code.co_lines() if line and line <= self.line}
+        calls = [x for x in self.nodes_of_file() if isinstance(x, ast.Call) and x.lineno in lines]
+        return sorted(calls, key=lambda call: call.lineno)
 
     def source_of(self, node: ast.AST) -> str:
         """Return a node of this file as the user wrote it, on one line."""
@@ -124,13 +131,18 @@ def unwrapped(value: Any) -> Any:
 
 
 def value_of(node: ast.AST, frame: FrameType) -> Any:
-    """Return the value of a name, an attribute or a constant key. No property is run."""
+    """Return the value of a name, an attribute or a constant key, before any `.to()`.
+
+    None of the user's code runs, so anything else gives None.
+    """
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):
         return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
     if isinstance(node, ast.Attribute):
         return _fields_of(value_of(node.value, frame)).get(node.attr)
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _CONVERSIONS:
+        return value_of(cast(ast.Attribute, node.func).value, frame)
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
         owner = value_of(node.value, frame)
         return owner.get(node.slice.value) if isinstance(owner, dict) else None

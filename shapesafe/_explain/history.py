@@ -38,6 +38,7 @@ class SizeOrigin:
     stride: int = 1
     argument: tuple[str, int] | None = None  # The path and the axis, for a size that was passed in.
     parts: tuple["SizeOrigin", ...] = ()  # The axes that a reshape merged into this one.
+    is_cut: bool = False  # Whether a slice took a piece off.
 
     def chain(self) -> list["SizeOrigin"]:
         """Return this origin and all that led to it."""
@@ -141,6 +142,8 @@ class History(TorchFunctionMode):
         """Return the origin of one axis of an operation's output."""
         size, from_end = out.shape[axis], axis - out.ndim
         parts: tuple[SizeOrigin, ...] = ()
+        if "conv" in name or "norm" in name:  # A size may match their weights' by chance.
+            operands = operands[:1]
         if name in _RESHAPES:
             parts = _parts_in(self.origins_of(operands[0]), math.prod(out.shape[:axis]), size)
             if len(parts) == 1:
@@ -175,7 +178,10 @@ class History(TorchFunctionMode):
             how = f"was {'halved' if stride == 2 else f'divided by {stride}'} from {old}"
         elif stride > 1 and size in (old // stride, -(-old // stride)):
             how = f"was rounded {'up' if size * stride > old else 'down'} from {old}"
-        return SizeOrigin(size, f"{how} {self._place()}", parent, stride)
+        is_slice = name in ("__getitem__", "narrow") and stride == 1 and size < old
+        undoes_padding = parent.parent is not None and parent.parent.size == size
+        story = f"{how} {self._place()}"
+        return SizeOrigin(size, story, parent, stride, is_cut=is_slice and not undoes_padding)
 
     def _place(self) -> str:
         """Return the user's line and the layer that are running."""
@@ -207,11 +213,12 @@ def tell(clash: Clash) -> Iterator[str]:
 def tell_origins(origins: Sequence[SizeOrigin]) -> Iterator[str]:
     """Yield a line for each step that made these sizes, back to where two of them part."""
     chains = [origin.chain() for origin in origins[:4]]
+    lines = []
     for chain in chains:
         others = {step for other in chains if other is not chain for step in other}
         own = [step for step in chain if step not in others]
-        for step in own[:_MOST_STEPS]:
-            yield f"  {step.size} {step.story}."
+        lines += [f"  {step.size} {step.story}." for step in own[:_MOST_STEPS]]
+    yield from dict.fromkeys(lines)  # The two sides of a square have one history.
 
 
 def tensors_on_line(crash: Crash) -> dict[str, Tensor]:
@@ -222,7 +229,7 @@ def tensors_on_line(crash: Crash) -> dict[str, Tensor]:
             ast.unparse(node): value_of(node, frame)
             for node in site.nodes()
             if node not in targets
-            if isinstance(node, ast.expr)
+            if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))
         }
         return {name: x for name, x in named.items() if isinstance(x, Tensor) and _has_shape(x)}
     return {}
@@ -274,7 +281,9 @@ def _title(name: str) -> str:
     if name == "__getitem__":
         return "indexing"
     name = name.strip("_")
-    return f"torch.{name}" if hasattr(torch, name) else name or "The check"
+    if hasattr(torch, name):
+        return f"torch.{name}"
+    return f"`{name}`" if name else "The check"
 
 
 def _listed(shapes: Sequence[tuple[int, ...]]) -> str:

@@ -1,10 +1,11 @@
 """Explains a `stack` that fails in a data loader, because the samples' sizes differ."""
 
-import ast
 import itertools
+import linecache
+import multiprocessing
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -13,7 +14,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from .._align import collate
 from .._runtime.errors import ShapeError
-from .._runtime.text import printable
+from .._runtime.text import printable, some
 from .._runtime.trees import values_of
 from .._runtime.trial import own_draws
 from .crash import Crash
@@ -23,34 +24,71 @@ STACK_ERROR = re.compile(
     r"stack expects each tensor to be equal size|storage that is not resizable"
 )
 
-_MOST_CHANNELS = 4  # An axis that is no longer than this, at either end, holds channels.
-_MOST_FETCHED = 64
-_LABELS = re.compile(r"label|target|tag|^y$")
+_MOST_CHANNELS = 4  # Of an image that has its channels last, or of a recording.
+_MOST_BANDS = 16  # A first axis of three that is no longer than this holds channels, not depth.
+_FEATURE_STEP = 64  # Widths of features are multiples of this, and lengths seldom are.
+_MOST_FETCHED = 32
+_CLASS_LOSS = re.compile(r"(?<!binary_)cross_entropy|CrossEntropyLoss|nll_loss|NLLLoss")
+# These would count an ignored label as a value.
+_OTHER_LOSS = re.compile(
+    r"binary_cross|BCE|Dice|(?<![a-z])dice|one_hot|mse_loss|MSELoss|l1_loss|L1Loss"
+)
 
-# The lines, and the `collate_fn` that fixes the loader. It is plain, since a worker pickles it.
-Finding = tuple[list[str], str | None]
+Shape = tuple[int, ...]
+
+
+class IntegerMember(NamedTuple):
+    """A member of the samples that needs a fill of its own."""
+
+    key: str | int
+    dtype: torch.dtype
+    role: str | None  # "input" and "mask" take 0, and "label" the index that the loss ignores.
+
+
+class Finding(NamedTuple):
+    """What a batch's samples show. It holds no sample, since a worker pickles it."""
+
+    lines: list[str]
+    can_pad: bool = False  # Whether `collate` took them.
+    dims: Shape | None = None
+    integers: Sequence[IntegerMember] = ()
+    tuple_length: int | None = None
 
 
 def explain_loader(crash: Crash, from_worker: Finding | None) -> Iterator[str]:
     """Yield which samples differ, the cause, and the fix."""
-    lines, collate_fn = from_worker or examine_batch(crash) or _examine_dataset(crash) or ([], None)
-    yield from lines
-    if collate_fn:
-        yield f"Fix: give the DataLoader `collate_fn={collate_fn}`, and {_new_loop(crash)}"
+    finding = from_worker or examine_batch(crash) or _examine_dataset(crash) or Finding([])
+    yield from finding.lines
+    if not finding.can_pad:
+        return
+    fills = _fills_for(finding.integers, crash)
+    if unknown := [key for key, fill in fills.items() if fill is None]:
         yield (
-            "The pads hold 0, or the fill that is given. padding.mask() marks the real positions, "
-            "and padding.crop(outputs) removes the rest."
+            "shapesafe.collate can pad them, but only you know the fill for member "
+            f"{some(unknown)}. For labels it is the loss's ignore_index."
         )
+        return
+    options = "" if finding.dims is None else f", dims={finding.dims}"
+    if fills and finding.tuple_length is not None:
+        options += f", fill={tuple(map(fills.get, range(finding.tuple_length)))}"
+    elif fills:
+        options += f", fill={fills!r}"
+    code = f"collate_fn=lambda samples: shapesafe.collate(samples{options})[0]"
+    yield f"Fix: give the DataLoader `{code}`"
+    if crash.frames("_process_data") and multiprocessing.get_start_method() != "fork":
+        yield "Write it as a def at the top of the file, since these workers cannot take a lambda."
+    yield "Without the [0] it gives (batch, padding), and padding.mask() marks the real positions."
 
 
 def examine_batch(crash: Crash) -> Finding | None:
     """Compare the samples that the failing fetch holds, if it ran in this process."""
     for frame in crash.frames("fetch")[-1:]:
         samples, fetcher = frame.f_locals.get("data"), frame.f_locals.get("self")
-        if isinstance(samples, list) and hasattr(fetcher, "collate_fn"):
-            is_indexed = not hasattr(fetcher, "dataset_iter")
-            indices = frame.f_locals.get("possibly_batched_index") if is_indexed else None
-            return _examine(samples, indices, getattr(fetcher, "collate_fn", None))
+        if isinstance(samples, list) and fetcher is not None and hasattr(fetcher, "collate_fn"):
+            if isinstance(fetcher.dataset, IterableDataset):
+                return _examine(samples, None, fetcher.collate_fn, [])
+            indices = frame.f_locals.get("possibly_batched_index")
+            return _examine(samples, indices, fetcher.collate_fn, _first_samples(fetcher.dataset))
     return None
 
 
@@ -58,126 +96,137 @@ def _examine_dataset(crash: Crash) -> Finding | None:
     """Compare the dataset's first samples, since the worker that had the batch is gone."""
     for frame in crash.frames("_process_data")[-1:]:
         fields = vars(frame.f_locals["self"])
-        dataset = fields["_dataset"]
-        with own_draws(torch.Generator().manual_seed(0)):
-            if isinstance(dataset, IterableDataset):
-                samples = list(itertools.islice(dataset, _MOST_FETCHED))
-            else:
-                samples = [dataset[i] for i in range(min(len(dataset), _MOST_FETCHED))]
-        return _examine(samples, range(len(samples)), fields["_collate_fn"])
+        samples = _first_samples(fields["_dataset"])
+        return _examine(samples, range(len(samples)), fields["_collate_fn"], [])
     return None
 
 
-def _examine(samples: list[Any], indices: Sequence[Any] | None, collate_fn: Any) -> Finding | None:
-    shapes = [_shapes_in(sample) for sample in samples]
-    differing = {
-        path: [each.get(path, shape) for each in shapes]
-        for path, shape in shapes[0].items()
-        if any(each.get(path, shape) != shape for each in shapes)
-    }
-    if not differing:
+def _first_samples(dataset: Any) -> list[Any]:
+    with own_draws(torch.Generator().manual_seed(0)):
+        if isinstance(dataset, IterableDataset):
+            return list(itertools.islice(dataset, _MOST_FETCHED))
+        return [dataset[i] for i in range(min(len(dataset), _MOST_FETCHED))]
+
+
+def _examine(
+    samples: list[Any], indices: Sequence[Any] | None, collate_fn: Any, further: list[Any]
+) -> Finding | None:
+    """Say how the samples differ. A fix must also suit the `further` ones, of other batches."""
+    columns = _columns_of(samples)
+    path = next((path for path, shapes in columns.items() if len(set(shapes)) > 1), None)
+    if path is None:
         return None
-    path, column = next(iter(differing.items()))
-    odd = [shape for shape in column if _differs_in_kind(column[0], shape)]
-    other = column.index(odd[0] if odd else next(x for x in column if x != column[0]))
+    shapes = columns[path]
+    faults = [_fault_between(shapes[0], shape) for shape in shapes]
+    fault = next(filter(None, faults), None)
+    other = (
+        faults.index(fault) if fault else next(i for i, x in enumerate(shapes) if x != shapes[0])
+    )
     names = [printable(indices[i]) if indices else f"{i} of the batch" for i in (0, other)]
     member = f" in member {printable(path)}" if path else ""
-    lines = [
+    seen = (
         f"The data loader cannot stack samples {names[0]} and {names[1]}, which have shapes "
-        f"{column[0]} and {column[other]}{member}."
-    ]
-    if odd:
-        kind = "channels" if len(column[0]) == len(odd[0]) else "number of axes"
-        return [*lines, f"They differ in their {kind}, which the dataset must make alike."], None
-    axes = [a for a in range(len(column[0])) if len({shape[a] for shape in column}) > 1]
+        f"{shapes[0]} and {shapes[other]}{member}."
+    )
+    if fault:
+        return Finding([seen, f"They differ in {fault}, which the dataset must make alike."])
+    axes = _differing_axes(shapes)
     where = f"axes {' and '.join(map(str, axes))}" if len(axes) > 1 else f"axis {axes[0]}"
-    options = _options_for(samples, axes) if collate_fn is default_collate else None
-    if options is None:
-        return [*lines, f"They differ on {where}."], None
-    lines.append(f"Cause: the samples differ in size on {where}, and the loader does not pad them.")
-    spelt = "".join(f", {name}={value!r}" for name, value in options.items())
-    return lines, f"functools.partial(shapesafe.collate{spelt})" if spelt else "shapesafe.collate"
+    # If the inputs agree, this member may be wrong, or be boxes, whose pads would pass for data.
+    if path != next(iter(columns)) or any(len(x[0]) > len(shapes[0]) > 1 for x in columns.values()):
+        return Finding([seen, f"They differ on {where}."])
+    cause = f"Cause: the samples differ in size on {where}, and the loader does not pad them."
+    finding = Finding([seen, cause])
+    return _with_padding(finding, samples + further) if collate_fn is default_collate else finding
 
 
-def _shapes_in(sample: Any) -> dict[str, tuple[int, ...]]:
-    values = values_of(sample).items()
-    return {path: tuple(x.shape) for path, x in values if isinstance(x, (Tensor, numpy.ndarray))}
+def _columns_of(samples: list[Any]) -> dict[str, list[Shape]]:
+    """Return the shapes that each array has in the samples, by its path."""
+    rows = [
+        {path: tuple(x.shape) for path, x in values_of(sample).items() if getattr(x, "ndim", 0)}
+        for sample in samples
+    ]
+    return {path: [row.get(path, shape) for row in rows] for path, shape in rows[0].items()}
 
 
-def _differs_in_kind(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    """Return True if two shapes differ in rank, or on an axis that may hold channels."""
+def _differing_axes(shapes: list[Shape]) -> Shape:
+    return tuple(axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len({*sizes}) > 1)
+
+
+def _fault_between(a: Shape, b: Shape) -> str | None:
+    """Name a difference between two shapes that padding would only hide."""
     if len(a) != len(b):
-        return True
-    if len(a) == 2:
-        return any(n != m and max(n, m) <= _MOST_CHANNELS for n, m in zip(a, b, strict=True))
-    if len(a) < 3:
-        return False
-    channels = -1 if min(a[-1], b[-1]) <= _MOST_CHANNELS < min(a[0], b[0]) else 0
-    return a[channels] != b[channels] and min(a[channels], b[channels]) <= 4 * _MOST_CHANNELS
+        return "their number of axes"
+    if a == b or len(a) == 1:
+        return None
+    if len(a) > 2:
+        axis = -1 if min(a[-1], b[-1]) <= _MOST_CHANNELS < min(a[0], b[0]) else 0
+        is_channels = a[axis] != b[axis] and min(a[axis], b[axis]) <= _MOST_BANDS
+        return "their channels" if is_channels else None
+    if a == b[::-1]:
+        return "the order of their axes"
+    if a[0] == b[0] and a[1] % _FEATURE_STEP == b[1] % _FEATURE_STEP == 0:
+        return "what look like their features"
+    is_channels = any(n != m and max(n, m) <= _MOST_CHANNELS for n, m in zip(a, b, strict=True))
+    return "their channels" if is_channels else None
 
 
-def _options_for(samples: list[Any], axes: list[int]) -> dict[str, Any] | None:
-    """Return the options with which `collate` takes these samples, or None if it does not."""
-    first = next(shape for shape in _shapes_in(samples[0]).values() if shape)
-    dims = tuple(axes)
-    if len(first) == 3 and first[-1] <= _MOST_CHANNELS < first[0]:
-        dims = (0, 1)  # Another batch may differ on the other side of the image.
-    elif len(first) == 2 and axes == [1]:
-        dims = (1,)
-    is_default = len(first) == 1 or 0 not in dims
-    fills = _fills_for(samples[0], is_first=True)
-    options = ({} if is_default else {"dims": dims}) | ({"fill": fills} if fills else {})
+def _with_padding(finding: Finding, samples: list[Any]) -> Finding:
+    """Add how `collate` takes these samples, if it does."""
+    shapes = next(iter(_columns_of(samples).values()))
+    if any(_fault_between(shapes[0], shape) for shape in shapes):
+        return finding
+    axes = _differing_axes(shapes)
+    if len(shapes[0]) == 3 and shapes[0][-1] <= _MOST_CHANNELS < shapes[0][0]:
+        axes = (0, 1)  # An image with its channels last.
+    dims = axes if 0 in axes and len(shapes[0]) > 1 else None
+    length = len(samples[0]) if isinstance(samples[0], (tuple, list)) else None
+    integers = _integer_members(samples)
+    fills = {member.key: 0 for member in integers}
     try:
-        collate(samples, **options)
+        collate(samples, dims=dims, fill=fills or 0)
     except (ShapeError, TypeError, ValueError):
-        return None
-    return options
+        return finding
+    return Finding(finding.lines, True, dims, integers, length)
 
 
-def _fills_for(sample: Any, is_first: bool) -> Any:
-    """Return a fill for each integer member of a tuple or a dict, or None if it has none."""
-    if not isinstance(sample, (tuple, list, Mapping)):
-        return None
-    members = list(sample.items() if isinstance(sample, Mapping) else enumerate(sample))
-    fills = {}
-    for place, (key, x) in enumerate(members):
-        if isinstance(x, (tuple, list, Mapping)):
-            fills[key] = _fills_for(x, is_first and not place)
-        elif isinstance(x, (Tensor, numpy.ndarray)) and x.ndim:
-            is_last = not isinstance(key, str) and place == len(members) - 1
-            may_be_label = x.ndim > 1 or is_last or bool(_LABELS.search(str(key)))
-            fills[key] = _fill_for(torch.as_tensor(x), may_be_label and bool(place or not is_first))
-    if all(fill is None for fill in fills.values()):
-        return None
-    if isinstance(sample, Mapping):
-        return {key: fill for key, fill in fills.items() if fill is not None}
-    return tuple(fills.get(place) for place in range(len(members)))
+def _integer_members(samples: list[Any]) -> list[IntegerMember]:
+    """Return the integer members whose sizes differ, each with its role if that is evident."""
+    sample, columns = samples[0], _columns_of(samples)
+    if isinstance(sample, (Tensor, numpy.ndarray)):
+        return []
+    pairs = enumerate(sample) if isinstance(sample, (tuple, list)) else sample.items()
+    arrays = {key: torch.as_tensor(x) for key, x in pairs if len({*columns.get(str(key), ())}) > 1}
+    first, members = next(iter(arrays.values()), None), []
+    for key, x in arrays.items():
+        if first is None or x.is_floating_point() or x.is_complex():
+            continue
+        role = None
+        is_class_map = first.is_floating_point() and x.ndim == first.ndim - 1 >= 2
+        if re.search("label|target", str(key)) or is_class_map:
+            role = "label"
+        elif x.dtype == torch.bool or (x.ndim == 1 and bool((x == 1).all())):
+            role = "mask"
+        elif x is first or re.search("ids$|tokens", str(key)):
+            role = "input"
+        members.append(IntegerMember(key, x.dtype, role))
+    return members
 
 
-def _fill_for(x: Tensor, may_be_label: bool) -> int | None:
-    """Return the index that losses ignore for labels, 0 for other integers, and None for floats."""
-    if x.is_floating_point() or x.is_complex():
-        return None
-    if not may_be_label or x.dtype == torch.bool or (x.ndim == 1 and bool((x == 1).all())):
-        return 0
-    return -100 if x.dtype.is_signed else 255
-
-
-def _new_loop(crash: Crash) -> str:
-    """Return the edit that makes the user's loop take the padding too."""
-    for _, site in crash.users_frames():
-        for loop in site.nodes()[:1]:
-            if isinstance(loop, ast.For) and loop.lineno == site.line:
-                target, source = loop.target, loop.iter
-                if isinstance(source, ast.Call) and ast.unparse(source.func) == "enumerate":
-                    target = target.elts[-1] if isinstance(target, ast.Tuple) else target
-                old, inner = site.source_of(loop.target), site.source_of(target)
-                if isinstance(target, ast.Tuple) and not inner.startswith("("):
-                    new = f"({inner}), padding"
-                else:
-                    new = f"{inner}, padding"
-                if target is not loop.target:
-                    head, _, tail = old.rpartition(inner)
-                    new = f"{head}({new}){tail}"
-                return f"at {site}, replace `for {old} in` with `for {new} in`"
-    return "take each of its items as a pair, as in `for batch, padding in loader`"
+def _fills_for(members: Sequence[IntegerMember], crash: Crash) -> dict[str | int, int | None]:
+    """Return each member's fill, or None where the script does not show it."""
+    files = {site.file for _, site in crash.users_frames()}
+    source = "".join(line for file in files for line in linecache.getlines(file))
+    stated = {int(index) for index in re.findall(r"ignore_index\s*=\s*(-?\d{1,9})\b", source)}
+    is_known = len(stated) == 1 or "ignore_index" not in source
+    ignored = next(iter(stated), -100) if is_known and not _OTHER_LOSS.search(source) else None
+    # A loss over classes needs labels, so they are the one member that could be them.
+    candidates = [member for member in members if member.role in ("label", None)]
+    has_labels = len(candidates) == 1 and _CLASS_LOSS.search(source)
+    fills: dict[str | int, int | None] = {}
+    for key, dtype, role in members:
+        fills[key] = 0 if role in ("input", "mask") else None
+        if fills[key] is None and (role or has_labels) and ignored is not None:
+            limits = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
+            fills[key] = ignored if limits.min <= ignored <= limits.max else None
+    return fills

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from .._models.any_size import Arguments
 from .._runtime.text import printable
-from .._runtime.trees import nested, tensors_of
+from .._runtime.trees import nested
 from .crash import Crash, Site, is_users
-from .history import Clash, frames_of_replay
+from .history import Clash, frames_of_replay, tensors_on_line
 from .replay import ModelCall
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"}
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
 class _Scope(NamedTuple):
@@ -28,12 +29,51 @@ class _Scope(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-class _Mask(NamedTuple):
-    """A mask that is as wide as its longest row."""
+class _PrefixMask(NamedTuple):
+    """A mask whose rows each begin with their real tokens, and one of which has no padding."""
 
     value: Tensor
-    lengths: Tensor
-    scopes: list[_Scope]  # Innermost first.
+    time_axis: int
+    lengths: list[int]
+    marks_real: bool
+
+    @classmethod
+    def readings(cls, x: Tensor, width: int) -> Iterator["_PrefixMask"]:
+        """Yield each way to read `x` as such a mask. Its other axes must have a size of one."""
+        for axis in range(x.ndim) if x.ndim > 1 and not x.is_meta and x.numel() else ():
+            if x.shape[axis] == width and x.numel() // width in x.shape:
+                rows = x.movedim(axis, -1).reshape(-1, width)
+                for marks_real in True, False:
+                    lengths = (rows == int(marks_real)).sum(1)
+                    real = torch.arange(width, device=x.device) < lengths[:, None]
+                    if torch.equal(rows, (real == marks_real).to(x.dtype)) and real[:, -1].any():
+                        yield cls(x, axis, lengths.tolist(), marks_real)
+
+    def widened(self, width: int) -> Tensor:
+        """Return the mask with more padding."""
+        x = self.value.movedim(self.time_axis, -1)
+        pads = x.new_full((*x.shape[:-1], width - x.shape[-1]), not self.marks_real)
+        return torch.cat([x, pads], -1).movedim(-1, self.time_axis)
+
+    def spelt(self, arguments: str) -> str:
+        """Return the call of `length_mask` that has this mask's polarity, dtype and axes."""
+        shape, time = self.value.shape, self.time_axis
+        batch = next(a for a, n in enumerate(shape) if a != time and n == len(self.lengths))
+        if not self.marks_real:
+            arguments += ", invert=True"
+        if self.value.dtype != torch.bool:
+            arguments += f", dtype={self.value.dtype}"
+        code = f"shapesafe.length_mask({arguments}){'.T' if time < batch else ''}"
+        index = ", ".join(":" if axis in (batch, time) else "None" for axis in range(len(shape)))
+        return f"{code}[{index}]" if len(shape) > 2 else code
+
+
+class _Found(NamedTuple):
+    """A mask that is too narrow, and the frames in which it could be made otherwise."""
+
+    mask: _PrefixMask
+    scopes: list[_Scope]  # In the order in which to try them.
+    is_made_here: bool  # Whether the first frame's line makes it.
 
 
 def explain_width(call: ModelCall, clash: Clash, crash: Crash) -> Iterator[str]:
@@ -42,32 +82,24 @@ def explain_width(call: ModelCall, clash: Clash, crash: Crash) -> Iterator[str]:
     if len(sizes) < 2:
         return
     narrow, wide = sizes[-2:]
-    widening = _Widening(narrow, wide)
-    mask, (_, error) = None, call.replay(widening.begin)
-    if widening.found is not None:
-        mask = widening.found
-    elif (given := _given_mask(call, crash, narrow)) is not None:
-        path, mask = given
-        arguments = call.arguments.with_tensors({path: _widened(mask, wide)})
-        error = call._replace(arguments=arguments).replay()[1]
-    if mask is None:
-        return
-    place = f" at {mask.scopes[0].site}" if widening.found and mask.scopes else ""
-    seen = f"mask{place} takes its width, {narrow}, from the longest of its lengths"
-    is_shard = _is_shard_of_full_batch(mask.lengths, wide, crash)
-    if error is not None or not (is_shard or _rest_is_padding(call, mask.lengths, wide)):
-        yield f"The {seen}, and the other tensor is {wide} wide."
-        yield (
-            "Either the batch is padded past its longest row, or the lengths are wrong: they may "
-            "omit special tokens, or count frames at another stride."
-        )
-        return
-    why = (
-        "This replica's rows are all shorter than the batch" if is_shard else "The batch is padded"
-    )
-    yield f"Cause: the {seen}. {why}{', which is' if is_shard else ' further, to'} {wide} wide."
-    if fix := _fix_for(mask, wide, is_given=widening.found is None):
-        yield f"Fix: {fix}"
+    widening, given = _Widening(narrow, wide), call.arguments.tensors()
+    error = call.replay(widening.begin)[1]
+    found = list(widening.found.values())
+    if not found:
+        masks = _given_masks(given, narrow)
+        wider = call.arguments.with_tensors({path: x.widened(wide) for path, x in masks.items()})
+        error = call._replace(arguments=wider).replay()[1] if masks else None
+        found = [_Found(x, _scopes(crash.users_frames()[::-1]), False) for x in masks.values()]
+    yield from _tell_width(found, wide, crash, given.values(), runs_when_wider=error is None)
+
+
+def explain_width_on_line(crash: Crash) -> Iterator[str]:
+    """Yield the same for a line outside any model, such as a masked loss."""
+    sizes, scopes = sorted(crash.numbers()), _scopes(crash.users_frames()[:1])
+    if len(sizes) == 2 and "at non-singleton dimension" in crash.message:
+        masks = _given_masks(tensors_on_line(crash), sizes[0]).values()
+        found = [_Found(mask, scopes, False) for mask in masks]
+        yield from _tell_width(found, sizes[1], crash, scopes[0].tensors.values(), True)
 
 
 def explain_replica_without_parameters(crash: Crash) -> Iterator[str]:
@@ -102,13 +134,40 @@ def explain_swapped_axes(crash: Crash) -> Iterator[str]:
         yield f"Build it with batch_first={not layer.batch_first}, or transpose what it gets."
 
 
+def _tell_width(
+    found: list[_Found], wide: int, crash: Crash, inputs: Iterable[Tensor], runs_when_wider: bool
+) -> Iterator[str]:
+    """Yield the cause and the fix if the lengths are shown to be right, and else both readings."""
+    if not found:
+        return
+    lengths = found[0].mask.lengths
+    place = f" at {found[0].scopes[0].site}" if found[0].is_made_here else ""
+    seen = f"mask{place} takes its width, {max(lengths)}, from the longest of its lengths"
+    # One more position may be an end token that is also the pad token.
+    is_padded = wide > max(lengths) + 1 and any(_padded_axis(x, lengths, wide) for x in inputs)
+    if runs_when_wider and _is_shard_of_full_batch(lengths, wide, crash):
+        yield f"Cause: the {seen}. This replica's rows are all shorter than the batch, {wide} wide."
+    elif runs_when_wider and is_padded:
+        yield f"Cause: the {seen}. The batch is padded further, to {wide} wide."
+    else:
+        yield f"The {seen}, and the other tensor is {wide} wide."
+        yield (
+            "Either the batch is padded past its longest row, or the lengths are wrong: they may "
+            "omit special tokens, or count frames at another stride."
+        )
+        return
+    edits = [next(_edits_for(each, wide), None) for each in found]
+    if all(edits):
+        yield f"Fix: {', and '.join(map(str, edits))}"
+
+
 class _Widening(TorchFunctionMode):
-    """Finds the comparison that makes a mask of width `narrow` from lengths, and widens it."""
+    """Finds each comparison that makes a mask of width `narrow` from lengths, and widens it."""
 
     def __init__(self, narrow: int, wide: int) -> None:
         super().__init__()
         self._narrow, self._wide = narrow, wide
-        self.found: _Mask | None = None
+        self.found: dict[tuple[Site, ...], _Found] = {}  # By the lines that led to it.
 
     def begin(self, model: nn.Module, arguments: Arguments) -> "_Widening":
         return self
@@ -119,16 +178,13 @@ class _Widening(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "").strip("_") not in _COMPARISONS:
             return result
-        for operand in nested(Tensor, args):
-            if operand.ndim == result.ndim > 1 and operand.numel():
-                lengths = operand.reshape(len(operand), -1)[:, 0].long()
-                if _polarity(result, lengths, self._narrow) is not None:
-                    frames = [
-                        (f, Site(f.f_code.co_filename, f.f_lineno)) for f in frames_of_replay()
-                    ]
-                    mask = _Mask(result, lengths, _scopes(frames))
-                    self.found = self.found or mask
-                    return _widened(mask, self._wide)
+        for mask in _PrefixMask.readings(result, self._narrow):
+            columns = (x.expand_as(result).select(mask.time_axis, 0) for x in nested(Tensor, args))
+            if any(column.flatten().tolist() == mask.lengths for column in columns):
+                sites = [(f, Site(f.f_code.co_filename, f.f_lineno)) for f in frames_of_replay()]
+                found = _Found(mask, _scopes(sites), True)
+                self.found.setdefault(tuple(scope.site for scope in found.scopes), found)
+                return mask.widened(self._wide)
         return result
 
 
@@ -140,40 +196,14 @@ def _scopes(frames: list[tuple[FrameType, Site]]) -> list[_Scope]:
     ]
 
 
-def _given_mask(call: ModelCall, crash: Crash, width: int) -> tuple[str, _Mask] | None:
-    """Return the argument that is a mask of this width with a full row, and its path."""
-    for path, x in call.arguments.tensors().items():
-        if x.ndim > 1 and x.shape[-1] == width and x.numel() == len(x) * width:
-            ones = (x != 0).reshape(len(x), width).sum(1)
-            for lengths in ones, width - ones:
-                if _polarity(x, lengths, width) is not None:
-                    return path, _Mask(x, lengths, _scopes(crash.users_frames()[::-1]))
-    return None
+def _given_masks(tensors: dict[str, Tensor], width: int) -> dict[str, _PrefixMask]:
+    """Return those of `tensors` that are masks of this width."""
+    readings = {path: next(_PrefixMask.readings(x, width), None) for path, x in tensors.items()}
+    return {path: mask for path, mask in readings.items() if mask is not None}
 
 
-def _polarity(x: Tensor, lengths: Tensor, width: int) -> bool | None:
-    """Return True if `x` marks the rows' real tokens, and False if their pads. Else None.
-
-    The longest row must fill the width.
-    """
-    if x.is_meta or x.shape[-1:] != (width,) or x.numel() != len(lengths) * width:
-        return None
-    real = torch.arange(width, device=x.device) < lengths[:, None].to(x.device)
-    for marks_real, expected in (True, real), (False, ~real):
-        if lengths.max() == width and torch.equal(x.reshape(real.shape), expected.to(x.dtype)):
-            return marks_real
-    return None
-
-
-def _widened(mask: _Mask, width: int) -> Tensor:
-    x = mask.value
-    pad = not _polarity(x, mask.lengths, x.shape[-1])
-    return torch.cat([x, x.new_full((*x.shape[:-1], width - x.shape[-1]), pad)], -1)
-
-
-def _is_shard_of_full_batch(lengths: Tensor, width: int, crash: Crash) -> bool:
+def _is_shard_of_full_batch(shard: list[int], width: int, crash: Crash) -> bool:
     """Return True if some frame has more lengths, with these among them, that fill the width."""
-    shard = lengths.tolist()
     for frame, _ in crash.stack:
         for x in nested(Tensor, dict(frame.f_locals)):
             if x.ndim == 1 and len(x) > len(shard) and not (x.is_floating_point() or x.is_meta):
@@ -184,68 +214,61 @@ def _is_shard_of_full_batch(lengths: Tensor, width: int, crash: Crash) -> bool:
     return False
 
 
-def _rest_is_padding(call: ModelCall, lengths: Tensor, width: int) -> bool:
-    """Return True if an input holds one value past each row's length, and another just before."""
-    for x in tensors_of(call.arguments).values():
-        for axis in range(1, x.ndim) if x.shape[:1] == lengths.shape and not x.is_meta else ():
-            if x.shape[axis] == width:
-                steps = x.movedim(axis, 1).reshape(len(x), width, -1)
-                is_pad = (steps == steps[0, -1]).all(-1).cpu()
-                ends = (~is_pad * torch.arange(1, width + 1, device="cpu")).amax(1)
-                if torch.equal(ends, lengths.cpu()):
-                    return True
-    return False
-
-
-def _fix_for(mask: _Mask, width: int, is_given: bool) -> str | None:
-    """Return the edit that makes the mask with `length_mask`, in the user's own names."""
-    narrow = mask.value.shape[-1]
-    for scope in mask.scopes:
-        arguments = _arguments_in(scope, mask.lengths, width)
-        if arguments is None:
-            continue
-        if is_given:
-            for name, x in scope.tensors.items():
-                if x is mask.value:
-                    code = _spelt(arguments, x, mask.lengths)
-                    return f"before the line {scope.site}, add {name} = {code}"
-            continue
-        for node in scope.site.nodes():
-            if scope is mask.scopes[0] and isinstance(node, ast.Compare):
-                value: Any = mask.value
-            elif scope is not mask.scopes[0] and isinstance(node, ast.Assign):
-                value, node = scope.frame.f_locals.get(ast.unparse(node.targets[0])), node.value
-            else:
-                continue
-            # The variable holds the widened mask of the replay.
-            if isinstance(value, Tensor) and value.ndim > 1:
-                value = value[..., :narrow]
-                if _polarity(value, mask.lengths, narrow) is not None:
-                    old, code = scope.site.source_of(node), _spelt(arguments, value, mask.lengths)
-                    return f"at {scope.site}, replace `{old}` with `{code}`"
+def _padded_axis(x: Tensor, lengths: list[int], width: int) -> int | None:
+    """Return the axis on which `x` holds one value past each row's length, and another before."""
+    for axis in range(1, x.ndim) if x.shape[:1] == (len(lengths),) and not x.is_meta else ():
+        if x.shape[axis] == width:
+            steps = x.movedim(axis, 1).reshape(len(x), width, -1)
+            is_real = (steps != steps[0, -1]).any(-1).cpu()
+            if (is_real * torch.arange(1, width + 1, device="cpu")).amax(1).tolist() == lengths:
+                return axis
     return None
 
 
-def _arguments_in(scope: _Scope, lengths: Tensor, width: int) -> str | None:
+def _edits_for(found: _Found, width: int) -> Iterator[str]:
+    """Yield edits that make the mask with `length_mask`, in the names of a frame that can."""
+    mask = found.mask
+    for scope in found.scopes:
+        if (arguments := _arguments_in(scope, mask.lengths, width)) is None:
+            continue
+        site, nodes = scope.site, scope.site.nodes()
+        if not found.is_made_here:
+            for name in (name for name, x in scope.tensors.items() if x is mask.value):
+                yield f"before the line {site}, add {name} = {mask.spelt(arguments)}"
+        elif scope is found.scopes[0]:
+            compares = [x for x in nodes if isinstance(x, ast.Compare)]
+            orders = [x for x in compares if isinstance(x.ops[0], _ORDERINGS)]
+            if len(orders) == 1:
+                old = site.source_of(orders[0])
+                yield f"at {site}, replace `{old}` with `{mask.spelt(arguments)}`"
+        elif nodes and isinstance(nodes[0], ast.Assign):
+            # A helper made it. The variable now holds what the line made of the widened mask.
+            value = scope.frame.f_locals.get(ast.unparse(nodes[0].targets[0]))
+            for made in _narrowed(value, mask, width):
+                old = site.source_of(nodes[0].value)
+                yield f"at {site}, replace `{old}` with `{made.spelt(arguments)}`"
+
+
+def _narrowed(value: Any, mask: _PrefixMask, width: int) -> Iterator[_PrefixMask]:
+    """Yield `value` at the mask's width, if it is a mask for the same lengths."""
+    narrow = max(mask.lengths)
+    for axis in range(value.ndim) if isinstance(value, Tensor) else ():
+        if value.shape[axis] == width:
+            readings = _PrefixMask.readings(value.narrow(axis, 0, narrow), narrow)
+            yield from (each for each in readings if each.lengths == mask.lengths)
+
+
+def _arguments_in(scope: _Scope, lengths: list[int], width: int) -> str | None:
     """Return the arguments of `length_mask` in a frame's names, if it has what they need."""
-    tensors = {name: x for name, x in scope.tensors.items() if x.shape[:1] == lengths.shape}
-    names = [
-        name
-        for name, x in tensors.items()
-        if x.ndim == 1 and not x.is_floating_point() and x.tolist() == lengths.tolist()
-    ]
-    for like, x in tensors.items():
-        if names and width in x.shape[1:]:
-            dim = x.shape.index(width, 1)
-            return f"{names[0]}, like={like}{'' if dim == 1 else f', dim={dim}'}"
-    return None
-
-
-def _spelt(arguments: str, mask: Tensor, lengths: Tensor) -> str:
-    """Return the call of `length_mask` that has the polarity, dtype and rank of `mask`."""
-    if not _polarity(mask, lengths, mask.shape[-1]):
-        arguments += ", invert=True"
-    if mask.dtype != torch.bool:
-        arguments += f", dtype={mask.dtype}"
-    index = f"[:{', None' * (mask.ndim - 2)}]" if mask.ndim > 2 else ""
-    return f"shapesafe.length_mask({arguments}){index}"
+    tensors = {name: x for name, x in scope.tensors.items() if x.shape[:1] == (len(lengths),)}
+    integers = {name: x for name, x in tensors.items() if not x.is_floating_point()}
+    names = [name for name, x in integers.items() if x.ndim == 1 and x.tolist() == lengths]
+    # A tensor may have this width by chance. One that is seen to be padded does not.
+    padded = {
+        name: axis for name, x in tensors.items() if (axis := _padded_axis(x, lengths, width))
+    }
+    wide = {name: x.shape.index(width, 1) for name, x in tensors.items() if width in x.shape[1:]}
+    if not names or not wide:
+        return None
+    like, dim = next(iter((padded or wide).items()))
+    return f"{names[0]}, like={like}{'' if dim == 1 else f', dim={dim}'}"

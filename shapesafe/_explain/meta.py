@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._runtime.text import printable, some
 from .._weights import MaterializeError, Report, materialize
-from .crash import Crash, Site, unwrapped
+from .crash import Crash, Site, unwrapped, value_of
 
 META_ERROR = re.compile(
     r"meta tensors?\b|device(:| type:?)? '?meta\b|\bmeta (and|device)| and meta"
@@ -25,7 +25,7 @@ class RecordedLoad(NamedTuple):
     module: "weakref.ref[nn.Module]"
     site: tuple[str, int]
     assign: bool
-    layouts: dict[str, tuple[Sequence[int], torch.dtype]]  # Of each key's tensor.
+    layouts: Mapping[str, tuple[Sequence[int], torch.dtype]]  # Of each key's tensor.
 
 
 class _Finding(NamedTuple):
@@ -37,6 +37,7 @@ class _Finding(NamedTuple):
 def explain_meta(crash: Crash) -> Iterator[str]:
     """Yield the tensors that are on meta, why each load left them there, and the fix."""
     loads = [RecordedLoad(*fields) for fields in vars(sys).get("shapesafe_loads", ())]
+    loads = loads or list(_loads_in_source(crash))
     owners = [frame.f_locals.get("self") for frame, _ in crash.stack]
     owners += [load.module() for load in loads]
     model = next((x for x in owners if isinstance(x, nn.Module) and _on_meta(x)), None)
@@ -57,9 +58,6 @@ def explain_meta(crash: Crash) -> Iterator[str]:
         if own := {id(x) for x in _on_meta(module).values()} & left:
             left -= own
             findings.append(_examine(module, load, _has_other_loads(module, loads, load)))
-    if not findings:
-        findings = list(_unloaded(model, crash))
-        left = set() if findings else left
     for finding in findings[::-1]:
         yield from finding.lines
     causes = [finding.cause for finding in findings[::-1]]
@@ -113,7 +111,7 @@ def _examine(module: nn.Module, load: RecordedLoad, has_other_loads: bool) -> _F
     elif not load.assign and len(unsaved) < len(empty):
         cause = f"{site} loads with assign=False, and a copy into a meta tensor does nothing."
     elif len(unsaved) == len(empty):
-        cause = f"{some(unsaved)} is a buffer that no checkpoint holds, so {site} cannot load it."
+        cause = f"no checkpoint holds an unsaved buffer, so {site} cannot load {some(unsaved)}."
     else:
         cause = f"the keys that {site} loads have other names or another layout than the model's."
     needs_recording = bool(report.missing) and not absent and not ignored_inside
@@ -158,20 +156,17 @@ def _reads_result(site: Site, statement: ast.stmt) -> bool:
     return unpacks or not fields.isdisjoint({"missing_keys", "unexpected_keys"})
 
 
-def _unloaded(model: nn.Module, crash: Crash) -> Iterator[_Finding]:
-    """Yield the fix where no load was recorded, if just one of the program's variables fits."""
-    states = {
-        id(x): (name, x)
-        for frame, _ in crash.users_frames()
-        for name, x in frame.f_locals.items()
-        if isinstance(x, dict) and x and not name.startswith("_")
-        if all(isinstance(y, Tensor) and not y.is_meta for y in x.values())
-    }
-    reports = {name: _dry_run(model, x) for name, x in states.values()}
-    fitting = [(name, report) for name, (report, fits) in reports.items() if fits]
-    if len(fitting) == 1 and (model_name := crash.name_of(model)):
-        name, report = fitting[0]
-        prefix = f", but for the prefix '{printable(report.prefix)}'" if report.prefix else ""
-        cause = f"nothing has given them values. The keys of `{name}` match them{prefix}."
-        fix = f"before the line {crash.site()}, add shapesafe.materialize({model_name}, {name})"
-        yield _Finding([], cause, fix)
+def _loads_in_source(crash: Crash) -> Iterator[RecordedLoad]:
+    """Yield the loads that the running code has passed, where variables still hold their parts.
+
+    That serves a notebook, where `shapesafe run` has recorded none.
+    """
+    for frame, site in crash.users_frames():
+        for node in site.calls_above(frame):
+            if getattr(node.func, "attr", None) != "load_state_dict" or not node.args:
+                continue
+            module, state = value_of(node.func.value, frame), value_of(node.args[0], frame)
+            if isinstance(module, nn.Module) and isinstance(state, Mapping):
+                assign = any(x.arg == "assign" and value_of(x.value, frame) for x in node.keywords)
+                layouts = {k: (x.shape, x.dtype) for k, x in state.items() if isinstance(x, Tensor)}
+                yield RecordedLoad(weakref.ref(module), (site.file, node.lineno), assign, layouts)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._align.size_rule import axes_of, matching_axes, parse_dims
+from .._align.size_rule import axes_of, for_each, matching_axes, parse_dims
 from .._models.any_size import (
     Arguments,
     Follow,
@@ -37,7 +37,7 @@ _NEEDS_MULTIPLE = re.compile(r"divi[ds]|invalid for input|multiple|shape mismatc
 
 
 class Sizing(NamedTuple):
-    """A call's input, and the rule for its sizes."""
+    """A call's input, and the rule for its sizes. A place counts among the rule's axes."""
 
     call: ModelCall
     prober: Prober
@@ -46,20 +46,29 @@ class Sizing(NamedTuple):
 
     @property
     def valid(self) -> Sizes:
+        """The next valid sizes."""
         return self.rule.next(self.prober.sizes)
 
-    def off_axes(self) -> list[int]:
-        """Return the places, among the axes, where the input's size is not of the rule's form."""
-        classes = self.rule._classes(len(self.prober.sizes))
-        return [
-            place
-            for place, (multiple, remainder, _) in enumerate(classes)
-            if self.prober.sizes[place] % multiple != remainder
-        ]
+    @property
+    def multiples(self) -> Sizes:
+        """The step between valid sizes, at each place."""
+        return for_each(self.rule.multiple, len(self.prober.sizes))
+
+    def off_places(self) -> list[int]:
+        """Return the places where the input's size is not of the rule's form."""
+        steps = zip(self.prober.sizes, self.valid, self.multiples, strict=True)
+        return [place for place, (size, valid, step) in enumerate(steps) if (valid - size) % step]
 
     def needs_plain_multiples(self) -> bool:
-        classes = self.rule._classes(len(self.prober.sizes))
-        return all(classes[place][1] == 0 for place in self.off_axes())
+        """Return True if the rule has no remainder at those places."""
+        return all(self.valid[place] % self.multiples[place] == 0 for place in self.off_places())
+
+    def moved(self, steps: int) -> Sizes:
+        """Return the valid sizes that lie this many steps further at those places."""
+        return tuple(
+            size + steps * self.multiples[place] if place in self.off_places() else size
+            for place, size in enumerate(self.valid)
+        )
 
 
 class Fix(NamedTuple):
@@ -77,7 +86,11 @@ def find_rule(
     """Return the rule of a call that fails, if the same call runs at a size that the rule has."""
     strided = [x.chain() for x in clash.origins if any(step.stride > 1 for step in x.chain())]
     roots = [chain[-1].argument for chain in strided if chain[-1].argument]
-    if not roots and (clash.axes or not _NEEDS_MULTIPLE.search(message)):
+    if any(step.is_cut for origin in clash.origins for step in origin.chain()):
+        return None  # A stray slice may go unnoticed at some sizes.
+    # With no stride to show it, an axis of a sequence may as well hold features as time.
+    has_evident_axes = dims is not None or call.arguments.input().ndim >= 4
+    if not roots and (clash.axes or not (has_evident_axes and _NEEDS_MULTIPLE.search(message))):
         return None
     path = roots[0][0] if roots else next(iter(call.arguments.tensors()))
     failing = sorted({axis for root, axis in roots if root == path})
@@ -103,7 +116,7 @@ def rule_at(call: ModelCall, prober: Prober, sizes: Sizes, follow: Follow) -> Si
         return None
     sizing = Sizing(call, prober, ProbedRule(prober, sizes, trace), follow)
     with suppress(ShapeError):  # The input is larger than a fixed size.
-        if sizing.off_axes() and prober.shapes_at(sizing.valid) is not None:
+        if sizing.off_places() and prober.shapes_at(sizing.valid) is not None:
             return sizing
     return None
 
@@ -119,13 +132,15 @@ def tell_cause(sizing: Sizing) -> Iterator[str]:
             "the model is built for such sizes, as a causal video model is."
         )
         return
-    classes = sizing.rule._classes(len(sizing.prober.sizes))
-    multiples = {axis: each[0] for axis, each in zip(sizing.prober.axes, classes, strict=True)}
-    if len({each[:2] for each in classes}) == 1:
-        needs = f"multiples of {classes[0][0]}"
+    multiples, axes = sizing.multiples, sizing.prober.axes
+    if all(
+        step == multiples[0] and n % step == 0
+        for n, step in zip(sizing.valid, multiples, strict=True)
+    ):
+        needs = f"multiples of {multiples[0]}"
     else:
-        off = [sizing.prober.axes[place] for place in sizing.off_axes()]
-        needs = " and ".join(f"a multiple of {multiples[axis]} on axis {axis}" for axis in off)
+        off = sizing.off_places()
+        needs = " and ".join(f"a multiple of {multiples[i]} on axis {axes[i]}" for i in off)
     if sizing.rule._tied:
         needs = f"a square input, with {needs}"
     yield f"Cause: the input is {sizes}, and this model needs {needs}."
@@ -210,12 +225,7 @@ def _guesses(sizes: Sizes, failing: list[int], stride: int) -> Iterator[Sizes]:
 
 def _keeps_batch(sizing: Sizing) -> bool:
     """Return False if a larger input gives more samples, as a wrong `view(-1, n)` does."""
-    classes = sizing.rule._classes(len(sizing.valid))
-    larger = tuple(
-        size + (multiple if place in sizing.off_axes() else 0)
-        for place, (size, (multiple, _, _)) in enumerate(zip(sizing.valid, classes, strict=True))
-    )
-    here, there = (sizing.prober.shapes_at(sizes) for sizes in (sizing.valid, larger))
+    here, there = (sizing.prober.shapes_at(sizes) for sizes in (sizing.valid, sizing.moved(1)))
     if 0 in sizing.prober.axes or here is None or there is None:
         return True
     return all((shape or ())[:1] == (there.get(path) or ())[:1] for path, shape in here.items())
@@ -284,11 +294,7 @@ def _padding_fix(sizing: Sizing) -> Fix | None:
 
 def _distance_from_unfixed(sizing: Sizing) -> Any:
     """Return a function that says how far a fix is from the unfixed model on a cropped input."""
-    prober, classes = sizing.prober, sizing.rule._classes(len(sizing.valid))
-    below = tuple(
-        valid if valid == size else valid - multiple
-        for size, valid, (multiple, _, _) in zip(prober.sizes, sizing.valid, classes, strict=True)
-    )
+    prober, below = sizing.prober, sizing.moved(-1)
     unfixed = None
     if prober.shapes_at(below) is not None:
         cropped = prober.call_at(below, prober.call)

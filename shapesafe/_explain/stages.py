@@ -19,13 +19,18 @@ from .._models.any_size import Follow, prober_for
 from .._runtime.text import printable
 from .._runtime.trees import tensors_of
 from . import loader, masks, meta, rounding
-from .crash import Crash, unwrapped, users_site, value_of
+from .crash import Crash, Site, unwrapped, users_site, value_of
 from .history import Clash, History, tell, tell_origins, tensors_on_line
 from .leaks import explain_batch
 from .replay import SIZE_ERROR, ModelCall, calls_in, is_same_error
 
 SECONDS = 60  # An error's explanation stops after this long.
 _GRACE_SECONDS = 5  # For the operator that is running then.
+
+# These speak of sizes too, but are of a checkpoint, of NumPy, or of a batch of one.
+_OTHER_ERROR = re.compile(
+    "in loading state_dict|could not (be )?broadcast|per channel when training"
+)
 
 # What `shapesafe run` leaves on torch's record of an error in a worker thread or process.
 ORIGINAL_ERROR, LOADER_FINDING = "_shapesafe_error", "_shapesafe_finding"
@@ -113,7 +118,7 @@ def _may_be_ours(crash: Crash) -> bool:
     """Return True for an error of torch's about sizes or meta tensors, or a check of sizes."""
     if not isinstance(crash.error, (RuntimeError, ValueError, AssertionError, IndexError)):
         return False
-    if "in loading state_dict" in crash.message:
+    if _OTHER_ERROR.search(crash.message):
         return False
     if meta.META_ERROR.search(crash.message) or loader.STACK_ERROR.search(crash.message):
         return True
@@ -132,7 +137,7 @@ def _is_about_device(error: Exception | None) -> bool:
 
 def _explain_sizes(crash: Crash) -> Iterator[str]:
     """Replay the outermost call that fails in the same way, and explain that."""
-    if (rounded := _explain_rounded_output(crash)) is not None:
+    if rounded := list(_explain_rounded_output(crash)):
         yield from rounded
         return
     calls = calls_in(crash)
@@ -150,6 +155,7 @@ def _explain_sizes(crash: Crash) -> Iterator[str]:
     if named := tensors_on_line(crash):
         shapes = [f"{printable(name)} has shape {tuple(x.shape)}" for name, x in named.items()]
         yield f"At {crash.site()}, {', and '.join(shapes[:4])}."
+        yield from masks.explain_width_on_line(crash)
 
 
 def _explain_failure(
@@ -240,26 +246,25 @@ def _explain_sound_call(
     yield from _cause_and_fix(sizing, None, _offer_as_last_line)
 
 
-def _explain_rounded_output(crash: Crash) -> list[str] | None:
-    """Explain a line, such as a loss, that fails on an output which the model has rounded."""
-    named = tensors_on_line(crash)
+def _explain_rounded_output(crash: Crash) -> Iterator[str]:
+    """Explain a line, such as a loss, that fails on an output which a model has rounded."""
+    named, running = tensors_on_line(crash), [call.module for call in calls_in(crash)]
     for frame, site in crash.users_frames()[:1]:
-        if isinstance(frame.f_locals.get("self"), nn.Module):
-            return None
-        earlier = [
-            n for n in site.nodes_of_file() if isinstance(n, ast.Call) and n.lineno <= site.line
-        ]
-        for node in sorted(earlier, key=lambda node: -node.lineno):
-            module, args = value_of(node.func, frame), [value_of(x, frame) for x in node.args]
-            if not isinstance(module, nn.Module) or not list(module.parameters()):
+        if frame.f_code.co_name == "forward":  # Then the whole model can be replayed.
+            return
+        for node in reversed(site.calls_above(frame)):
+            module = unwrapped(value_of(node.func, frame))
+            if not isinstance(module, nn.Module) or module in running or node.keywords:
                 continue
-            if node.keywords or not args or not all(isinstance(x, Tensor) for x in args):
-                return None
-            call = ModelCall.of(module, "forward", args, {})
-            if any(each.module is call.module for each in calls_in(crash)):
-                return None
-            return list(_rounded_against(call, crash, named)) or None
-    return None
+            args, weights = [value_of(x, frame) for x in node.args], next(module.parameters(), None)
+            if weights is None or not args or not all(isinstance(x, Tensor) for x in args):
+                continue
+            statement = Site(site.file, node.lineno).nodes()[0]
+            results = {ast.unparse(x) for x in getattr(statement, "targets", ())}
+            if statement.lineno == site.nodes()[0].lineno or not results.isdisjoint(named):
+                args = [x.to(weights if x.is_floating_point() else weights.device) for x in args]
+                yield from _rounded_against(ModelCall.of(module, "forward", args, {}), crash, named)
+                return
 
 
 def _rounded_against(call: ModelCall, crash: Crash, named: dict[str, Tensor]) -> Iterator[str]:

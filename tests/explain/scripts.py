@@ -148,11 +148,26 @@ y = model(x)
 model = nn.Sequential(nn.Conv2d(3, 3, 8, 8), nn.Upsample(scale_factor=8))
 x = target = torch.rand(1, 3, 20, 27)
 # built
-y = model(x)
+y = model(x.to('cpu'))
+score = real.body(torch.ones(4))
 loss = F.mse_loss(y, target)
 """,
         r"2 was rounded down from 20 at .* layer 0.*multiples of 8.*any_size",
         _AS_PADDED,
+    ),
+    "a skip around a submodule": Script(
+        """
+class Skip(nn.Sequential):
+    def forward(self, x):
+        return x + self[0](x)
+inner = nn.Sequential(nn.Conv2d(3, 3, 4, 4), nn.Upsample(None, 4))
+model = nn.Sequential(nn.AvgPool2d(2), Skip(inner))
+x = torch.rand(1, 3, 20, 16)
+# built
+y = model(x)
+""",
+        r"the input is 20x16.*any_size\(model, ",
+        "close(y, shapesafe.unpatch(model)(F.pad(x, (0, 0, 0, 4), 'reflect'))[:, :, :10])",
     ),
     "audio": Script(
         """
@@ -270,7 +285,7 @@ model.to("cpu")
     "a buffer that no checkpoint holds": Script(
         _ON_META.replace("Net()", "Net(buffer=True)")
         + 'model.load_state_dict(real.state_dict(), assign=True)\nmodel.to("cpu")',
-        r"Cause: scale is a buffer that no checkpoint holds.*deferred_init",
+        r"Cause: no checkpoint holds an unsaved buffer.*scale.*deferred_init",
         f"{_LOADED}; assert model.scale.tolist() == [1, 2]",
     ),
     "images and label maps of different sizes": Script(
@@ -296,6 +311,43 @@ for step, batch in enumerate(DataLoader(data, batch_size=2, num_workers=1)):
         """
 assert [x[0].tolist() for x in batch.values()] == [[1, 2, 0], [1, 1, 0], [0, 1, -100], 2]
 """,
+    ),
+    "grey images that differ on another axis in a later batch": Script(
+        "data = [torch.ones(size) for size in [(8, 9), (8, 7), (10, 7), (9, 9)]]\n"
+        "sums = [x.sum().item() for i, x in zip(range(2), DataLoader(data, batch_size=2))]",
+        r"dims=\(0, 1\)",
+        "assert sums == [128, 151]",
+    ),
+    "tags in the middle of a tuple, for a loss with its own ignore_index": Script(
+        """
+data = [(torch.arange(n) + 2, torch.arange(n) % 2, n) for n in (2, 3)]
+for ids, tags, n in DataLoader(data, batch_size=2):
+    loss = F.cross_entropy(torch.zeros(2, 2, 3), tags, ignore_index=-1, reduction="sum")
+""",
+        r"fill=\(0, -1, None\)",
+        "close(loss, 5 * torch.tensor(2.0).log())",
+    ),
+    "two masks, one with the time first and beside other comparisons": Script(
+        """
+class Net(nn.Module):
+    def forward(self, speaker, ids, n):
+        a = (ids != 3) & (torch.arange(n.max())[None] < n[:, None])
+        b = torch.arange(n.max())[:, None] >= n[None] if ids is not None else None
+        return a.sum(1), b.sum(0)
+lengths = torch.tensor([5, 3])
+y = Net()(torch.rand(2, 8), tokens(lengths, 8).clamp(max=1), lengths)
+""",
+        r"like=ids\)`, and .*like=ids, invert=True\).T`",
+        "assert [x.tolist() for x in y] == [[5, 3], [3, 5]]",
+    ),
+    "a masked loss outside any model": Script(
+        """
+lengths = torch.tensor([5, 3])
+ids, mask = tokens(lengths, 8), (torch.arange(5) < lengths[:, None])[..., None]
+y = (torch.ones(2, 8, 2) * mask).sum((1, 2))
+""",
+        r"add mask = shapesafe.length_mask\(lengths, like=ids\)\[:, :, None\]",
+        "assert y.tolist() == [10, 6]",
     ),
     "frames of features": Script(
         "for x in DataLoader([torch.ones(9, 8), torch.ones(7, 8)], batch_size=2):\n    pass",
@@ -327,6 +379,17 @@ model.to("cpu")
         "nn.MultiheadAttention(8, 2)(x, x, x, attn_mask=torch.zeros(77, 77))",
         r"Cause: the layer reads the batch and the time the other way round",
     ),
+    "a binary mask, whose fill the script does not show": Script(
+        "data = [(torch.ones(3, n, 8), torch.ones(n, 8).long()) for n in (6, 7)]\n"
+        "for x, y in DataLoader(data, batch_size=2):\n"
+        "    F.binary_cross_entropy_with_logits(x[:, 0], y.float())",
+        r"Cause:.*only you know the fill for member 1",
+    ),
+    "speech and text, each with its own length": Script(
+        "data = [(torch.ones(n, 8), torch.arange(m)) for n, m in [(50, 7), (61, 9)]]\n"
+        "next(iter(DataLoader(data, batch_size=2)))",
+        r"Cause: the samples differ in size on axis 0",
+    ),
     "a replica's parameters": Script(
         """
 from torch._utils import ExceptionWrapper
@@ -355,6 +418,42 @@ BUGS = {
         "UNet.join = lambda self, up, skip: torch.cat([up[:, :, 1:], skip], 1)\n"
         f"model = UNet()\n{_UNET}",
         r"was made from \d+ by indexing",
+    ),
+    "a stray slice that goes unnoticed at even sizes": Script(
+        """
+class Net(nn.Module):
+    def forward(self, x):
+        return x + F.interpolate(F.max_pool2d(x[:, :, 1:], 2, ceil_mode=True), scale_factor=2)
+Net()(torch.rand(1, 3, 31, 32))
+""",
+        r"30 was made from 31 by indexing",
+    ),
+    "features that the heads do not divide": Script(
+        """
+class Heads(nn.Module):
+    def forward(self, x):
+        assert x.shape[-1] % 4 == 0, "dim must be divisible by heads"
+        return x
+Heads()(torch.rand(2, 7, 10))
+""",
+        r"got \(2, 7, 10\)",
+    ),
+    "a loss that does not use the rounded output": Script(
+        "model, x = nn.Sequential(nn.Conv2d(3, 3, 8, 8), nn.Upsample(scale_factor=8)), "
+        "torch.rand(1, 3, 20, 16)\n"
+        "y, old = model(x), torch.rand(1, 3, 16, 16)\nF.l1_loss(old, x)",
+        r"old has shape",
+    ),
+    "a meta model that nothing loaded, beside another model's weights": Script(
+        _ON_META + 'teacher = real.state_dict()\nmodel.to("cpu")', r"4 of the tensors"
+    ),
+    "features of two widths": Script(
+        "next(iter(DataLoader([torch.ones(10, 768), torch.ones(10, 1024)], batch_size=2)))",
+        r"their features",
+    ),
+    "a transposed sample": Script(
+        "next(iter(DataLoader([torch.ones(80, 100), torch.ones(100, 80)], batch_size=2)))",
+        r"the order of their axes",
     ),
     "a skip from the wrong level": Script(
         "UNet.join = lambda self, up, skip: torch.cat([up, F.avg_pool2d(skip, 2)], 1)\n"
@@ -408,11 +507,20 @@ class Flatten(nn.Module):
         return F.max_pool2d(x, 2).view(-1, 64)
 Flatten()(torch.rand(1, 1, 30, 32))
 """,
-        r"view at .* got \(1, 1, 15, 16\)",
+        r"view` at .* got \(1, 1, 15, 16\)",
     ),
     "lengths that omit special tokens": Script(
         "lengths = torch.tensor([9, 4, 6])\nTagger()(tokens(lengths + 2, 11), lengths)",
         r"9 was made by torch.arange.*or the lengths are wrong",
+    ),
+    "lengths that omit an end token, which is the pad token too": Script(
+        "lengths = torch.tensor([9, 4, 6])\nTagger()(tokens(lengths, 10), lengths)",
+        r"or the lengths are wrong",
+    ),
+    "boxes before the image": Script(
+        "data = [dict(boxes=torch.ones(n, 4), image=torch.ones(3, 8, 8)) for n in (5, 6)]\n"
+        "next(iter(DataLoader(data, batch_size=2)))",
+        r"in member boxes",
     ),
     "lengths that were not divided by a stride": Script(
         "lengths = torch.tensor([16, 8])\nTagger()(tokens(lengths, 16)[:, ::2], lengths)",

@@ -1,6 +1,5 @@
 """`explain(error)` proves each cause that it names, and each fix works as it is printed."""
 
-import functools
 import linecache
 import re
 import runpy
@@ -33,7 +32,7 @@ def hooks(monkeypatch):
 def execute(source, path):
     path.write_text(source)
     linecache.checkcache(str(path))
-    exec(compile(source, path, "exec"), {"shapesafe": shapesafe, "functools": functools})
+    exec(compile(source, path, "exec"), {"shapesafe": shapesafe})
 
 
 def explained(code, path):
@@ -61,7 +60,11 @@ def with_fix(source, text):
     return source
 
 
-@pytest.mark.parametrize("name", FIXABLE)
+def cases(*names):
+    return [pytest.param(x, marks=[pytest.mark.slow] if "worker" in x else []) for x in names]
+
+
+@pytest.mark.parametrize("name", cases(*FIXABLE))
 def test_the_printed_fix_gives_the_right_values(name, hooks, tmp_path):
     script = FIXABLE[name]
     text = explained(script.code, tmp_path / "train.py")
@@ -82,7 +85,7 @@ def test_a_real_bug_gets_its_history_and_no_advice(name, hooks, tmp_path):
     assert not re.search(r"Cause:|Fix:|shapesafe", text.replace(str(tmp_path), "")), text
 
 
-@pytest.mark.parametrize("name", ["a prefix", "dicts of tokens, in a worker"])
+@pytest.mark.parametrize("name", cases("a prefix", "dicts of tokens, in a worker"))
 def test_it_finds_the_fix_without_the_hooks_of_run(name, tmp_path):
     script = FIXABLE[name]
     text = explained(script.code, tmp_path / "train.py")
@@ -107,6 +110,13 @@ def test_text_from_a_checkpoint_is_printed_as_text(hooks, tmp_path):
 def test_an_error_of_another_kind_gets_no_explanation():
     assert explain(KeyError("size")).startswith("shapesafe has nothing to add")
     assert explain(error=RuntimeError("disk full")).endswith("RuntimeError: disk full")
+
+
+@pytest.mark.parametrize(
+    "code", ["x = torch.ones(3); x.numpy() + [1, 2]", "x = torch.ones(1, 4); nn.BatchNorm1d(4)(x)"]
+)
+def test_nor_does_another_error_that_speaks_of_sizes(code, tmp_path):
+    assert explained(code, tmp_path / "train.py").startswith("shapesafe has nothing to add")
 
 
 def test_with_no_argument_it_takes_the_last_error(monkeypatch, tmp_path):
