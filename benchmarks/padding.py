@@ -15,7 +15,14 @@ from transformers import AutoModel, AutoModelForTokenClassification
 
 from shapesafe._cli.bench import command, stored, table
 from shapesafe._cli.bench.case import Case, Settings
-from shapesafe._cli.bench.suites.padding import BATCH, from_config, inference, lengths_of, training
+from shapesafe._cli.bench.suites.padding import (
+    BATCH,
+    from_config,
+    inference,
+    lengths_of,
+    training,
+    whole_job,
+)
 from shapesafe._runtime.backends import resolve_device
 
 PRETRAINED = {
@@ -73,10 +80,18 @@ def cases(settings):
                 torch.tensor(lengths),
                 False,
             )
+    for width in 64, 128:
+        jobs = {
+            "one batch": lengths_of(BATCH, width),
+            "four batches": lengths_of(4 * BATCH, width),
+            "four sorted batches": lengths_of(4 * BATCH, width).sort().values,
+        }
+        for title, lengths in jobs.items():
+            name = f"all-MiniLM-L6-v2, {title} of {BATCH}x{width}"
+            yield case(name, "whole job", whole_job, PRETRAINED["all-MiniLM-L6-v2"], lengths)
     for name, build in OTHERS.items():
-        yield case(
-            f"{name}, {BATCH}x128", "other models", inference, build, lengths_of(BATCH, 128), False
-        )
+        group = "mixture of experts" if name == "Mixtral" else "other models"
+        yield case(f"{name}, {BATCH}x128", group, inference, build, lengths_of(BATCH, 128))
 
 
 def main():

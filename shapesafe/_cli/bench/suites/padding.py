@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .... import skip_padding
+from .... import skip_padding, unpatch
 from ..case import Call, Case, Settings, Timing, WrongResult
 from ..clocks import GpuClock, cpu_clock, time_once
 from ..memory import peak_bytes
@@ -25,7 +25,7 @@ Build = Callable[[], nn.Module]
 
 
 def from_config(name: str, **options: Any) -> nn.Module:
-    """With random weights, so that nothing is downloaded."""
+    """Build a model of transformers with random weights, so that nothing is downloaded."""
     import transformers
 
     return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **options))
@@ -52,7 +52,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 
 def lengths_of(batch: int, width: int) -> Tensor:
-    """From a few tokens to the width, in no order. Two fifths of the batch are real."""
+    """Return shuffled lengths from 3 to the width, so that two fifths of the batch are real."""
     shares = torch.linspace(0, 1, batch) ** 1.55
     order = torch.randperm(batch, generator=torch.Generator().manual_seed(0))
     return (shares * width).round().long().clamp(min=3)[order]
@@ -73,19 +73,21 @@ def _outputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
     return model(input_ids=ids, attention_mask=mask)[0]
 
 
+def _in_four(model: nn.Module, ids: Tensor, mask: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Run a batch as four, each of rows of similar length and cut to its longest."""
+    parts = [(rows, int(lengths[rows[-1]])) for rows in lengths.argsort().chunk(4)]
+    return [_outputs(model, ids[rows, :n], mask[rows, :n]) for rows, n in parts]
+
+
 @torch.inference_mode()
 def inference(
     settings: Settings, build: Build, lengths: Tensor, others: bool = True
 ) -> list[Timing]:
-    """`others` adds the limit, and the batch sorted by length and split in four."""
+    """Time one batch. `others` adds the limit, and the batch sorted by length and split in four."""
     with torch.inference_mode(False):
         ours, padded = _pair(settings, build, trains=False)
     ids, mask = _batch(lengths, settings.device)
     real = mask.bool()
-
-    def in_four() -> list[Tensor]:
-        parts = [(rows, int(lengths[rows[-1]])) for rows in lengths.argsort().chunk(4)]
-        return [_outputs(padded, ids[rows, :n], mask[rows, :n]) for rows, n in parts]
 
     calls: dict[tuple[str, str], Call] = {
         ("skip_padding", "ours"): partial(_outputs, ours, ids, mask),
@@ -93,13 +95,39 @@ def inference(
     }
     if others:
         even = torch.full_like(lengths, round(int(lengths.sum()) / len(lengths)))
-        calls["sorted, in four", "aside"] = in_four
+        calls["sorted, in four", "peer"] = partial(_in_four, padded, ids, mask, lengths)
         calls["limit", "limit"] = partial(_outputs, padded, *_batch(even, settings.device))
     return _race(settings, calls, lambda a, b: torch.allclose(a[real], b[real], 1e-3, 1e-3))
 
 
+def whole_job(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
+    """Time a job of `BATCH` rows at a time, from the call of `skip_padding` on, checks included."""
+    ours, padded = _pair(settings, build, trains=False)
+    batches = [(*_batch(each, settings.device), each) for each in lengths.split(BATCH)]
+
+    @torch.inference_mode()
+    def job(model: nn.Module) -> list[Tensor]:
+        return [_outputs(model, ids, mask) for ids, mask, _ in batches]
+
+    @torch.inference_mode()
+    def job_in_four() -> list[list[Tensor]]:
+        return [_in_four(padded, *batch) for batch in batches]
+
+    def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+        masks = [mask.bool() for _, mask, _ in batches]
+        triples = zip(found, expected, masks, strict=True)
+        return all(torch.allclose(a[real], b[real], 1e-3, 1e-3) for a, b, real in triples)
+
+    calls: dict[tuple[str, str], Call] = {
+        ("skip_padding", "ours"): lambda: job(skip_padding(unpatch(ours))),
+        ("padded", "peer"): partial(job, padded),
+        ("sorted, in four", "peer"): job_in_four,
+    }
+    return _race(settings, calls, agree)
+
+
 def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
-    """Forward, backward and a step of SGD. The peak is forward's: the activations."""
+    """Time forward, backward and a step of SGD. The peak memory is that of the activations."""
     ours, padded = _pair(settings, build, trains=True)
     ids, mask = _batch(lengths, settings.device)
 
@@ -124,7 +152,10 @@ def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
 def _race(
     settings: Settings, calls: dict[tuple[str, str], Call], agree: Callable[[Any, Any], bool]
 ) -> list[Timing]:
-    """A pass takes up to half a minute, so there are few rounds. Ours and the peer come first."""
+    """Check and time the calls, of which ours and the padded model's come first.
+
+    A pass takes up to half a minute, so there are few rounds.
+    """
     clock = GpuClock(settings.device) if settings.device.type == "cuda" else cpu_clock
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "skip_padding")
