@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .._runtime.errors import ShapeError
 from .._runtime.trees import tensors_of
-from .skip_padding.followed import Followed
-from .skip_padding.packed import Packed, tokens_of
 
 _EMBEDDED = "inputs_embeds"  # It takes the place of a first argument that is None.
 _GIVEN = "mask="
 
 
 class Found(NamedTuple):
+    """A call has this mask, which describes these tokens."""
+
     name: str  # Of the mask's argument.
     mask: Tensor  # Lengths, or `(batch, time)`.
     tokens: Tensor
@@ -24,6 +24,7 @@ class Found(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int]:
+        """Return the batch size and the width."""
         first, second = self.tokens.shape[:2]
         return (second, first) if self.time_first else (first, second)
 
@@ -34,7 +35,7 @@ def is_mask_name(name: str) -> bool:
 
 @functools.cache
 def masks_among(parameters: tuple[str, ...]) -> tuple[tuple[str, list[str]], ...]:
-    """Each mask's name, with those that its tokens may have.
+    """Return each mask's name, with the names that its tokens may have.
 
     `src_key_padding_mask` names `src`, and `key_padding_mask` names `key` or `k`.
     """
@@ -48,7 +49,7 @@ def masks_among(parameters: tuple[str, ...]) -> tuple[tuple[str, list[str]], ...
 
 
 def by_name(parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: bool) -> list[Found]:
-    """`time_first` settles a batch that is as large as its width."""
+    """Find a call's masks by name. `time_first` settles a batch that is as large as its width."""
     found = []
     for name, candidates in masks_among(parameters):
         mask = _value(parameters, args, kwargs, name)
@@ -59,7 +60,7 @@ def by_name(parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: boo
         tokens = _value(parameters, args, kwargs, candidates[0])
         if tokens is None:
             tokens, candidates = _value(parameters, args, kwargs, _EMBEDDED), []
-        if type(tokens) in (Tensor, Followed) and _are_tokens(tokens):
+        if isinstance(tokens, Tensor) and _are_tokens(tokens):
             orders = [o for o in (time_first, not time_first) if _fits(mask, tokens, o)]
             others = (_value(parameters, args, kwargs, other) for other in candidates[1:])
             if orders and not any(_is_rival(other, tokens) for other in others):
@@ -85,7 +86,7 @@ def misfit(parameters: tuple[str, ...], args: Any, kwargs: Any) -> str | None:
 
 
 def _is_rival(other: Any, tokens: Tensor) -> bool:
-    """Other vectors of the same width may be what the mask describes, as in cross-attention."""
+    """Return True for other vectors that the mask may describe, as in cross-attention."""
     if other is tokens or not (isinstance(other, Tensor) and tokens.is_floating_point()):
         return False
     return other.is_floating_point() and other.ndim > 2 and other.shape[:2] == tokens.shape[:2]
@@ -98,6 +99,7 @@ def by_function(
     kwargs: Any,
     time_first: bool,
 ) -> list[Found]:
+    """Call the user's `mask=` function, and match its result to the first tensor argument."""
     given = function(*args, **kwargs)
     if given is None:
         return []
@@ -109,8 +111,6 @@ def by_function(
         ) from error
     in_order = [*args, *(kwargs[name] for name in parameters if name in kwargs), *kwargs.values()]
     tokens = next((x for x in tensors_of(in_order).values() if x.ndim > 1 and x is not mask), None)
-    if type(tokens) is Packed:
-        return []
     for order in (time_first, not time_first) if tokens is not None else ():
         if tokens is not None and _fits(mask, tokens, order):
             found = Found(_GIVEN, mask, tokens, order)
@@ -131,9 +131,8 @@ def by_function(
 
 
 def real_tokens(found: Found) -> Tensor | None:
-    """Bool `(batch, time)`, on the host. None if the values are not those of a mask."""
-    mask, width = found.mask, found.sizes[1]
-    mask = (tokens_of(mask).unpacked() if type(mask) is Packed else mask).detach().cpu()
+    """Return a bool `(batch, time)` on the host, or None if the values are not those of a mask."""
+    mask, width = found.mask.detach().cpu(), found.sizes[1]
     if mask.ndim == 1:
         is_valid = not mask.is_floating_point() and mask.dtype != torch.bool
         is_valid = is_valid and int(mask.min()) >= 0 and int(mask.max()) <= width
@@ -156,7 +155,7 @@ def real_tokens(found: Found) -> Tensor | None:
 
 
 def may_be_a_pattern(found: Found, real: Tensor) -> bool:
-    """A square `attention_mask` in which each query sees itself may be a causal mask."""
+    """Return True for a square `attention_mask` with a full diagonal, which may be causal."""
     return (
         found.name == "attention_mask"
         and len(real) == real.shape[1]
@@ -171,7 +170,7 @@ def _value(parameters: tuple[str, ...], args: Any, kwargs: Any, name: str) -> An
 
 
 def _are_tokens(x: Tensor) -> bool:
-    """Ids or vectors. Raw samples are neither: their frames get a mask of their own, further in."""
+    """Return True for ids or vectors. Raw samples are neither: their frames get their own mask."""
     return x.layout == torch.strided and not x.is_nested and x.ndim > 1 + x.is_floating_point()
 
 

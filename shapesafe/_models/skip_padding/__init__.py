@@ -1,8 +1,8 @@
-"""`skip_padding`: a model's token-wise work runs on its real tokens alone."""
+"""`skip_padding` runs a model's token-wise work on its real tokens alone."""
 
 from .api import skip_padding
-from .call import Skipping
-from .hooks import InsideHooks, OutsideHooks
-from .layer import Skipper
+from .history import History as Skipping
+from .layer import SkipLayer as Skipper
+from .user_hooks import InsideHooks, OutsideHooks
 
 __all__ = ["InsideHooks", "OutsideHooks", "Skipper", "Skipping", "skip_padding"]

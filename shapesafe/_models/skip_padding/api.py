@@ -1,4 +1,4 @@
-"""`skip_padding`."""
+"""Puts the layers of `skip_padding` on a model."""
 
 import inspect
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from torch import nn
 from ..._runtime.torch_private.modules import compiled_original
 from ..find_mask import masks_among
 from ..wrap import Model, check_module, layers_of, wrap
-from .call import Skipping
-from .layer import Skipper
+from .history import History
+from .layer import SkipLayer
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -67,10 +67,10 @@ def skip_padding(
     weights = sum(
         x.numel() for x in root.parameters() if id(x) not in tables and not nn.parameter.is_lazy(x)
     )
-    owner = Skipping(mask, check, weights, len(modules))
+    history = History(mask, check, weights, len(modules))
     layers = [
-        Skipper(
-            owner,
+        SkipLayer(
+            history,
             name,
             _parameters(m),
             time_first=not getattr(m, "batch_first", _is_batch_first(m)),
@@ -84,11 +84,11 @@ def skip_padding(
 
 def _was_given(module: nn.Module) -> bool:
     layers = layers_of(module).get("forward", ())
-    return any(isinstance(layer, Skipper) and layer.is_model for layer in layers)
+    return any(isinstance(layer, SkipLayer) and layer.is_model for layer in layers)
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:
-    """Those that may be passed by position come first. No other can be mistaken for one."""
+    """Return the names of `forward`'s parameters, with those that may be positional first."""
     try:
         parameters = list(inspect.signature(module.forward).parameters.values())
     except ValueError:  # A builtin.
@@ -100,7 +100,7 @@ def _parameters(module: nn.Module) -> tuple[str, ...]:
 
 
 def _is_batch_first(module: nn.Module) -> bool:
-    """Of torch's transformer layers, only the attention inside knows."""
+    """Return False for a layer of torch's in which the attention takes the time first."""
     if not type(module).__module__.startswith("torch."):
         return True
     return all(getattr(inside, "batch_first", True) for inside in module.modules())

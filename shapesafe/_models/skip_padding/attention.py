@@ -1,4 +1,4 @@
-"""The rule for `scaled_dot_product_attention`: on a CPU, one call for each sequence.
+"""Runs `scaled_dot_product_attention` on packed tokens: on a CPU, one call for each sequence.
 
 A key is left out only if the model's own mask hides it. Attention that reads its padding gets the
 stand-ins there, as any other operator does, so the guards can see it.
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import map_nested
 from .layout import Layout
-from .rules import rule
+from .rules import Args, Kwargs, Operator
 from .tokens import Tokens
 
 _NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
@@ -20,13 +20,14 @@ _NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 _HIDDEN = 5000
 
 
-class _Plan(NamedTuple):
+class _Visible(NamedTuple):
+    """Each sequence attends to these keys, under these masks."""
+
     spans: list[slice] | None  # Of each sequence's padded keys. None if its kept keys will do.
     masks: list[Tensor | None]
 
 
-@rule("scaled_dot_product_attention", is_cheap=False)
-def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     options = dict(zip(_NAMES, args, strict=False)) | kwargs
     query, key, value = (options.pop(name) for name in _NAMES[:3])
     if type(query) is not Tokens or not _is_sequences(query):
@@ -46,25 +47,25 @@ def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return Tokens(query.batch, padded, query.places, is_whole=True)
 
     keys = _shared_layout(query, key, value)
-    plan = _cached_plan(query, keys, key.shape[-2], mask, options.pop("is_causal", False))
-    if keys is not None and plan.spans is None:
+    visible = _cached_visible(query, keys, key.shape[-2], mask, options.pop("is_causal", False))
+    if keys is not None and visible.spans is None:
         key, value = (x.packed().split(keys.counts, -2) for x in (key, value))
     else:
         key, value = (
             [
                 row[..., span, :]
-                for row, span in zip(x.chunk(layout.batch), plan.spans or (), strict=True)
+                for row, span in zip(x.chunk(layout.batch), visible.spans or (), strict=True)
             ]
             for x in map_nested(Tokens.padded, Tokens, (key, value))
         )
-    sequences = zip(query.packed().split(layout.counts, -2), key, value, plan.masks, strict=True)
+    sequences = zip(query.packed().split(layout.counts, -2), key, value, visible.masks, strict=True)
     # Token by token in memory, as torch's own result is.
     outputs = [func(*sequence, **options).transpose(-2, -3) for sequence in sequences]
     return query.like(torch.cat(outputs, -3).transpose(-2, -3))
 
 
 def _is_sequences(x: Tokens) -> bool:
-    """Whether it is `(batch, ..., time, features)`. Heads may share the batch's axis."""
+    """Return True for `(batch, ..., time, features)`. Heads may share the batch's axis."""
     time, *batch = x.places
     return (
         len(x.shape) > 2
@@ -82,30 +83,33 @@ def _shared_layout(query: Tokens, key: Any, value: Any) -> Layout | None:
     )
 
 
-def _cached_plan(
+def _cached_visible(
     query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, causal: bool
-) -> _Plan:
-    """A model gives each of its layers the same mask, or one of a few."""
+) -> _Visible:
+    """Find the visible keys once for each mask, since a model's layers share a few masks."""
     if mask is not None and mask.requires_grad:
-        return _plan(query, keys, width, mask, causal)
+        return _find_visible(query, keys, width, mask, causal)
     version = None if mask is None or mask.is_inference() else version_of(mask)
-    plans, name = (
-        query.batch.layout.attention_plans,
+    cache, name = (
+        query.batch.layout.visible_keys,
         (id(mask), version, id(keys), width, causal, query.places),
     )
-    if (found := plans.get(name)) is None:
-        if len(plans) > 3:
-            plans.clear()
-        found = plans[name] = _plan(query, keys, width, mask, causal), mask  # It keeps its id.
+    if (found := cache.get(name)) is None:
+        if len(cache) > 3:
+            cache.clear()
+        found = cache[name] = (
+            _find_visible(query, keys, width, mask, causal),
+            mask,
+        )  # It keeps its id.
     return found[0]
 
 
-def _plan(
+def _find_visible(
     query: Tokens, keys: Layout | None, width: int, mask: Tensor | None, causal: bool
-) -> _Plan:
+) -> _Visible:
     layout = query.batch.layout
     if mask is None and not causal:
-        return _Plan([slice(None)] * layout.batch, [None] * layout.batch)
+        return _Visible([slice(None)] * layout.batch, [None] * layout.batch)
     if mask is None:
         rows = torch.arange(width, device="cpu") <= layout.columns[:, None]
     else:
@@ -126,11 +130,11 @@ def _plan(
     masks = [
         each[..., kept] for each, kept in zip(rows.split(layout.counts, -2), columns, strict=True)
     ]
-    return _Plan(spans, [None if _hides_nothing(each) else each for each in masks])
+    return _Visible(spans, [None if _hides_nothing(each) else each for each in masks])
 
 
 def _as_slice(columns: Tensor) -> Tensor | slice:
-    """Kept columns start at 0."""
+    """Return kept columns, which start at 0, as a slice if they have no gap."""
     return slice(len(columns)) if int(columns[-1]) == len(columns) - 1 else columns
 
 

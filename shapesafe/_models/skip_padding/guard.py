@@ -1,12 +1,13 @@
-"""The guard of every backward pass: the stand-ins must get no gradient."""
+"""Raises in backward if a stand-in gets a gradient, since the loss then depends on the padding."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.autograd import after_backward, base_of
-from .tokens import Tokens
+from .history import History, Passed
+from .layout import Layout, Places, Shape
 
 # A softmax over a bias of -100 leaves less than this, and means to leave nothing.
 _NOTHING = 1e-30
@@ -19,39 +20,36 @@ LEFT_PADDING = (
 )
 
 
-class Guard:
-    """It decides once, at the end of backward, so that a GPU is waited for only there."""
+class BackwardGuard:
+    """Watches one batch. It decides at the end of backward, and waits for a GPU only there."""
 
-    def __init__(self, on_backward: Callable[[], None]) -> None:
-        self._on_backward = on_backward
+    def __init__(self, history: History, passed: dict[Hashable, Passed]) -> None:
+        self._history, self._passed = history, passed
         self._largest: list[Tensor] = []
 
-    def watch(self, tokens: Tokens) -> None:
-        if not tokens.data.requires_grad:
-            return
-        layout, form = tokens.batch.layout, (tokens.places, tokens.shape)
-        # A hook on a view is lost when the view is changed in place.
-        watched = base_of(tokens.data) if tokens.data.is_contiguous() else tokens.data
+    def watch(self, layout: Layout, data: Tensor, places: Places, shape: Shape) -> None:
+        """Have backward note the largest gradient on the stand-ins of this packed data."""
 
         def note(gradient: Tensor | None) -> None:
             if gradient is not None:
-                rows = layout.at_stand_ins(gradient.detach(), *form)
+                rows = layout.at_stand_ins(gradient.detach(), places, shape)
                 # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
                 largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
                 self._largest.append(largest - _ROUNDING * gradient.detach().amax().abs().float())
                 after_backward(self._decide)
 
-        (
-            watched
-            if watched.is_contiguous() and watched.numel() == tokens.data.numel()
-            else tokens.data
-        ).register_hook(note)
+        # A hook on a view is lost when the view is changed in place.
+        base = base_of(data)
+        is_all = data.is_contiguous() and base.is_contiguous() and base.numel() == data.numel()
+        (base if is_all else data).register_hook(note)
 
     def _decide(self) -> None:
         largest, self._largest = self._largest, []
         if not largest:
             return
-        self._on_backward()
+        self._history.backward_passes += 1
+        for passed in self._passed.values():
+            passed.is_trained = True
         if torch.stack([x.to(largest[0].device) for x in largest]).max() > _NOTHING:
             raise RuntimeError(
                 "skip_padding: the loss depends on the padding, which was not computed, so this "

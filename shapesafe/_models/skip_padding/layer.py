@@ -1,8 +1,9 @@
-"""The layer that `skip_padding` puts on a model, and on each submodule that takes a mask."""
+"""Runs a call under `skip_padding`. `SkipLayer.run_stages` shows what happens to one batch."""
 
+import itertools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +11,31 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ..._runtime.torch_private.autograd import is_in_backward, is_in_custom_forward
-from ..._runtime.torch_private.tracing import is_recording
-from ..._runtime.trees import map_values
+from ..._runtime.torch_private.autograd import is_in_backward, next_node_number
+from ..._runtime.torch_private.tracing import is_recording, version_of
+from ..._runtime.trees import map_values, nested, tensors_of
 from ..._runtime.trial import is_in_trial
 from ..find_mask import Found, by_function, by_name, misfit
-from ..wrap import Order
-from . import passes
-from .call import Call, Skipping
-from .fast_path import with_zeros, zeroed_padding
-from .packed import Packed, as_tensor, tokens_of
-from .places import leading_places
-from .tokens import Tokens
+from ..wrap import Order, original_class
+from .followed_tensor import Followed, Origin, follow, release
+from .forward_pass import ForwardPass, ModelCall, thread
+from .guard import BackwardGuard
+from .history import History, Passed, has_cache, kind_of_call, kind_of_padding, labels_on
+from .layout import Layout, RunPadded, leading_places
+from .packed_tensor import Packed, as_tensor, ordinary, tokens_of
+from .rules import Args, Kwargs
+from .tokens import Batch, Tokens
+from .user_hooks import surround_hooks
+from .verify import Check, Pads
 
+Forward = Callable[..., Any]
+
+# A call has saved something if its packed tokens met this share of the weights.
+_LEAST_WEIGHTS = 0.01
+_NO_RULES = (
+    "its work is in operators that mix tokens, such as convolutions and RNNs, which get padded "
+    "tensors"
+)
 _OUTSIDE = (
     "its submodules are called from another method, and it skips only inside a call of the model "
     "that it was given.\nCall the model itself, or pass that submodule to skip_padding"
@@ -30,10 +43,10 @@ _OUTSIDE = (
 
 
 @dataclass(eq=False)
-class Skipper:
-    """Packs the tokens that enter one module. Pickles name this class, and its fields."""
+class SkipLayer:
+    """Packs the tokens that enter the model, or a submodule that takes a mask."""
 
-    owner: Skipping
+    owner: History
     site: str  # The module's name. The model's own is empty.
     parameters: tuple[str, ...]
     # How to read a batch that is as large as its width: as the last one that was not.
@@ -47,103 +60,296 @@ class Skipper:
     def is_model(self) -> bool:
         return self.was_given or not self.site
 
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, module: nn.Module, inner: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Join the pass that this thread is in, start one, or run the module padded."""
         if is_compiling():
             return inner(*args, **kwargs)
-        owner, current = self.owner, passes.thread.current
-        if current is not None and current.owner is owner:
-            return self._enter(module, inner, args, kwargs)
+        current = thread.current
+        if current is not None and current.call.history is self.owner:
+            return self.run_stages(current, module, inner, args, kwargs)
         if is_in_trial() or is_recording():
             return inner(*args, **kwargs)
+        real = RealPass(ModelCall(self, self.owner, module, args, kwargs))
         if not (self.is_model or is_in_backward() or _is_in_generate()):
-            return self._run_padded(module, inner, args, kwargs)
-        call = Call(owner, module, self._enter, args, kwargs)
-        result = call.run(inner)
+            return self._run_outside(real, inner)
+        result = real.run_call(inner)  # It comes back here, to `run_stages`.
         if not is_in_backward():
-            self._report(call)
+            self._report(real)
         return result
 
-    def _run_padded(
-        self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
+    def run_stages(
+        self, current: ForwardPass, module: nn.Module, forward: Forward, args: Args, kwargs: Kwargs
     ) -> Any:
-        """Run a submodule that was entered from outside the model, where no check would see it."""
-        owner = self.owner
-        if self.site in owner.decisions.sites and (
-            torch.is_grad_enabled() or is_in_custom_forward()
-        ):
-            call = Call(owner, module, self._enter, args, kwargs)
-            for found in self._find(args, kwargs):
-                call.note_padded(self.site, found, self.has_seen_rectangle)
-        result = inner(*args, **kwargs)
-        owner.outside_site = owner.outside_site or self.site
-        if self.site == owner.outside_site:  # One call of a method may enter many modules.
-            owner.saved_nothing(module, _OUTSIDE)
-        return result
-
-    def _report(self, call: Call) -> None:
-        """Warn, once, if the model keeps saving nothing."""
-        owner = self.owner
-        if call.has_saved:
-            owner.idle_calls, owner.has_saved = 0, True
-        elif owner.has_warned:
-            return
-        elif call.why_not is not None:
-            owner.saved_nothing(call.module, call.why_not, is_lasting=call.has_packed)
-        elif not owner.has_found_mask and self.is_model:
-            owner.warn_of_no_mask(call.module)
-        elif not _is_in_generate():  # There, each step after the prompt has one token a row.
-            owner.saved_nothing(call.module, "its calls have no mask that fits their tokens")
-
-    def _enter(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        current, packed = passes.thread.current, {}
-        assert current is not None
-        for found in self._find(args, kwargs):
-            if id(found.tokens) not in packed and (
-                batch := current.batch_for(self.site, found, self.has_seen_rectangle)
-            ):
+        """Take one batch through one module, in a real pass or in a check's."""
+        packed: dict[int, Packed] = {}
+        # 1. Find each mask, and the tokens that it describes.
+        for found in self._find_masks(args, kwargs):
+            # 2. Choose the positions to compute.
+            layout = current.call.layout_for(found, self.has_seen_rectangle)
+            if layout is None or id(found.tokens) in packed:
+                continue
+            # 3. Decide whether to pack. `RealPass.batch_for` runs the check here, if one is due.
+            if batch := current.batch_for(self.site, found, layout):
                 places = leading_places(found.tokens.shape, found.time_first)
-                packed[id(found.tokens)] = as_tensor(
-                    Tokens(batch, found.tokens, places, is_whole=True)
-                )
+                tokens = Tokens(batch, found.tokens, places, is_whole=True)
+                packed[id(found.tokens)] = as_tensor(tokens)
+        # 4. Run the model's code. Each operator on a `Packed` goes to `ops.run_operator`.
         if packed:
-            args, kwargs = map_values(
-                lambda _, x: packed.get(id(x), x) if isinstance(x, Tensor) else x, (args, kwargs)
-            )
-        result = inner(*args, **kwargs)
-        if isinstance(module, nn.TransformerEncoder) and current.allows_fast_path:
-            has_left_path = current.is_trial or Packed in map(type, (*args, *kwargs.values()))
-            if has_left_path and (padding := zeroed_padding(module, args, kwargs)) is not None:
-                result = with_zeros(module, result, padding)
+            args, kwargs = map_values(lambda _, x: packed.get(id(x), x), (args, kwargs))
+        result = forward(*args, **kwargs)
+        if isinstance(module, nn.TransformerEncoder):
+            result = _with_fast_paths_zeros(current, module, args, kwargs, result)
         if not packed:
             return result
+        # 5. Unpack the outputs. After a check, `RealPass.run_call` follows them into the caller.
         batches = [x.tokens.batch for x in packed.values()]
 
-        def ordinary(path: str, x: Any) -> Any:
+        def unpacked(path: str, x: Any) -> Any:
             is_ours = type(x) is Packed and x.tokens.batch in batches
-            return current.leaving(tokens_of(x)) if is_ours else x
+            return current.unpack(self.site, tokens_of(x)) if is_ours else x
 
-        return map_values(ordinary, result)
+        return map_values(unpacked, result)
 
-    def _find(self, args: Any, kwargs: Any) -> list[Found]:
-        owner = self.owner
-        if owner.mask is None or self.site:
+    def _find_masks(self, args: Args, kwargs: Kwargs) -> list[Found]:
+        """Return the masks whose tokens are not packed yet."""
+        history = self.owner
+        if history.mask is None or self.site:
             masks = by_name(self.parameters, args, kwargs, self.time_first)
+            masks = [found for found in masks if type(found.tokens) in (Tensor, Followed)]
         else:
-            owner.has_found_mask = True
-            masks = by_function(owner.mask, self.parameters, args, kwargs, self.time_first)
+            history.has_found_mask = True
+            masks = by_function(history.mask, self.parameters, args, kwargs, self.time_first)
+            masks = [found for found in masks if type(found.tokens) is not Packed]
         for found in masks:
-            owner.has_found_mask = True
+            history.has_found_mask = True
             if found.sizes[0] != found.sizes[1]:
                 self.time_first, self.has_seen_rectangle = found.time_first, True
-        if not (owner.has_found_mask or owner.has_warned or owner.misfit):
-            owner.misfit = misfit(self.parameters, args, kwargs)
+        if not (history.has_found_mask or history.has_warned or history.misfit):
+            history.misfit = misfit(self.parameters, args, kwargs)
         return masks
+
+    def _run_outside(self, real: "RealPass", forward: Forward) -> Any:
+        """Run a submodule padded, since no check sees a call from outside the model."""
+        history, call = self.owner, real.call
+        if self.site in history.decisions.sites and call.has_backward:
+            for found in self._find_masks(call.args, call.kwargs):
+                if layout := call.layout_for(found, self.has_seen_rectangle):
+                    history.decisions.note(self.site, layout, real.first_node, packs=False)
+        result = forward(*call.args, **call.kwargs)
+        history.outside_site = history.outside_site or self.site
+        if self.site == history.outside_site:  # One call of a method may enter many modules.
+            history.saved_nothing(call.module, _OUTSIDE)
+        return result
+
+    def _report(self, real: "RealPass") -> None:
+        """Warn, once, if the model keeps saving nothing."""
+        history, call = self.owner, real.call
+        products = sum(batch.products for batch in real.batches)
+        if real.batches and products >= _LEAST_WEIGHTS * history.weights:
+            history.idle_calls, history.has_saved = 0, True
+        elif history.has_warned:
+            return
+        elif call.why_not is not None:
+            history.saved_nothing(call.module, call.why_not, is_lasting=bool(real.batches))
+        elif not history.has_found_mask and self.is_model:
+            history.warn_of_no_mask(call.module)
+        elif not _is_in_generate():  # There, each step after the prompt has one token a row.
+            history.saved_nothing(call.module, "its calls have no mask that fits their tokens")
+
+
+class RealPass(ForwardPass):
+    """Runs the pass whose result the caller gets. It packs only kinds of call that were checked."""
+
+    def __init__(self, call: ModelCall) -> None:
+        super().__init__(call)
+        self.batches: list[Batch] = []
+        self.first_node = next_node_number() - 1  # A reentrant checkpoint has made its own.
+        self._kind: tuple[Any, ...] = ()
+        self._versions: list[tuple[Tensor, int]] = []
+        self._first_site: tuple[str, Found, Layout] | None = None
+        self._passed: dict[Hashable, Passed] = {}
+        self._pads: dict[str, Pads] = {}
+        self._refusal: tuple[tuple[Hashable, Hashable], str] | None = None
+
+    def run_call(self, forward: Forward) -> Any:
+        """Run the call, again and padded if it must stop halfway, and follow checked outputs."""
+        call = self.call
+        try:
+            result = self.run(call.module, forward, call.args, call.kwargs)
+        except RunPadded as reason:
+            self._give_up(reason)
+            result = self.run(call.module, forward, call.args, call.kwargs)
+        # Only now: a call that fails padded too had bad arguments, and says nothing of the model.
+        if self._refusal is not None:
+            key, why = self._refusal
+            call.history.refused[key] = why
+            call.history.warn_of_refusal(call.module, why)
+        for passed in self._passed.values():
+            if passed.changes_state:  # The check has seen what the call does to its own weights.
+                passed.weights = self._weights()
+        if self._pads:
+            self._follow(result)
+        return result
+
+    def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
+        call, history = self.call, self.call.history
+        if is_in_backward():
+            packs = history.decisions.packed(site, layout)
+            self._prepare(found.tokens.device)
+        else:
+            packs = self._may_pack(site, found, layout)
+        if call.has_backward:
+            history.decisions.note(site, layout, self.first_node, packs)
+        if not packs:
+            return None
+        call.why_not = _NO_RULES
+        self._first_site = self._first_site or (site, found, layout)
+        if type(found.tokens) is Followed:
+            release(found.tokens)
+        guard = BackwardGuard(history, self._passed) if history.check else None
+        self.batches.append(Batch(layout, frozenset(call.returned), guard, call.has_backward))
+        return self.batches[-1]
+
+    def _may_pack(self, site: str, found: Found, layout: Layout) -> bool:
+        """Return True unless this kind of call is refused, or fails its check now."""
+        call, history, survey = self.call, self.call.history, self.call.survey
+        if self._refusal is not None or any(map(nn.parameter.is_lazy, survey.weights)):
+            return False
+        if survey.is_compiled:
+            return bool(call.decline("it holds a compiled module, which runs padded"))
+        if survey.is_sharded:
+            reason = "is sharded, and its ranks would reach their collectives at different times"
+            self._refusal = (None, None), reason
+            return False
+        self._prepare(found.tokens.device)
+        kind = self._kind_at(site, found, layout) if history.check or history.refused else None
+        for key in ((kind, None), (kind, survey.kind_of_hooks())) if history.refused else ():
+            if (known := history.refused.get(key)) is not None:
+                self._refusal = key, known
+                return False
+        if history.check:
+            try:
+                self._check_if_due(kind, site, found, layout)
+            except RunPadded as reason:
+                self._refusal = (kind, None), f"{reason}"
+                return False
+        # No check runs a user's hook. One that changes tokens makes the call start again.
+        if survey.hooked and survey.users_hooks() and self._changes_state():
+            return bool(call.decline("it has hooks of yours, and updates a cache or a buffer"))
+        return True
+
+    def _check_if_due(self, kind: Hashable, site: str, found: Found, layout: Layout) -> None:
+        """Check a kind of call that is new, has doubled in width, or has new weights in eval."""
+        history, weights = self.call.history, self._weights()
+        passed = history.passed.get(kind)
+        if passed is not None and (self.call.module.training or passed.is_trained):
+            passed.weights = weights
+        if passed is None or layout.width >= 2 * passed.width or passed.weights != weights:
+            sites, self._pads, changes = Check(self.call, found.tokens.device).run()
+            passed = Passed(layout.width, weights, changes)
+            others = {self._kind_at(*at): Passed(at[2].width, weights, changes) for at in sites}
+            history.passed |= others | {kind: passed}
+        passed.is_trained = False
+        self._passed[kind] = passed
+
+    def _prepare(self, device: torch.device) -> None:
+        """Note what the call is like, before its first tokens are packed."""
+        if self._kind:
+            return
+        call = self.call
+        surround_hooks(call.survey.hooked)
+        tensors = [x for x in nested(Tensor, (call.args, call.kwargs)) if not x.is_inference()]
+        self._versions = [(x, version_of(x)) for x in tensors]
+        arguments = kind_of_call(call.args, call.kwargs, device)
+        self._kind = type(call.module), arguments, call.allows_fast_path
+        call.history.limit_size()
+        call.returned = call.history.returned.setdefault(self._kind, set())
+
+    def _kind_at(self, site: str, found: Found, layout: Layout) -> Hashable:
+        call = self.call
+        labels = labels_on(layout.skipped, list(tensors_of((call.args, call.kwargs)).values()))
+        where = site, found.name, found.time_first
+        return self._kind, call.survey.flags, where, kind_of_padding(layout.real), labels
+
+    def _weights(self) -> Hashable:
+        return self.call.survey.fingerprint(), self.call.history.backward_passes
+
+    def _changes_state(self) -> bool:
+        is_stateful = any(passed.changes_state for passed in self._passed.values())
+        return is_stateful or has_cache(self.call.args, self.call.kwargs)
+
+    def _give_up(self, reason: RunPadded) -> None:
+        """Prepare to run a call again, padded, that has stopped halfway. Raise if it cannot be."""
+        if self._first_site is None:
+            raise reason
+        kind = self._kind_at(*self._first_site), self.call.survey.kind_of_hooks()
+        self._refusal, self._pads, self.batches = (kind, f"{reason}"), {}, []
+        if self._changes_state() or any(version_of(x) != was for x, was in self._versions):
+            self.call.history.refused[kind] = f"{reason}"
+            name = type(self.call.module).__name__
+            raise RuntimeError(
+                f"skip_padding: this {name} {reason}. It cannot start again "
+                "padded, since it may already have changed a cache, an argument or its own state."
+                "\nCalls of this kind run padded from now on. To run padded from the start, do "
+                "not call skip_padding, or call shapesafe.unpatch(model)."
+            ) from None
+
+    def _follow(self, result: Any) -> None:
+        """Follow the outputs whose pads are not the padded model's. A misuse repeats the check."""
+        layouts = dict.fromkeys(batch.layout for batch in self.batches)
+        name, masks = type(self.call.module).__name__, [~each.real for each in layouts]
+        origin = Origin(name, masks, self.call.history, list(self._passed))
+        for path, x in tensors_of(result).items():
+            pads = self._pads.get(path)
+            if pads is None or (x.shape, x.dtype) != (pads.other.shape, pads.other.dtype):
+                continue
+            if type(x) is Tensor and (not pads.were_equal or x.detach()[pads.where].any()):
+                follow(x, pads.where, pads.other, origin)
+        self._pads = {}
 
 
 def _is_in_generate() -> bool:
-    """True inside `generate()` of transformers, which calls an encoder by itself."""
+    """Return True inside `generate()` of transformers, which calls an encoder by itself."""
     return any(
         frame.f_code.co_name == "generate"
         and frame.f_globals.get("__name__", "").startswith("transformers.")
         for frame, _ in traceback.walk_stack(sys._getframe())
     )
+
+
+def _with_fast_paths_zeros(
+    current: ForwardPass, encoder: nn.TransformerEncoder, args: Args, kwargs: Kwargs, output: Any
+) -> Any:
+    """Return the output with zeros on its padding, if torch's fast path would have put them there.
+
+    Torch leaves that path for packed tokens, and under the modes of a trial.
+    """
+    kind: Any = original_class(type(encoder))
+    has_left = current.is_trial or Packed in map(type, (*args, *kwargs.values()))
+    if (
+        not (current.call.allows_fast_path and has_left)
+        or kind.forward is not nn.TransformerEncoder.forward
+    ):
+        return output
+    given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
+    source, padding, layer = given["src"], given.get("src_key_padding_mask"), encoder.layers[0]
+    tensors = itertools.chain([source], layer.parameters())
+    if (
+        padding is None
+        or given.get("mask") is not None
+        or not getattr(encoder, "use_nested_tensor", False)
+        or not torch.backends.mha.get_fastpath_enabled()
+        or layer.training
+        or source.is_nested
+        or source.ndim != 3
+        or source.device.type not in ("cpu", "cuda", "xpu")
+        or torch.is_autocast_enabled()
+        or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    ):
+        return output
+    padding = ordinary(padding) != 0
+    if (padding[:, :-1] & ~padding[:, 1:]).any():  # The fast path needs padding on the right.
+        return output
+    zeros = output.new_zeros(1, 1, output.shape[-1])
+    fill = zeros if encoder.norm is None else encoder.norm.forward(zeros)
+    return torch.where(padding[..., None], fill, output)

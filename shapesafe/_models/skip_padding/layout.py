@@ -1,19 +1,45 @@
-"""Which positions of a padded batch are computed, and the moves between padded and packed."""
+"""Says which positions of a batch are computed, and moves values between padded and packed form.
 
-from typing import Any
+Packed values have the padded tensor's axes, with a batch of one and all kept tokens as its time.
+So `(B, H, T, d)` is held as `(1, H, N, d)`, and `(B * T, F)` as `(N, F)`. A tensor's *places* say
+where its batch and time are among its axes.
+"""
+
+import math
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .places import Places, Shape, factors_of
+Shape = tuple[int, ...]
+
+
+class Place(NamedTuple):
+    """The batch or the time is one factor of an axis, which is `outer * size * inner` long."""
+
+    axis: int  # Negative, so that broadcasting leaves it alone.
+    size: int
+    inner: int = 1
+
+
+Places = tuple[Place, ...]  # The time's, and then the batch's unless there is only one row.
+
+
+class Factors(NamedTuple):
+    """This form of a shape gives the batch and the time axes of their own."""
+
+    sizes: list[int]
+    batch_at: int
+    time_at: int
 
 
 class RunPadded(RuntimeError):
-    """Why a model cannot skip its padding. It completes the sentence "The model ..."."""
+    """A call cannot skip its padding. The message completes the sentence "The model ..."."""
 
 
 class Layout:
-    """The real tokens of one batch are kept, in order, and so are these pads:
+    """A layout keeps the real tokens of one batch, in order, and these pads:
 
     - column 0, and each pad just before a real token, which CLS and a causal loss read;
     - all of a row that has no real token, since whatever reads that row reads its padding;
@@ -21,7 +47,7 @@ class Layout:
     """
 
     def __init__(self, real: Tensor, device: torch.device) -> None:
-        """`real` is a bool `(batch, width)` on the host."""
+        """Lay out the mask `real`, which is a bool `(batch, width)` on the host."""
         self.real = real
         self.batch, self.width = real.shape
         kept = (real | ~real.any(1, keepdim=True)).contiguous()
@@ -41,10 +67,10 @@ class Layout:
         # On a GPU a launch for each sequence would cost more than the padding does.
         self.by_sequence = device.type == "cpu"
         self.writes = 0  # Counts changes in place, for tensors that have no version.
-        self.attention_plans: dict[Any, Any] = {}
+        self.visible_keys: dict[Hashable, Any] = {}
 
     def pack(self, padded: Tensor, places: Places) -> Tensor:
-        """The kept positions of a tensor that has, or broadcasts to, these places."""
+        """Return the kept positions of a tensor that has, or broadcasts to, these places."""
         rank = max(padded.ndim, *(-place.axis for place in places))
         shape = [1] * (rank - padded.ndim) + list(padded.shape)
         sizes, batch_at, time_at = factors_of(shape, places)
@@ -52,11 +78,11 @@ class Layout:
             return padded
         grid = padded.reshape(sizes).movedim((batch_at, time_at), (0, 1))
         if sizes[batch_at] == 1:
-            tokens = take(grid[0], self.columns)
+            tokens = _take(grid[0], self.columns)
         elif sizes[time_at] == 1:
-            tokens = take(grid[:, 0], self.rows)
+            tokens = _take(grid[:, 0], self.rows)
         elif grid.requires_grad or grid.stride(0) == self.width * grid.stride(1):
-            tokens = take(grid.flatten(0, 1), self.positions)
+            tokens = _take(grid.flatten(0, 1), self.positions)
         else:  # To flatten it would copy the padding too.
             tokens = grid[self.rows.to(grid.device), self.columns.to(grid.device)]
         for place in places:
@@ -65,20 +91,21 @@ class Layout:
         return tokens[None].movedim((0, 1), (batch_at, time_at)).reshape(shape)
 
     def unpack(self, packed: Tensor, places: Places, shape: Shape) -> Tensor:
+        """Return a new padded tensor, in which each skipped pad holds its row's stand-in."""
         _, batch_at, time_at = factors_of(shape, places)
-        grid = take(self.by_token(packed, places, shape), self.slots).unflatten(0, self.real.shape)
+        grid = _take(self.by_token(packed, places, shape), self.slots).unflatten(0, self.real.shape)
         padded = grid.movedim((0, 1), (batch_at, time_at)).reshape(shape)
         return padded.contiguous() if packed.is_contiguous() else padded
 
     def unpack_gradient(self, gradient: Tensor, places: Places) -> Tensor:
-        """The gradient of `unpack`'s input: a stand-in gets the sum of those it stood for."""
+        """Return the gradient of `unpack`'s input. A stand-in gets the sum over its pads."""
         sizes, batch_at, time_at = factors_of(gradient.shape, places)
         shares = gradient.reshape(sizes).movedim((batch_at, time_at), (0, 1)).flatten(0, 1)
         sums = _added_up(shares, self.slots, self.count)
         return sums[None].movedim((0, 1), (batch_at, time_at))
 
     def by_token(self, packed: Tensor, places: Places, shape: Shape) -> Tensor:
-        """A view of packed values whose first axis is the kept tokens."""
+        """Return a view of packed values whose first axis is the kept tokens."""
         sizes, batch_at, time_at = factors_of(shape, places)
         sizes[batch_at], sizes[time_at] = 1, self.count
         return packed.reshape(sizes).movedim((batch_at, time_at), (0, 1))[0]
@@ -90,7 +117,7 @@ class Layout:
         )
 
 
-def take(x: Tensor, index: Tensor) -> Tensor:
+def _take(x: Tensor, index: Tensor) -> Tensor:
     index = index.to(x.device)
     return _Take.apply(x, index) if x.requires_grad else x.index_select(0, index)
 
@@ -100,7 +127,7 @@ def _added_up(x: Tensor, index: Tensor, count: int) -> Tensor:
 
 
 class _Take(torch.autograd.Function):
-    """Unlike `index_select` it saves no tensor, so checkpointing need not see it run again."""
+    """Selects rows without saving a tensor, so that a checkpoint need not repeat it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
@@ -110,3 +137,76 @@ class _Take(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _added_up(gradient, ctx.index, ctx.count), None
+
+
+def leading_places(shape: Sequence[int], time_first: bool) -> Places:
+    time_axis, batch_axis = (0, 1) if time_first else (1, 0)
+    return plain_places(shape, batch_axis, time_axis)
+
+
+def plain_places(shape: Sequence[int], batch_axis: int, time_axis: int) -> Places:
+    time, batch = (Place(axis - len(shape), shape[axis]) for axis in (time_axis, batch_axis))
+    return (time,) if batch.size == 1 else (time, batch)
+
+
+def padded_shape(packed: Sequence[int], places: Places, count: int) -> Shape:
+    shape = list(packed)
+    shape[places[0].axis] //= count
+    for place in places:
+        shape[place.axis] *= place.size
+    return tuple(shape)
+
+
+def packed_shape(padded: Sequence[int], places: Places, count: int) -> Shape:
+    shape = list(padded)
+    for place in places:
+        shape[place.axis] //= place.size
+    shape[places[0].axis] *= count
+    return tuple(shape)
+
+
+def factors_of(shape: Sequence[int], places: Places) -> Factors:
+    """Split the batch and the time out of their axes. An axis of size 1 gives factors of 1."""
+    sizes, found = [1], [0, 0]  # That first axis is the batch, if no place is.
+    outermost_first = sorted(enumerate(places), key=lambda pair: -pair[1].inner)
+    for axis, rest in enumerate(shape, -len(shape)):
+        for which, place in outermost_first:
+            if place.axis == axis:
+                size, inner = (1, 1) if rest == 1 else (place.size, place.inner)
+                sizes += [rest // (size * inner), size]
+                found[which], rest = len(sizes) - 1, inner
+        sizes.append(rest)
+    return Factors(sizes, batch_at=found[1], time_at=found[0])
+
+
+def after_reshape(places: Places, old: Sequence[int], new: Sequence[int]) -> Places | None:
+    """Return the places in the new shape, or None if it cuts through the batch or the time."""
+    moved = []
+    for axis, size, inner in places:
+        step = inner * math.prod(old[len(old) + axis + 1 :])  # Between two of its positions.
+        below = 1
+        for new_axis in range(-1, -len(new) - 1, -1):
+            above = below * new[new_axis]
+            if step and above and step % below == 0 and above % (step * size) == 0:
+                moved.append(Place(new_axis, size, step // below))
+                break
+            below = above
+        else:
+            return None
+    return tuple(moved)
+
+
+def after_removing(places: Places, axes: Collection[int]) -> Places:
+    return tuple(p._replace(axis=p.axis + sum(axis > p.axis for axis in axes)) for p in places)
+
+
+def after_inserting(places: Places, axis: int) -> Places:
+    return tuple(p._replace(axis=p.axis - (p.axis <= axis)) for p in places)
+
+
+def touches(places: Places, axes: Collection[int]) -> bool:
+    return any(place.axis in axes for place in places)
+
+
+def negative(axis: int, rank: int) -> int:
+    return axis - rank if axis >= 0 else axis

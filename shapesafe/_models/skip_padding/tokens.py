@@ -1,44 +1,53 @@
-"""A tensor of tokens, as the rules see it: its values, and where its batch and time are."""
+"""Holds a tensor of tokens as the rules see it: its values, and where its batch and time are."""
 
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+import weakref
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._runtime.torch_private.tracing import version_of
-from .layout import Layout
-from .places import Places, Shape, padded_shape
+from .guard import BackwardGuard
+from .layout import Layout, Places, Shape, padded_shape
+
+
+class Unpacking(NamedTuple):
+    """An operator got padded tokens in a check, and gave these results."""
+
+    module: nn.Module | None
+    operator: str
+    results: list[Tensor]
 
 
 @dataclass(eq=False)
 class Batch:
-    """What all the tokens that came with one mask share."""
+    """All the tokens that came with one mask share this."""
 
     layout: Layout
-    # Gets the result of each linear layer, embedding and product. The guards work there.
-    on_projection: Callable[["Tokens"], None] | None = None
     # The origins of tensors that the model both returns and uses, as it does hidden states. These
     # pass through their padded form, so that what the caller gets is a part of the graph.
     returned: Collection[Hashable] = ()
-    # Gets each operator that unpacked something, with its result.
-    on_unpacking: Callable[[Any, Any], None] | None = None
-    is_guarded: bool = False  # Whether that is the guard of backward.
+    guard: BackwardGuard | None = None
     has_backward: bool = False  # Whether a backward pass may follow.
     has_drawn: bool = False  # Whether dropout has run on its packed tokens.
     operations: int = 0
     unpackings: int = 0
     products: int = 0  # How many multiplications each skipped pad has saved.
-    alive: Any = field(default=None, repr=False)  # Weak references to its tensors, in a check.
+    # Only a check sets these.
+    noise: "numpy.random.Generator | None" = None  # For the stand-ins.
+    log: list[Unpacking] | None = None
+    alive: list[weakref.ref[Tensor]] | None = None  # Each packed tensor that was made.
 
     def may_be_saving(self) -> bool:
-        """True if a hook for saved tensors may be running, which it does with no gradient."""
+        """Return True if a hook for saved tensors may be running. It runs with no gradient."""
         return self.has_backward and not torch.is_grad_enabled()
 
 
 class Tokens:
-    """`data` is packed, or else *whole*: the padded tensor itself, with its true padding.
+    """Tokens hold packed `data`, or are *whole*: the padded tensor itself, with its true padding.
 
     A model's input stays whole until a linear layer or an embedding reads it. So position ids that
     count pad tokens, and a convolution over the input, see just what the padded model sees.
@@ -68,27 +77,31 @@ class Tokens:
 
     @classmethod
     def through(cls, batch: Batch, padded: Tensor, places: Places) -> "Tokens":
-        """Packed from `padded`, which stays its padded form."""
+        """Pack `padded`, and keep it as the padded form of the new tokens."""
         tokens = cls(batch, batch.layout.pack(padded, places), places)
         tokens._padded, tokens._stamp = padded, tokens._now()
         return tokens
 
-    def like(self, packed: Tensor, places: Places | None = None) -> "Tokens":
-        return Tokens(self.batch, packed, places or self.places)
+    def like(self, data: Tensor, places: Places | None = None) -> "Tokens":
+        """Return the tokens that an operator made from these. They are whole if these are."""
+        return Tokens(self.batch, data, places or self.places, self.is_whole)
 
     def with_data(self, data: Tensor) -> "Tokens":
         tokens = Tokens(self.batch, data, self.places, self.is_whole)
         tokens.origin = self.origin
         return tokens
 
-    def packed(self) -> Tensor:
-        if self.is_whole:
-            return self.batch.layout.pack(self.data, self.places)
-        self.was_read = True
+    def values(self) -> Tensor:
+        """Return the data, packed or whole, for an operator to read."""
+        self.was_read = not self.is_whole
         return self.data
 
+    def packed(self) -> Tensor:
+        """Return the values of the kept tokens."""
+        return self.batch.layout.pack(self.data, self.places) if self.is_whole else self.values()
+
     def padded(self) -> Tensor:
-        """The same tensor each time, until the values change."""
+        """Return the padded form, which is the same tensor each time until the values change."""
         if self.is_whole:
             return self.data
         self.batch.unpackings += 1
@@ -97,18 +110,29 @@ class Tokens:
         return self._padded
 
     def unpacked(self) -> Tensor:
-        """A new tensor, unless this is whole."""
+        """Return the padded form as a new tensor, unless the tokens are whole."""
         if self.is_whole:
             return self.data
         return self.batch.layout.unpack(self.data, self.places, self.shape)
 
     def in_graph(self) -> "Tokens":
-        """Itself, or a copy by way of its padded form if the model may return it."""
+        """Return the tokens, by way of their padded form if the model may return them."""
         if self.is_whole or not self.data.requires_grad or self.origin not in self.batch.returned:
             return self
         tokens = Tokens.through(self.batch, self.unpacked(), self.places)
         tokens.origin = self.origin
         return tokens
+
+    def watch(self) -> None:
+        """Let the guard of backward watch the stand-ins, or put a check's noise on them."""
+        batch, data = self.batch, self.data
+        if batch.guard is not None and data.requires_grad:
+            batch.guard.watch(batch.layout, data, self.places, self.shape)
+        elif batch.noise is not None and data.is_floating_point() and data.numel():
+            rows = batch.layout.by_token(data := data.detach(), self.places, self.shape)
+            stand_ins = batch.layout.stand_ins.to(rows.device)
+            noise = batch.noise.standard_normal((len(stand_ins), *rows.shape[1:]), numpy.float32)
+            rows[stand_ins] = torch.from_numpy(noise).to(rows) * (4 * data.abs().mean() + 0.01)
 
     def _now(self) -> tuple[int, bool]:
         data = self.data

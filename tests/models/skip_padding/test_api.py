@@ -278,7 +278,7 @@ def test_tracers_run_padded():
 @pytest.mark.parametrize("pays", [False, True])
 def test_on_a_gpu_it_skips_only_work_that_is_worth_the_hosts_time(pays, monkeypatch):
     if pays:
-        monkeypatch.setattr("shapesafe._models.skip_padding.call._HOST_SECONDS_A_MODULE", 0)
+        monkeypatch.setattr("shapesafe._models.skip_padding.forward_pass._HOST_SECONDS_A_MODULE", 0)
     ours, padded, ids, real = (
         skip_padding(Tagger().cuda()),
         Tagger().cuda(),

@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from shapesafe._models.skip_padding.layout import Layout
-from shapesafe._models.skip_padding.packed import Packed, as_tensor
-from shapesafe._models.skip_padding.places import leading_places
+from shapesafe._models.skip_padding.layout import Layout, leading_places
+from shapesafe._models.skip_padding.packed_tensor import Packed, as_tensor
 from shapesafe._models.skip_padding.tokens import Batch, Tokens
 from tests.models.skip_padding.proof import close, real_tokens
 

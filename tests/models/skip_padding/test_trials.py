@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shapesafe import skip_padding
-from shapesafe._models.skip_padding import passes
+from shapesafe._models.skip_padding.forward_pass import thread
 from tests.models.skip_padding.nets import Meanwhile, Tagger, during_the_check, over_time, tagging
 from tests.models.skip_padding.proof import close, ids_for, real_tokens, work_of
 from tests.support.interrupts import interrupted_at
@@ -71,7 +71,7 @@ def test_ctrl_c_at_any_point_leaves_nothing_on_and_nothing_refused():
         model = skip_padding(copy.deepcopy(fresh))
         if not interrupted_at(at, lambda: model(IDS, MASK), is_ours):  # noqa: B023
             break
-        assert model.steps <= 1 and passes.thread.current is None and torch.is_grad_enabled()
+        assert model.steps <= 1 and thread.current is None and torch.is_grad_enabled()
         assert not torch.overrides.has_torch_function([IDS])
         assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
         tagging()(model)[1].backward()

@@ -1,7 +1,4 @@
-"""The tensor that a model sees in place of its padded tokens.
-
-It has their shape, and no storage.
-"""
+"""Defines the tensor that a model sees in place of its padded tokens."""
 
 import types
 import weakref
@@ -16,11 +13,8 @@ from ..._runtime.torch_private.dispatch import no_subclass_function, schema_of
 from ..._runtime.torch_private.tensor_objects import forbid_data_pointer, make_wrapper
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import map_nested
-from .layout import RunPadded
-from .operating import operate
-from .places import Places, packed_shape
-from .recompute import require_packed_recompute
-from .rules import RULES, operators
+from .layout import Places, RunPadded, packed_shape
+from .ops import RULES, operators, run_operator
 from .tokens import Batch, Tokens
 
 _ABOUT_ITSELF = frozenset(
@@ -45,10 +39,11 @@ _attention_steps = types.FunctionType(
 
 
 class Packed(Tensor):
-    """Operators work on `tokens`, whose data carries the autograd graph.
+    """A packed tensor has the padded shape, and no storage.
 
-    A custom `autograd.Function` takes this object itself, as reentrant checkpointing does. So it
-    has an edge of its own to that graph, along which gradients are ordinary padded tensors.
+    Operators work on `tokens`, whose data carries the autograd graph. A custom
+    `autograd.Function` takes this object itself, as reentrant checkpointing does. So it has an
+    edge of its own to that graph, along which gradients are ordinary padded tensors.
     """
 
     tokens: Tokens
@@ -82,14 +77,14 @@ class Packed(Tensor):
         if not given:  # It is hidden in a slice or the like, so the dispatcher will unpack it.
             with no_subclass_function():
                 return func(*args, **kwargs)
-        result = operate(func, args, kwargs, list(given))
+        result = run_operator(func, args, kwargs, list(given))
         if func is Tensor.copy_ and type(result) is Tensor and len(given) == 1:
             _Offloaded.mark(result, *given)
         return map_nested(lambda x: given[x] if x in given else as_tensor(x), Tokens, result)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Only C++ and TorchScript get here. Autograd is above, and uses the edge."""
+        """Unpack the tokens for C++ or TorchScript. Autograd has already used the edge."""
 
         def detached(x: Packed) -> Tokens:
             return x.tokens.with_data(x.tokens.data.detach())
@@ -103,7 +98,7 @@ class Packed(Tensor):
 
 
 class _Offloaded(Tensor):
-    """A padded copy of tokens that were saved for backward, as `save_on_cpu` makes.
+    """Marks a padded copy of tokens that were saved for backward, as `save_on_cpu` makes.
 
     Backward packs it again as it is moved back. A checkpoint then repeats the very operations of
     forward, and so draws the same dropout.
@@ -131,6 +126,7 @@ class _Offloaded(Tensor):
 
 
 def as_tensor(tokens: Tokens) -> Packed:
+    """Return the tensor that the model sees for these tokens."""
     if not tokens.data.requires_grad:
         return _shell(tokens)
     if not torch.is_grad_enabled():
@@ -141,6 +137,7 @@ def as_tensor(tokens: Tokens) -> Packed:
 
 
 def tokens_of(x: Packed) -> Tokens:
+    """Return the tokens of a packed tensor, joined to its place in the graph."""
     if x.edge_version is not None:
         if is_in_custom_forward() and version_of(x.tokens.data) != x.edge_version:
             raise RunPadded(
@@ -153,11 +150,16 @@ def tokens_of(x: Packed) -> Tokens:
         if not x.requires_grad:
             return x.tokens
         # A custom Function returned it, or it was made a leaf.
-        require_packed_recompute(x.grad_fn, x.tokens.batch)
+        _require_packed_recompute(x.grad_fn, x.tokens.batch)
         tokens = x.tokens.with_data(_FromShell.apply(x)).in_graph()
         if not x.is_leaf:  # The graph holds a leaf, which must not hold the graph in turn.
             x.tokens, x.edge_version = tokens, version_of(tokens.data)
     return tokens
+
+
+def ordinary(x: Tensor) -> Tensor:
+    """Return `x`, unpacked if it is packed."""
+    return tokens_of(x).unpacked() if type(x) is Packed else x
 
 
 def _shell(tokens: Tokens) -> Packed:
@@ -178,8 +180,7 @@ class _ToShell(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if type(gradient) is Packed:
-            gradient = tokens_of(gradient).unpacked()
+        gradient = ordinary(gradient)
         if ctx.layout is None:
             return gradient, None
         shape = packed_shape(gradient.shape, ctx.places, ctx.layout.count)
@@ -205,3 +206,25 @@ class _FromShell(torch.autograd.Function):
         )
         layout.by_token(gradient, *ctx.form).movedim(0, -1).div_(shares.to(gradient.device))
         return layout.unpack(gradient, *ctx.form)
+
+
+def _require_packed_recompute(node: torch.autograd.graph.Node | None, batch: Batch) -> None:
+    """Make a reentrant checkpoint raise if it repeats packed dropout on padded tokens.
+
+    The other kind of checkpoint compares shapes itself.
+    """
+    if node is None or not batch.has_drawn or "Checkpoint" not in type(node).__name__:
+        return
+    before: list[int] = []
+
+    def compare(*gradients: Any) -> None:
+        if batch.operations == before.pop():
+            raise RuntimeError(
+                "skip_padding: a hook for saved tensors gave a checkpoint its input back with the "
+                "padding, so backward repeated the dropout differently and gave wrong gradients. "
+                "Do not step with them.\nOffload with torch.autograd.graph.save_on_cpu, or run "
+                "the model padded with shapesafe.unpatch(model)."
+            )
+
+    node.register_prehook(lambda gradients: before.append(batch.operations))
+    node.register_hook(compare)

@@ -16,14 +16,14 @@ from ..._runtime.torch_private.modules import has_hooks
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import map_values, nested
 from ..wrap import Order, layers_of, wrap
-from . import passes
+from .forward_pass import thread
 from .layout import RunPadded
-from .packed import Packed, as_tensor, tokens_of
+from .packed_tensor import Packed, as_tensor, tokens_of
 from .tokens import Tokens
 
 
 class _Loan:
-    """The tensors that one module's hooks have now."""
+    """Holds the padded tensors that one module's hooks have now."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -82,17 +82,17 @@ _thread = _Thread()
 
 
 class OutsideHooks:
-    """Pickles name it."""
+    """This layer unpacks what a module's pre-hooks get, and packs what its hooks return."""
 
     order, is_optional = Order.OUTSIDE_HOOKS, True
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not has_hooks(module):
             return inner(*args, **kwargs)
-        current = passes.thread.current
+        current = thread.current
         if current is not None and current.is_trial:  # Its copy runs no hook of the user's.
             return inner(*args, **kwargs)
-        own = () if current is None else current.own_hooks
+        own = () if current is None else current.call.survey.own_hooks
         if not (has_hooks(module, own) and nested(Packed, (args, kwargs))):
             return inner(*args, **kwargs)
         outer, loan = _thread.loan, _Loan(module)
@@ -105,7 +105,7 @@ class OutsideHooks:
 
 
 class InsideHooks:
-    """Pickles name it. It lies outside the layer that packs."""
+    """This layer packs what `forward` gets, and unpacks what it returns."""
 
     order, is_optional = Order.INSIDE_HOOKS, True
 
@@ -119,6 +119,7 @@ class InsideHooks:
 
 
 def surround_hooks(modules: Sequence[nn.Module]) -> None:
+    """Put both layers on each of these modules that lacks them."""
     new = [m for m in modules if OutsideHooks not in map(type, layers_of(m).get("__call__", ()))]
     outside = [(m, "__call__", OutsideHooks()) for m in new]
     wrap([*outside, *((m, "forward", InsideHooks()) for m in new)])

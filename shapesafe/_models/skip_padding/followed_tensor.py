@@ -6,7 +6,7 @@ padding. Every operator runs on both twins too. Its result is *tainted* where th
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -21,9 +21,10 @@ from ..._runtime.torch_private.dispatch import no_subclass_function
 from ..._runtime.torch_private.tracing import is_recording
 from ..._runtime.trees import map_nested, nested
 from ..._runtime.trial import Trial, is_in_trial, is_out_of_memory
-from .comparing import differences
-from .operating import target_of
-from .rules import operators
+from .compare import differences
+from .history import History
+from .ops import operators, target_of
+from .rules import Args, Kwargs, Operator
 
 _STATE = "_shapesafe_twins"
 # These ask about a tensor or its graph, or assert something of it. They make no result from it.
@@ -48,11 +49,12 @@ _TOOK_THE_LAST = "took the last position, which in some rows is padding"
 
 @dataclass(eq=False)
 class Origin:
-    """What all the tensors that come from one call share."""
+    """All the followed tensors that come from one call share this."""
 
     model_name: str
     masks: list[Tensor]  # The call's own: bool `(batch, time)`, True on padding.
-    on_misuse: Callable[[], None]
+    history: History
+    kinds: list[Hashable]  # The call's own, which a misuse sends back to the check.
 
     @cached_property
     def patterns(self) -> list[Tensor]:
@@ -78,7 +80,7 @@ class _Twins:
 
 
 class Followed(Tensor):
-    """An ordinary tensor whose class was changed, so that it keeps its place in the graph."""
+    """An ordinary tensor takes this class in place, and so keeps its place in the graph."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,7 +155,8 @@ def _taint(quiet: Tensor, noisy: Tensor) -> Tensor:
     return differences(quiet, noisy, max(1e-5, rounding))
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run one of the caller's operators, and follow its results."""
     inputs = [_twins_of(x) for x in nested(Followed, (args, kwargs))]
     if not inputs or func in _UNFOLLOWED or is_in_backward() or is_recording() or is_in_trial():
         return func(*args, **kwargs)
@@ -175,19 +178,19 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _may_renormalise(func: Any, outputs: list[Tensor], inputs: list[_Twins]) -> bool:
-    """True for a step of a masked softmax. A larger result has applied its weights instead."""
+def _may_renormalise(func: Operator, outputs: list[Tensor], inputs: list[_Twins]) -> bool:
+    """Return True for a step of a masked softmax. A larger result has applied its weights."""
     sizes = [twins.pair[0].numel() for twins in inputs if twins.misuse or func in _SUBTRACTIONS]
     return func in _RENORMALISING and outputs[0].numel() <= max(sizes)
 
 
 @dataclass
 class _Operation:
-    """One operator of the caller's, with the twins of its followed arguments."""
+    """Holds one operator of the caller's, with the twins of its followed arguments."""
 
-    func: Any
-    args: Any
-    kwargs: dict[str, Any]
+    func: Operator
+    args: Args
+    kwargs: Kwargs
     inputs: list[_Twins]
 
     def on(self, replace: Callable[[_Twins], Tensor]) -> list[Tensor]:
@@ -240,7 +243,7 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
 
 
 def _is_shift(operation: _Operation, x: Tensor) -> bool:
-    """True for a maximum that broadcasts against its input, so that it can be subtracted."""
+    """Return True for a maximum that broadcasts against its input, so that it can be subtracted."""
     return operation.func in _SHIFTS and x.ndim in (0, operation.inputs[0].pair[0].ndim)
 
 
@@ -262,7 +265,7 @@ def _along(values: Tensor, axes: tuple[int, ...], rank: int) -> Tensor:
 
 
 def _lies_on_pads(taint: Tensor, patterns: list[Tensor]) -> bool:
-    """True if all of `taint` is on padding. A pair of tokens is padding if either one is."""
+    """Return True if all of `taint` is on padding. A pair of tokens is padding if either one is."""
     for pattern in patterns:
         for axes in _readings(taint.shape, pattern):
             taint = taint & ~_along(pattern.to(taint.device), axes, taint.ndim)
@@ -270,7 +273,7 @@ def _lies_on_pads(taint: Tensor, patterns: list[Tensor]) -> bool:
 
 
 def _spreads(operation: _Operation, at: int, taint: Tensor) -> bool:
-    """True if a tainted value of that result comes from untainted ones too, and is no pad.
+    """Return True if a tainted value of that result comes from untainted ones too, off the pads.
 
     An operator that only moves or maps values passes, wherever it puts the pads.
     """
@@ -308,7 +311,7 @@ def _pattern_in(taint: Tensor, origin: Origin) -> list[Tensor]:
 
 
 def _picks_one_position(operation: _Operation) -> bool:
-    """True if the operator takes one position from every row. It raises if that is `-1`.
+    """Return True if the operator takes one position from every row. It raises if that is `-1`.
 
     A loop over time, as in a CRF, takes each position in turn and masks it afterwards.
     """
@@ -340,7 +343,7 @@ def _picks_one_position(operation: _Operation) -> bool:
 
 
 def _ends_a_row(index: Any, taint: Tensor, mask: Tensor) -> bool:
-    """True if the index has `-1` for the time, and the rows that it takes start with no pad."""
+    """Return True if the index has `-1` for the time, and takes rows that start with no pad."""
     parts, (batch, width) = index if isinstance(index, tuple) else (index,), mask.shape
     if batch == width or not all(type(part) in (int, slice) for part in parts):
         return False
@@ -362,7 +365,8 @@ def _raise_for_use(twins: _Twins) -> NoReturn:
 
 
 def _raise(origin: Origin, what: str) -> NoReturn:
-    origin.on_misuse()
+    for kind in origin.kinds:
+        origin.history.passed.pop(kind, None)
     (file, line), _ = users_line()
     raise RuntimeError(
         f"skip_padding: the result depends on the padding of this {origin.model_name}'s output, "

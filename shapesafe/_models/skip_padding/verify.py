@@ -1,64 +1,56 @@
-"""The check: a plain pass, a packed one, and one with noise on the stand-ins must all agree.
+"""Checks a call: a plain pass, a packed one, and one with noise on the stand-ins must all agree.
 
 Each pass is a trial, on its own copy of the model and of the arguments.
 """
 
 import gc
 import random
-import sys
 import traceback
-from collections.abc import Callable, Container, Iterable, Sequence
-from types import FrameType
-from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..._runtime.model_copy import has_storage
-from ..._runtime.trees import map_nested
+from ..._runtime.torch_private import dispatch
 from ..._runtime.trial import Trial, is_out_of_memory
 from ..find_mask import Found
 from ..wrap import drop_layers
-from .comparing import (
+from .compare import (
     Output,
+    changes,
     differences,
     first_difference,
     has_only_padding,
     has_values,
     outputs_of,
     skipped_positions,
+    state_of,
 )
+from .forward_pass import ForwardPass, ModelCall
 from .guard import LEFT_PADDING
-from .layout import Layout, RunPadded
-from .modes import NoCollectives, NoDropout, refuse_gradients
-from .packed import Packed
-from .passes import run_as
-from .places import Places
-from .state import changes, state_of
-from .tokens import Batch, Tokens
+from .layout import Layout, Places, RunPadded
+from .ops import first_module, operators
+from .packed_tensor import Packed
+from .tokens import Batch, Tokens, Unpacking
 
+_DROPOUTS = frozenset(
+    operators("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+)
+# Where each takes its `dropout_p`.
+_ATTENTIONS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 # A model that drops a layer one time in ten often gives the same result twice.
 _MOST_REPEATS = 8
 
 
-class Subject(Protocol):
-    """The call that is checked."""
-
-    owner: Any
-    module: nn.Module
-    enter: Callable[..., Any]  # Of a module, its `forward`, and the arguments.
-    args: Any
-    kwargs: dict[str, Any]
-    returned: set[Any]
-    allows_fast_path: bool
-
-    def layout_for(self, site: str, found: Found, may_be_square: bool) -> Layout | None: ...
-
-
 class Pads(NamedTuple):
-    """The positions of an output that are not the padded model's."""
+    """These positions of an output do not hold the padded model's values."""
 
     where: Tensor
     other: Tensor  # An output that is as good as the real one, and differs from it only there.
@@ -66,43 +58,41 @@ class Pads(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What a check that passed has learnt."""
+    """A check that passed has learnt this."""
 
     sites: list[tuple[str, Found, Layout]]  # Where tokens were packed.
     pads: dict[str, Pads]  # By the output's path.
     changes_state: bool
 
 
-class _Pass:
-    """One pass, and what it gave."""
+class _Pass(ForwardPass):
+    """Runs one pass of a check, and holds what it gave."""
 
     is_trial = True
-    own_hooks: Container[Any] = ()
 
     def __init__(
         self, check: "Check", packs: bool, noisy: bool = False, logs: bool = False
     ) -> None:
-        self._call = call = check.call
-        self.owner, self.allows_fast_path = call.owner, call.allows_fast_path
+        super().__init__(check.call)
         self._packs, self._logs = packs, logs
         # Not torch's, since a draw would shift the numbers that the model itself gets.
-        self._noise: Any = numpy.random.default_rng(0) if noisy else None
+        self._noise = numpy.random.default_rng(0) if noisy else None
         self._known: dict[int, tuple[Layout, Places]] = {}
         self._held: list[Tensor] = []  # So that no other tensor gets one of their ids.
-        self._alive: list[Any] = []
+        self._alive: list[weakref.ref[Tensor]] = []
         self.layouts: list[Layout] = []
         self.sites: list[tuple[str, Found, Layout]] = []
-        self.log: list[tuple[nn.Module | None, str, dict[str, Output]]] = []
+        self.log: list[Unpacking] = []
         trial = Trial(check.model)
         check.names |= {module: name for name, module in trial.model.named_modules()}
-        args, kwargs = trial.copy((call.args, call.kwargs))
+        args, kwargs = trial.copy((self.call.args, self.call.kwargs))
 
         def forward() -> Any:
-            torch.set_grad_enabled(check.needs_grad)
-            return run_as(self, call.enter, trial.model, trial.model.forward, args, kwargs)
+            torch.set_grad_enabled(self.call.needs_grad)
+            return self.run(trial.model, trial.model.forward, args, kwargs)
 
         # No backward follows, so the graph need keep no activation.
-        no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, refuse_gradients)
+        no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _refuse_gradients)
         result = trial.run(forward, no_saving, NoDropout(), NoCollectives())
         self.outputs = outputs_of(result, self._known)
         del result
@@ -119,49 +109,29 @@ class _Pass:
                 raise RunPadded("keeps its tokens after the call, as a cache does")
         return outputs_of(changed, {})
 
-    def batch_for(self, site: str, found: Found, may_be_square: bool) -> Batch | None:
-        layout = self._call.layout_for(site, found, may_be_square) if self._packs else None
-        if layout is None:
+    def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
+        if not self._packs:
             return None
         self.layouts.append(layout)
         self.sites.append((site, found._replace(tokens=found.tokens.detach()), layout))
-        on_unpacking = self._note if self._logs else None
-        disturb = self._disturb if self._noise else None
-        return Batch(
-            layout, disturb, frozenset(self._call.returned), on_unpacking, alive=self._alive
-        )
+        returned, log = frozenset(self.call.returned), self.log if self._logs else None
+        return Batch(layout, returned, noise=self._noise, log=log, alive=self._alive)
 
-    def leaving(self, tokens: Tokens) -> Tensor:
-        if tokens.was_read and tokens.data.requires_grad:
-            self._call.returned.add(tokens.origin)
-        self._held.append(padded := tokens.padded())
+    def unpack(self, site: str, tokens: Tokens) -> Tensor:
+        self._held.append(padded := super().unpack(site, tokens))
         self._known[id(padded)] = tokens.batch.layout, tokens.places
         return padded
 
-    def _disturb(self, tokens: Tokens) -> None:
-        layout, values = tokens.batch.layout, tokens.data.detach()
-        if values.is_floating_point() and values.numel():
-            rows = layout.by_token(values, tokens.places, tokens.shape)
-            shape = len(layout.stand_ins), *rows.shape[1:]
-            noise = torch.from_numpy(self._noise.standard_normal(shape, numpy.float32)).to(rows)
-            rows[layout.stand_ins.to(rows.device)] = noise * (4 * values.abs().mean() + 0.01)
-
-    def _note(self, func: Any, result: Any) -> None:
-        outputs = outputs_of(map_nested(Tokens.unpacked, Tokens, result), {})
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        copies = {k: Output(x.clone()) for k, (x, _) in outputs.items()}
-        self.log.append((_first_module(frames), getattr(func, "__name__", "an operator"), copies))
-
 
 class Check:
-    """One check of one call. Its passes copy `model`, which no other thread can change."""
+    """Checks one call. Its passes copy `model`, which no other thread can change."""
 
     model: nn.Module
     state: dict[str, Any]
 
-    def __init__(self, call: Subject, needs_grad: bool, device: torch.device) -> None:
-        self.call, self.needs_grad = call, needs_grad
-        self.names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # In every copy.
+    def __init__(self, call: ModelCall, device: torch.device) -> None:
+        self.call = call
+        self.names = weakref.WeakKeyDictionary[nn.Module, str]()  # In every copy.
         rounding = _rounding(list(call.module.parameters()), device)
         # Packed sums come in another order, and their rounding grows from layer to layer.
         self._loose = max(1e-4, 8 * rounding)
@@ -177,7 +147,7 @@ class Check:
             if is_out_of_memory(error):
                 raise
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            where = self._named(_first_module(reversed(frames)))
+            where = self._named(first_module(reversed(frames)))
             if isinstance(error, RunPadded):
                 raise RunPadded(f"{error}{where}") from None
             first_line = f"{error}".partition("\n")[0]
@@ -188,7 +158,7 @@ class Check:
     def _run(self) -> Verdict:
         self.model = Trial(self.call.module).model
         drop_layers(self.model)  # The call is inside the model's own layers already.
-        if self.needs_grad:
+        if self.call.needs_grad:
             _open_gates(self.model)
         self.state = state_of(self.model)
         plain = self._steady_pass()
@@ -230,7 +200,7 @@ class Check:
         return plain
 
     def _repeats(self, plain: _Pass) -> bool:
-        """True if another plain pass gives the same outputs."""
+        """Return True if another plain pass gives the same outputs."""
         again = _Pass(self, packs=False)
         if first_difference(plain.outputs, again.outputs, (), self._loose) is not None:
             return False
@@ -243,7 +213,7 @@ class Check:
             what = f"its output `{path}`" if path else "its output"
             if "loss" in path and any(not layout.real[:, 0].all() for layout in b.layouts):
                 what += f". {LEFT_PADDING}"
-            raise RunPadded(f"{self._culprit()}, which changes {what}")
+            raise RunPadded(f"{self._blame()}, which changes {what}")
         if (path := self._state_difference(a, b)) is None:
             return
         if isinstance(self.state.get(path), Tensor) or (a.state | b.state)[path].value.ndim:
@@ -276,12 +246,13 @@ class Check:
                 found[path] = Pads(wrong if where is None else where, theirs, were_equal)
         return found
 
-    def _culprit(self) -> str:
+    def _blame(self) -> str:
         """Name the first operator whose result on real tokens follows the stand-ins."""
         quiet, noisy = (_Pass(self, True, noisy, logs=True) for noisy in (False, True))
-        for (module, name, a), (_, _, b) in zip(quiet.log, noisy.log, strict=False):
-            if first_difference(a, b, quiet.layouts, self._tight) is not None:
-                return f"reads its padding{self._named(module)}, with {name}"
+        for a, b in zip(quiet.log, noisy.log, strict=False):
+            results = outputs_of(a.results, {}), outputs_of(b.results, {})
+            if first_difference(*results, quiet.layouts, self._tight) is not None:
+                return f"reads its padding{self._named(a.module)}, with {a.operator}"
         return f"reads its padding{self._named(self.call.module)}, or writes through a view"
 
     def _named(self, module: nn.Module | None) -> str:
@@ -289,6 +260,36 @@ class Check:
             return ""
         name, kind = self.names.get(module), type(module).__name__
         return f" in `{name}` ({kind})" if name else f" in {kind}"
+
+
+def _refuse_gradients(*_: Any) -> NoReturn:
+    raise RunPadded("takes gradients in its forward pass")
+
+
+class NoDropout(TorchFunctionMode):
+    """Turns dropout off, since it draws other numbers for packed tokens. It allows no backward."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if func in _DIFFERENTIATING:
+            _refuse_gradients()
+        if (at := _ATTENTIONS.get(func)) is not None:
+            if at < len(args):
+                args = (*args[:at], 0.0, *args[at + 1 :])
+            else:
+                kwargs = {**kwargs, "dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
+class NoCollectives(dispatch.QuietMode):
+    """Stops a collective before it runs, since the other ranks are not in a check."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RunPadded("calls a collective, which its ranks would reach at different times")
+        return func(*args, **(kwargs or {}))
 
 
 def _keeps(path: str) -> str:
@@ -312,14 +313,6 @@ def _open_gates(model: nn.Module) -> None:
 def _shared_generators() -> tuple[Any, ...]:
     _, keys, position, *_ = numpy.random.get_state()
     return bytes(numpy.asarray(keys).data), position, random.getstate()
-
-
-def _first_module(frames: Iterable[FrameType]) -> nn.Module | None:
-    """Return the first module that is `self` in these frames."""
-    for frame in frames:
-        if isinstance(owner := frame.f_locals.get("self"), nn.Module):
-            return owner
-    return None
 
 
 def _rounding(weights: Sequence[Tensor], device: torch.device) -> float:

@@ -1,19 +1,25 @@
-"""Whether two passes gave the same result on real tokens."""
+"""Compares what two passes gave: their outputs on real tokens, and the state that they left."""
 
+import collections
 import itertools
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..._runtime.model_copy import has_storage
+from ..._runtime.torch_private.tensor_objects import storage_identity
 from ..._runtime.trees import tensors_of, values_of
-from .layout import Layout
-from .places import Place, Places, factors_of, plain_places
+from .layout import Layout, Place, Places, factors_of, plain_places
+from .packed_tensor import Packed
 
 _CHUNK = 1 << 22
 # Larger values are masks, and would hide every error if they set the scale.
 _LARGEST_SCALE = 5000
+_UNSEARCHED = (str, bool, type, types.ModuleType, types.FunctionType, types.MethodType)
+_TABLES = ("_modules", "_buffers", "_parameters")
 
 
 class Output(NamedTuple):
@@ -22,14 +28,10 @@ class Output(NamedTuple):
 
 
 def outputs_of(result: Any, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, Output]:
-    """By path. A cache is left out: its keys and values agree if the tokens do."""
-    parts = (
-        result.values()
-        if isinstance(result, Mapping)
-        else result
-        if isinstance(result, tuple)
-        else ()
-    )
+    """Return each output by its path. A cache is left out, since it agrees if the tokens do."""
+    parts = result if isinstance(result, tuple) else ()
+    if isinstance(result, Mapping):
+        parts = tuple(result.values())
     cached = set(map(id, tensors_of([x for x in parts if "Cache" in type(x).__name__]).values()))
     return {
         path: Output(torch.as_tensor(x).detach(), known.get(id(x)))
@@ -48,7 +50,7 @@ def first_difference(
     layouts: Sequence[Layout],
     tolerance: float,
 ) -> str | None:
-    """The path of an output that differs by more than `tolerance` of its largest value."""
+    """Return the path of an output that differs by more than `tolerance` of its largest value."""
     for path in [*expected, *found]:
         if path not in expected or path not in found:
             return path
@@ -76,7 +78,7 @@ def skipped_positions(wrong: Tensor, x: Output, layouts: Sequence[Layout]) -> Te
 
 
 def has_only_padding(x: Tensor, where: tuple[Layout, Places] | None) -> bool:
-    """Whether these tokens are zero on all real positions, and on those alone."""
+    """Return True if these tokens are zero on all real positions, and on those alone."""
     return where is not None and bool(x.any()) and not _is_on_real_tokens(x != 0, *where)
 
 
@@ -111,3 +113,46 @@ def _is_on_real_tokens(wrong: Tensor, layout: Layout, places: Places) -> bool:
     sizes, batch_at, time_at = factors_of(wrong.shape, places)
     grid = wrong.reshape(sizes).movedim((batch_at, time_at), (0, 1)).flatten(2).any(2)
     return bool((grid.cpu() & layout.real).any())
+
+
+def state_of(model: nn.Module) -> dict[str, Any]:
+    """Return each tensor and number in the model's modules and their attributes, by path."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+
+    def search(value: Any, path: str, depth: int) -> None:
+        if value is None or isinstance(value, _UNSEARCHED) or id(value) in seen:
+            return
+        if isinstance(value, (Tensor, int, float)):
+            found[path] = value
+            return
+        seen.add(id(value))
+        if isinstance(value, dict):
+            for key, item in [*value.items()]:
+                if key != "_shapesafe_layers":
+                    search(item, path if key in _TABLES else f"{path}.{key}".lstrip("."), depth)
+        elif isinstance(value, (list, tuple, collections.deque)):
+            for key, item in enumerate(value):
+                search(item, f"{path}.{key}", depth)
+        elif isinstance(value, nn.Module):
+            search(vars(value), path, depth)
+        elif depth and isinstance(getattr(value, "__dict__", None), dict):
+            search(vars(value), path, depth - 1)
+
+    search(model, "", depth=1)
+    return found
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of a copy's state that are not those of the model it was made from."""
+    return {path: x for path, x in after.items() if not _is_same(before.get(path), x)}
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+        return type(old) is type(new) and (old is new or old == new)
+    if type(new) is Packed or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    if not (has_storage(old) and has_storage(new)):
+        return has_storage(old) == has_storage(new)
+    return storage_identity(old) == storage_identity(new) or torch.equal(old, new.to(old.device))
