@@ -10,6 +10,7 @@ from torch import nn
 from ..._runtime.torch_private.modules import compiled_original
 from ..find_mask import masks_among
 from ..wrap import Model, check_module, layers_of, wrap
+from .experts import EXPERTS_PARAMETERS
 from .history import History
 from .layer import SkipLayer
 
@@ -33,8 +34,8 @@ def skip_padding(
         mask: For other models, a function of `forward`'s arguments. It gives lengths, or a
             `(batch, time)` mask that is True on real tokens, for the first tensor argument.
         check: Whether to guard against code that reads the padding. Each new kind of call first
-            runs three more forward passes, and runs padded, with a warning, if they differ. The
-            outputs of that call are followed into the caller, and every backward is watched.
+            runs up to three more forward passes, and runs padded, with a warning, if they differ.
+            The outputs of that call are followed into the caller, and each backward is watched.
 
     Raises:
         TypeError: `model` is no module or is TorchScript, or `mask` is no function.
@@ -78,7 +79,11 @@ def skip_padding(
         )
         for name, m in modules.items()
     ]
-    wrap((modules[x.site], "forward", x) for x in layers if not x.site or masks_among(x.parameters))
+    wrap(
+        (modules[x.site], "forward", x)
+        for x in layers
+        if not x.site or masks_among(x.parameters) or x.parameters == EXPERTS_PARAMETERS
+    )
     return model
 
 

@@ -70,11 +70,73 @@ def skipped_positions(wrong: Tensor, x: Output, layouts: Sequence[Layout]) -> Te
     """Return the output's skipped pads as a mask, if `wrong` lies within its padding."""
     for layout, places in [x.where] if x.where else _readings(wrong.shape, layouts):
         if not _is_on_real_tokens(wrong, layout, places):
-            sizes, batch_at, time_at = factors_of(wrong.shape, places)
-            grid = layout.skipped.view(*layout.skipped.shape, *[1] * (len(sizes) - 2))
-            grid = grid.to(wrong.device).movedim((0, 1), (batch_at, time_at))
-            return grid.expand(sizes).reshape(wrong.shape)
+            return skipped_pads(wrong.shape, layout, places).to(wrong.device)
     return None
+
+
+def skipped_pads(shape: Sequence[int], layout: Layout, places: Places) -> Tensor:
+    """Return a mask of this shape, on the host, that is True on the skipped pads."""
+    return _spread(layout.skipped, shape, places)
+
+
+def _spread(mask: Tensor, shape: Sequence[int], places: Places) -> Tensor:
+    """Broadcast a `(batch, time)` mask to a tensor of this shape."""
+    sizes, batch_at, time_at = factors_of(shape, places)
+    grid = mask.view(*mask.shape, *[1] * (len(sizes) - 2)).movedim((0, 1), (batch_at, time_at))
+    return grid.expand(sizes).reshape(shape)
+
+
+def _real_masks(x: Output, layouts: Sequence[Layout]) -> list[Tensor]:
+    """Return a mask of the output's real tokens, for each way to read its axes."""
+    shape, device = x.value.shape, x.value.device
+    readings = [x.where] if x.where else _readings(shape, layouts)
+    return [_spread(layout.real, shape, places).to(device) for layout, places in readings]
+
+
+def first_drift(
+    expected: Mapping[str, Output],
+    found: Mapping[str, Output],
+    layouts: Sequence[Layout],
+    tolerance: float,
+) -> str | None:
+    """Return the path of an output whose real tokens differ by more than `tolerance` in norm.
+
+    In half precision, a leak that moves every value can hide below the rounding of the largest.
+    """
+    for path, (b, known) in found.items():
+        a = expected[path].value
+        if not a.is_floating_point() or a.itemsize > 4 or a.is_sparse or a.numel() < 2:
+            continue
+        masks = _real_masks(Output(b, known), layouts)
+        are_values = a.abs() <= _LARGEST_SCALE
+        if all(_drifts(a, b, are_values & real, tolerance) for real in masks or [are_values]):
+            return path
+    return None
+
+
+def _drifts(a: Tensor, b: Tensor, where: Tensor, tolerance: float) -> bool:
+    norms = (torch.linalg.vector_norm(x.where(where, 0), dtype=torch.float32) for x in (b - a, a))
+    return bool(next(norms) > tolerance * next(norms))
+
+
+def without_flips(
+    plain: Mapping[str, Output], packed: Mapping[str, Output], layouts: Sequence[Layout]
+) -> dict[str, Output]:
+    """Return `plain`, with the packed pass's integers where only a few real ones differ.
+
+    In half precision, rounding flips an argmax between two close scores. A fault would show in
+    most rows, and a leak shows under noise, where integers must be equal.
+    """
+    merged, most = dict(plain), max([1, *(layout.batch // 4 for layout in layouts)])
+    for path in plain.keys() & packed.keys():
+        a, (b, known) = plain[path].value, packed[path]
+        if a.is_floating_point() or a.is_complex() or not a.ndim or a.shape != b.shape:
+            continue
+        masks = _real_masks(Output(b, known), layouts)
+        flips = min([(a != b) & real for real in masks] or [a != b], key=lambda x: int(x.sum()))
+        if flips.sum() <= most:
+            merged[path] = Output(torch.where(flips, b, a), plain[path].where)
+    return merged
 
 
 def has_only_padding(x: Tensor, where: tuple[Layout, Places] | None) -> bool:

@@ -31,7 +31,10 @@ _STATE = "_shapesafe_twins"
 _UNFOLLOWED = frozenset(
     operators("""isclose grad _base register_hook retain_grad requires_grad share_memory
     record_stream""")
-) | {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+)
+# These give no tensor to follow, but must not get a value that has mixed in padding.
+_ENDS = frozenset(operators("__bool__ __index__ __dlpack__ equal allclose"))
+_BACKWARDS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 _TESTS = frozenset(operators("all any"))  # Over a whole tensor, these are assertions too.
 _EXPORTS = frozenset(operators("tolist item numpy __array__ __float__ __int__"))
 _SOFTMAX = frozenset(operators("softmax"))
@@ -39,11 +42,15 @@ _SHIFTS = frozenset(operators("max amax"))  # A softmax by hand subtracts one of
 _SUBTRACTIONS = frozenset(operators("sub __sub__ __isub__"))
 # A softmax over the padding is sound if these then mask its result and normalise it again.
 _RENORMALISING = _SUBTRACTIONS | frozenset(
-    operators("""add clamp clamp_min detach div exp expand_as float log log_softmax masked_fill mul
-    softmax sum to type_as unsqueeze where""")
+    operators("""add clamp clamp_min detach div exp float log log_softmax masked_fill mul
+    softmax sum to type_as unsqueeze where bfloat16 half""")
 )
+_NEW_AXES = frozenset(operators("__getitem__ view reshape"))  # As in `largest[:, None]`.
+_EXPANSIONS = frozenset(operators("expand expand_as"))
+_DIFFS = frozenset(operators("diff"))
 _REDUCTIONS = frozenset(operators("sum mean max amax"))
 _SELECTIONS = frozenset(operators("__getitem__ select unbind gather take_along_dim"))
+_HALF_UNITS = 4
 _TOOK_THE_LAST = "took the last position, which in some rows is padding"
 
 
@@ -69,6 +76,7 @@ class _Twins:
     is_step: bool = False  # It comes from one position of each row, as in a loop over time.
     misuse: str | None = None  # What made it, if it must not be used.
     may_cancel: bool = False  # Whether that was a softmax, or the maximum that one subtracts.
+    steps: int | None = None  # If it was a diff: the length of its time axis, which a mask may cut.
 
     @cached_property
     def pair(self) -> tuple[Tensor, Tensor]:
@@ -86,7 +94,7 @@ class Followed(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind is not Followed and kind is not Tensor for kind in types):
-            return func(*map_nested(_ordinary, cls, args), **map_nested(_ordinary, cls, kwargs))
+            return func(*map_nested(_exported, cls, args), **map_nested(_exported, cls, kwargs))
         with no_subclass_function():
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
@@ -129,6 +137,12 @@ def release(x: Tensor) -> Tensor:
     return x
 
 
+def hand_over(x: Tensor) -> None:
+    """Stop following a tensor that enters another checked model, unless it must not be used."""
+    _exported(x)
+    release(x)
+
+
 def _attach(x: Tensor, twins: _Twins) -> None:
     vars(x)[_STATE] = twins
     x.__class__ = Followed
@@ -144,21 +158,25 @@ def _ordinary(x: Tensor) -> Tensor:
 
 
 def _exported(x: Tensor) -> Tensor:
-    """Return the tensor to print or to save, unless it must not be used."""
+    """Return the tensor for code that is not followed, unless it must not be used."""
     if _twins_of(x).misuse:
         _raise_for_use(_twins_of(x))
     return _ordinary(x)
 
 
-def _taint(quiet: Tensor, noisy: Tensor) -> Tensor:
+def _taint(quiet: Tensor, noisy: Tensor, least: float = 0) -> Tensor:
+    """Return True where two twins differ by more than rounding, and by more than `least`."""
     rounding = torch.finfo(quiet.dtype).eps if quiet.is_floating_point() else 0
-    return differences(quiet, noisy, max(1e-5, rounding))
+    return differences(quiet, noisy, max(1e-5, rounding, least))
 
 
 def _run(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Run one of the caller's operators, and follow its results."""
     inputs = [_twins_of(x) for x in nested(Followed, (args, kwargs))]
     if not inputs or func in _UNFOLLOWED or is_in_backward() or is_recording() or is_in_trial():
+        return func(*args, **kwargs)
+    if func in _ENDS or func in _BACKWARDS:
+        map_nested(_exported, Followed, args[:1] if func in _BACKWARDS else args)
         return func(*args, **kwargs)
     if func in _EXPORTS and inputs[0].is_step:
         _raise(inputs[0].origin, "exported one position of each row, which in some rows is padding")
@@ -168,9 +186,11 @@ def _run(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     result = func(*args, **kwargs)
     outputs = nested(Tensor, result if target is None else target)
     for twins in inputs if outputs or func in _EXPORTS else ():
-        if twins.misuse and not (twins.may_cancel and _may_renormalise(func, outputs, inputs)):
+        may_mask = twins.steps is not None and bool(outputs)
+        may_cancel = twins.may_cancel and bool(outputs) and _may_renormalise(func, outputs, inputs)
+        if twins.misuse and not (may_mask or may_cancel):
             _raise_for_use(twins)
-    if func in _TESTS and outputs[0].ndim == 0:
+    if func in _TESTS and outputs[0].ndim == 0 and not inputs[0].misuse:
         return result
     if outputs and all(type(x) in (Tensor, Followed) and has_storage(x) for x in outputs):
         with torch.no_grad():
@@ -180,6 +200,8 @@ def _run(func: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 def _may_renormalise(func: Operator, outputs: list[Tensor], inputs: list[_Twins]) -> bool:
     """Return True for a step of a masked softmax. A larger result has applied its weights."""
+    if func in _NEW_AXES or func in _EXPANSIONS:
+        return outputs[0].ndim > inputs[0].pair[0].ndim or func in _EXPANSIONS
     sizes = [twins.pair[0].numel() for twins in inputs if twins.misuse or func in _SUBTRACTIONS]
     return func in _RENORMALISING and outputs[0].numel() <= max(sizes)
 
@@ -218,10 +240,12 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
     is_comparable = (
         [x.shape for x in quiet] == [x.shape for x in noisy] == [x.shape for x in outputs]
     )
-    taints = list(map(_taint, quiet, noisy)) if is_comparable else []
+    pending = next((twins for twins in operation.inputs if twins.misuse), None)
+    # The steps of a softmax that is normalised again each round, in the twins too.
+    least = _HALF_UNITS * origin.history.rounding if pending and pending.may_cancel else 0
+    taints = list(map(partial(_taint, least=least), quiet, noisy)) if is_comparable else []
     from_step = any(twins.is_step for twins in operation.inputs)
     picks_step = any(x.any() for x in taints) and _picks_one_position(operation)
-    pending = next((twins.misuse for twins in operation.inputs if twins.misuse), None)
     misuses: list[str] = []
     for at, x in enumerate(outputs):
         if not (is_comparable and taints[at].any()):
@@ -231,20 +255,33 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
         if not _lies_on_pads(taints[at], origin.patterns):
             twins.is_step |= from_step and name not in ("stack", "cat")
             if pending is not None:
-                twins.misuse, twins.may_cancel = pending, True
+                twins.misuse, twins.may_cancel = pending.misuse, pending.may_cancel
+                twins.steps = pending.steps
+                if pending.steps is not None and pending.steps not in x.shape:
+                    _raise_for_use(pending)
             elif (not from_step or x.ndim == 0) and _spreads(operation, at, taints[at]):
                 twins.misuse = f"mixed padding into other values, with {name}"
-                twins.may_cancel = operation.func in _SOFTMAX or _is_shift(operation, x)
-                misuses += [] if twins.may_cancel else [twins.misuse]
+                _allow_for_later_mask(operation, x, twins)
+                misuses += [] if twins.may_cancel or twins.steps else [twins.misuse]
         _attach(x, twins)
     # One result of several may never be used, as an LSTM's last state often is not.
     if len(misuses) == len(outputs):
         _raise(origin, misuses[0])
 
 
-def _is_shift(operation: _Operation, x: Tensor) -> bool:
-    """Return True for a maximum that broadcasts against its input, so that it can be subtracted."""
-    return operation.func in _SHIFTS and x.ndim in (0, operation.inputs[0].pair[0].ndim)
+def _allow_for_later_mask(operation: _Operation, x: Tensor, twins: _Twins) -> None:
+    """Put off the error for a result whose padding a later mask can still take out.
+
+    A softmax can be normalised again, and a maximum can be its shift. A diff is wrong only at the
+    step from a row's last token to its first pad.
+    """
+    func, history = operation.func, twins.origin.history
+    twins.may_cancel = func in _SOFTMAX or (func in _SHIFTS and x.is_floating_point())
+    if twins.may_cancel and x.itemsize == 2:
+        history.rounding = max(history.rounding, torch.finfo(x.dtype).eps)
+    if func in _DIFFS:
+        dim = operation.args[2] if len(operation.args) > 2 else operation.kwargs.get("dim", -1)
+        twins.steps = x.shape[dim]
 
 
 def _pair(quiet: Tensor, noisy: Tensor) -> tuple[Tensor, Tensor]:

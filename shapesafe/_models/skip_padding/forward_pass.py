@@ -4,7 +4,9 @@ A model's own code calls its submodules, so their layers find the pass through t
 """
 
 import functools
+import math
 import threading
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,20 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.torch_private.autograd import is_in_custom_forward
+from ..._runtime.torch_private.dispatch import modes_lifted
 from ..._runtime.torch_private.tracing import function_mode_is_active, is_recording
 from ..find_mask import Found, may_be_a_pattern, real_tokens
 from ..wrap import Layer
 from .history import History, Survey
-from .layout import Layout
+from .layout import Layout, Places
 from .packed_tensor import ordinary
 from .rules import Args, Kwargs
 from .tokens import Batch, Tokens
 
 _FEWEST_PADS, _LEAST_PADDING = 50, 0.1
-# Estimates for a fast GPU, which no card has confirmed. The saved work must be twice the host's
-# cost.
-_FLOPS_BY_ITEMSIZE = {2: 400e12, 4: 50e12}
+_ALWAYS_PAYS = ("cpu",)  # There, the host and the device are one.
+# Elsewhere the saved time must be twice the host's cost. That is an estimate: no GPU has shown it.
 _HOST_SECONDS_A_MODULE = 2 * 60e-6
+_TIMED_SIZE, _TIMED_SECONDS = 2048, 0.005
 _LITTLE_PADDING = (
     f"its batches have too little padding: under {_LEAST_PADDING:.0%}, or under {_FEWEST_PADS} pads"
 )
@@ -36,6 +39,8 @@ class ModelCall:
 
     In `generate()`, or in a checkpoint's second pass, the module may be a submodule.
     """
+
+    fewest_pads = _FEWEST_PADS
 
     def __init__(
         self, layer: Layer, history: History, module: nn.Module, args: Args, kwargs: Kwargs
@@ -58,7 +63,7 @@ class ModelCall:
         batch, width = found.sizes
         if found.tokens.is_meta or is_recording():
             return self.decline("its tokens have no values, or are being traced")
-        if batch * width <= _FEWEST_PADS:
+        if batch * width <= self.fewest_pads:
             return self.decline(_LITTLE_PADDING)
         key = id(found.mask), found.name, batch, width
         if key not in self._layouts:
@@ -78,7 +83,7 @@ class ModelCall:
         if (real := real_tokens(found._replace(mask=ordinary(found.mask)))) is None:
             return self.decline(f"the values of its `{found.name}` do not mark padding")
         pads = slots - int(real.count_nonzero())
-        if pads < max(_FEWEST_PADS, _LEAST_PADDING * slots):
+        if pads < max(self.fewest_pads, _LEAST_PADDING * slots):
             return self.decline(_LITTLE_PADDING)
         if not self._pays(pads, device):
             return self.decline(too_fast)
@@ -88,24 +93,55 @@ class ModelCall:
         return layout if layout.count < slots else self.decline(_LITTLE_PADDING)
 
     def _pays(self, pads: int, device: torch.device) -> bool:
-        if device.type == "cpu":
+        """Return True if skipping this many pads saves the device more than it costs the host."""
+        if device.type in _ALWAYS_PAYS:
             return True
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
-        is_half = torch.is_autocast_enabled(device.type) or any(
-            x.itemsize < 4 for x in self.survey.weights[:1]
-        )
-        saved = 2 * self.history.weights * pads / _FLOPS_BY_ITEMSIZE[2 if is_half else 4]
-        return saved > self.history.modules * _HOST_SECONDS_A_MODULE
+        weights = (x.dtype for x in self.module.parameters() if x.is_floating_point())
+        dtype = next((each for each in weights if each.itemsize > 1), torch.float32)
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+        # Backward does twice the arithmetic of forward, in about as many operators.
+        on_device, on_host = (3, 2) if self.has_backward else (1, 1)
+        saved = on_device * 2 * self.history.weights * pads / flops_of(device, dtype)
+        return saved > on_host * self.history.modules * _HOST_SECONDS_A_MODULE
+
+
+@functools.cache
+def flops_of(device: torch.device, dtype: torch.dtype) -> float:
+    """Time matrix products on a device, once, and return its operations a second.
+
+    The result is a power of two, so that one run of a program seldom decides unlike the next.
+    """
+
+    def seconds_for(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            torch.mm(x, x, out=product)
+        product[0, 0].item()  # It waits for the device.
+        return time.perf_counter() - start
+
+    with modes_lifted(object):
+        x = torch.full((_TIMED_SIZE, _TIMED_SIZE), 0.1, dtype=dtype, device=device)
+        product, count = torch.empty_like(x), 1
+        seconds_for(1)  # It waits for earlier work, and loads the kernel.
+        while (seconds := seconds_for(count)) < _TIMED_SECONDS:
+            count *= 4
+    return 2.0 ** round(math.log2(2 * _TIMED_SIZE**3 * count / seconds))
 
 
 class ForwardPass:
-    """Runs a call once. `layer.RealPass` does it for the caller, and `verify._Pass` for a check."""
+    """Runs a call once: as a `layer.RealPass` for the caller, or as a `verify.TrialPass`."""
 
     is_trial = False
 
     def __init__(self, call: ModelCall) -> None:
         self.call = call
+        self.batches: list[Batch] = []
+        # In a check: where the batch and the time are in each tensor that was unpacked, by its id.
+        self.unpacked: dict[int, tuple[Layout, Places]] = {}
+        self.held: list[Tensor] = []  # So that no other tensor gets one of those ids.
 
     def run(
         self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs
@@ -125,11 +161,25 @@ class ForwardPass:
         """Return the batch to pack these tokens in, at the module named `site`, or None."""
         raise NotImplementedError
 
-    def unpack(self, site: str, tokens: Tokens) -> Tensor:
-        """Return the ordinary tensor that the module named `site` gives its caller."""
+    def unpack(self, layer: Layer, tokens: Tokens) -> Tensor:
+        """Return the ordinary tensor that the module under `layer` gives its caller."""
         if tokens.was_read and tokens.data.requires_grad:
             self.call.returned.add(tokens.origin)
-        return tokens.padded()
+        # What leaves a submodule goes on through the model's code.
+        padded = tokens.exported() if layer is self.call.layer else tokens.padded()
+        if tokens.batch.alive is not None:
+            self.held.append(padded)
+            self.unpacked[id(padded)] = tokens.batch.layout, tokens.places
+        return padded
+
+    def has_kept_padding_apart(self) -> bool:
+        """Return True if this pass packed one batch, whose stand-ins only rules have seen."""
+        if len(self.batches) != 1 or (batch := self.batches[0]).is_exposed:
+            return False
+        return not any(ref() is not None for ref in batch.alive or ()) and all(
+            writes == batch.layout.writes and torch.equal(view, values)
+            for view, values, writes in batch.first_columns
+        )
 
 
 class _Thread(threading.local):

@@ -13,6 +13,8 @@ from .layout import Layout, Places, Shape
 _NOTHING = 1e-30
 # A softmax that is masked and normalised again leaves about 1e-7 of the largest gradient.
 _ROUNDING = 1e-5
+# In half precision it leaves up to this many units of rounding, summed over a row's pads.
+_HALF_UNITS = 32
 
 LEFT_PADDING = (
     "Under left padding, a causal loss predicts each row's first real token from a pad: set that "
@@ -25,7 +27,11 @@ class BackwardGuard:
 
     def __init__(self, history: History, passed: dict[Hashable, Passed]) -> None:
         self._history, self._passed = history, passed
-        self._largest: list[Tensor] = []
+        self._shares: list[Tensor] = []  # Of each tensor's largest gradient, on its stand-ins.
+        self._precision = 0.0
+        # The check has just shown that no value depends on the padding. So what little gradient
+        # reaches it now is rounding, and a model that shows none is held to none from then on.
+        self._follows_check = history.backward_passes == history.checked_after
 
     def watch(self, layout: Layout, data: Tensor, places: Places, shape: Shape) -> None:
         """Have backward note the largest gradient on the stand-ins of this packed data."""
@@ -35,7 +41,10 @@ class BackwardGuard:
                 rows = layout.at_stand_ins(gradient.detach(), places, shape)
                 # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
                 largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
-                self._largest.append(largest - _ROUNDING * gradient.detach().amax().abs().float())
+                scale = gradient.detach().amax().abs().float().clamp_min(_NOTHING)
+                self._shares.append((largest - _NOTHING) / scale)
+                if gradient.itemsize == 2:
+                    self._precision = torch.finfo(gradient.dtype).eps
                 after_backward(self._decide)
 
         # A hook on a view is lost when the view is changed in place.
@@ -44,13 +53,16 @@ class BackwardGuard:
         (base if is_all else data).register_hook(note)
 
     def _decide(self) -> None:
-        largest, self._largest = self._largest, []
-        if not largest:
+        history, shares, self._shares = self._history, self._shares, []
+        if not shares:
             return
-        self._history.backward_passes += 1
+        history.backward_passes += 1
         for passed in self._passed.values():
             passed.is_trained = True
-        if torch.stack([x.to(largest[0].device) for x in largest]).max() > _NOTHING:
+        share = float(torch.stack([x.to(shares[0].device) for x in shares]).max())
+        if self._follows_check and _ROUNDING < share <= _HALF_UNITS * self._precision:
+            history.rounding = max(history.rounding, self._precision)
+        if share > max(_ROUNDING, _HALF_UNITS * history.rounding):
             raise RuntimeError(
                 "skip_padding: the loss depends on the padding, which was not computed, so this "
                 "backward pass gave wrong gradients. Do not step with them.\n"

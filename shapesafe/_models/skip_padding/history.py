@@ -45,6 +45,7 @@ class Passed:
     weights: Hashable
     changes_state: bool
     is_trained: bool = False  # A backward followed its last call, under the other guard.
+    differing: frozenset[str] | None = None  # After a short check: see `try_short_rows`.
 
 
 class Decisions:
@@ -92,6 +93,10 @@ class History:
     returned: dict[Hashable, set[Hashable]] = field(default_factory=dict)
     decisions: Decisions = field(default_factory=Decisions)
     backward_passes: int = 0  # An optimizer may change weights without raising their versions.
+    checked_after: int = 0  # How many backward passes came before the last check.
+    rounding: float = 0.0  # The precision of a softmax that is masked and normalised again.
+    # Only `work_skipped` sets it. Each call adds why it saved nothing, or None, and does not warn.
+    outcomes: list[str | None] | None = None
     # These decide the warnings.
     has_found_mask: bool = False
     has_saved: bool = False
@@ -137,7 +142,7 @@ class History:
             )
 
     def warn_of_refusal(self, module: nn.Module, reason: str) -> None:
-        if not self.has_warned_of_refusal:
+        if not self.has_warned_of_refusal and self.outcomes is None:
             self.has_warned_of_refusal = self.has_warned = True
             warnings.warn(
                 f"skip_padding: this {type(module).__name__} {reason}.\nCalls of this kind run "
@@ -146,7 +151,7 @@ class History:
             )
 
     def _warn(self, message: str) -> None:
-        if not self.has_warned:
+        if not self.has_warned and self.outcomes is None:
             self.has_warned = True
             warnings.warn(message, stacklevel=users_line()[1])
 

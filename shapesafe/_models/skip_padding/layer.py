@@ -14,16 +14,18 @@ from torch.compiler import is_compiling
 from ..._runtime.torch_private.autograd import is_in_backward, next_node_number
 from ..._runtime.torch_private.tracing import is_recording, version_of
 from ..._runtime.trees import map_values, nested, tensors_of
-from ..._runtime.trial import is_in_trial
+from ..._runtime.trial import is_in_trial, is_out_of_memory
 from ..find_mask import Found, by_function, by_name, misfit
 from ..wrap import Order, original_class
-from .followed_tensor import Followed, Origin, follow, release
+from .experts import EXPERTS_PARAMETERS, run_experts
+from .followed_tensor import Followed, Origin, follow, hand_over
 from .forward_pass import ForwardPass, ModelCall, thread
 from .guard import BackwardGuard
 from .history import History, Passed, has_cache, kind_of_call, kind_of_padding, labels_on
 from .layout import Layout, RunPadded, leading_places
 from .packed_tensor import Packed, as_tensor, ordinary, tokens_of
 from .rules import Args, Kwargs
+from .short_check import has_changed, may_be_short, pads_of, try_short_rows
 from .tokens import Batch, Tokens
 from .user_hooks import surround_hooks
 from .verify import Check, Pads
@@ -44,7 +46,7 @@ _OUTSIDE = (
 
 @dataclass(eq=False)
 class SkipLayer:
-    """Packs the tokens that enter the model, or a submodule that takes a mask."""
+    """Packs the tokens that enter the model, or a submodule that takes a mask or runs experts."""
 
     owner: History
     site: str  # The module's name. The model's own is empty.
@@ -64,10 +66,12 @@ class SkipLayer:
         """Join the pass that this thread is in, start one, or run the module padded."""
         if is_compiling():
             return inner(*args, **kwargs)
+        if self.site and self.parameters == EXPERTS_PARAMETERS:
+            return run_experts(inner, args, kwargs)
         current = thread.current
         if current is not None and current.call.history is self.owner:
             return self.run_stages(current, module, inner, args, kwargs)
-        if is_in_trial() or is_recording():
+        if (is_in_trial() and self.owner.outcomes is None) or is_recording():
             return inner(*args, **kwargs)
         real = RealPass(ModelCall(self, self.owner, module, args, kwargs))
         if not (self.is_model or is_in_backward() or _is_in_generate()):
@@ -106,7 +110,7 @@ class SkipLayer:
 
         def unpacked(path: str, x: Any) -> Any:
             is_ours = type(x) is Packed and x.tokens.batch in batches
-            return current.unpack(self.site, tokens_of(x)) if is_ours else x
+            return current.unpack(self, tokens_of(x)) if is_ours else x
 
         return map_values(unpacked, result)
 
@@ -136,6 +140,8 @@ class SkipLayer:
                 if layout := call.layout_for(found, self.has_seen_rectangle):
                     history.decisions.note(self.site, layout, real.first_node, packs=False)
         result = forward(*call.args, **call.kwargs)
+        if history.outcomes is not None:
+            history.outcomes.append(_OUTSIDE)
         history.outside_site = history.outside_site or self.site
         if self.site == history.outside_site:  # One call of a method may enter many modules.
             history.saved_nothing(call.module, _OUTSIDE)
@@ -145,7 +151,12 @@ class SkipLayer:
         """Warn, once, if the model keeps saving nothing."""
         history, call = self.owner, real.call
         products = sum(batch.products for batch in real.batches)
-        if real.batches and products >= _LEAST_WEIGHTS * history.weights:
+        has_saved = real.batches and products >= _LEAST_WEIGHTS * history.weights
+        if history.outcomes is not None:
+            why = f"this {type(call.module).__name__} {real.refusal[1]}" if real.refusal else None
+            why = why or call.why_not or history.misfit or "it found no mask that fits the tokens"
+            history.outcomes.append(None if has_saved else why)
+        elif has_saved:
             history.idle_calls, history.has_saved = 0, True
         elif history.has_warned:
             return
@@ -162,26 +173,26 @@ class RealPass(ForwardPass):
 
     def __init__(self, call: ModelCall) -> None:
         super().__init__(call)
-        self.batches: list[Batch] = []
         self.first_node = next_node_number() - 1  # A reentrant checkpoint has made its own.
-        self._kind: tuple[Any, ...] = ()
+        self._kind: Any = None
         self._versions: list[tuple[Tensor, int]] = []
         self._first_site: tuple[str, Found, Layout] | None = None
         self._passed: dict[Hashable, Passed] = {}
         self._pads: dict[str, Pads] = {}
-        self._refusal: tuple[tuple[Hashable, Hashable], str] | None = None
+        self._short: tuple[Check, Hashable] | None = None  # It waits for this pass to end.
+        self.refusal: tuple[tuple[Hashable, Hashable], str] | None = None
 
     def run_call(self, forward: Forward) -> Any:
         """Run the call, again and padded if it must stop halfway, and follow checked outputs."""
         call = self.call
         try:
-            result = self.run(call.module, forward, call.args, call.kwargs)
+            result = self._run_confirmed(forward)
         except RunPadded as reason:
             self._give_up(reason)
             result = self.run(call.module, forward, call.args, call.kwargs)
         # Only now: a call that fails padded too had bad arguments, and says nothing of the model.
-        if self._refusal is not None:
-            key, why = self._refusal
+        if self.refusal is not None:
+            key, why = self.refusal
             call.history.refused[key] = why
             call.history.warn_of_refusal(call.module, why)
         for passed in self._passed.values():
@@ -189,6 +200,27 @@ class RealPass(ForwardPass):
                 passed.weights = self._weights()
         if self._pads:
             self._follow(result)
+        return result
+
+    def _run_confirmed(self, forward: Forward) -> Any:
+        """Run the call. After a short check, run the full one too if this pass gave cause."""
+        call = self.call
+        try:
+            result = self.run(call.module, forward, call.args, call.kwargs)
+        except Exception as error:
+            if self._short and not (isinstance(error, RunPadded) or is_out_of_memory(error)):
+                self._short[0].run()  # It raises `RunPadded`, if packing may be at fault.
+            raise
+        if self._short:
+            check, kind = self._short
+            passed = self._passed[kind]
+            if self.has_kept_padding_apart() and not has_changed(check):
+                self._pads = pads_of(self, result, passed.differing or frozenset())
+                call.history.passed[kind] = passed
+            else:
+                self._passed[kind] = self._run_check(check, kind, passed.width)
+            for batch in self.batches:
+                batch.alive = None
         return result
 
     def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
@@ -205,33 +237,35 @@ class RealPass(ForwardPass):
         call.why_not = _NO_RULES
         self._first_site = self._first_site or (site, found, layout)
         if type(found.tokens) is Followed:
-            release(found.tokens)
+            hand_over(found.tokens)
         guard = BackwardGuard(history, self._passed) if history.check else None
-        self.batches.append(Batch(layout, frozenset(call.returned), guard, call.has_backward))
-        return self.batches[-1]
+        batch = Batch(layout, frozenset(call.returned), guard, call.has_backward)
+        batch.alive = [] if self._short else None
+        self.batches.append(batch)
+        return batch
 
     def _may_pack(self, site: str, found: Found, layout: Layout) -> bool:
         """Return True unless this kind of call is refused, or fails its check now."""
         call, history, survey = self.call, self.call.history, self.call.survey
-        if self._refusal is not None or any(map(nn.parameter.is_lazy, survey.weights)):
+        if self.refusal is not None or any(map(nn.parameter.is_lazy, survey.weights)):
             return False
         if survey.is_compiled:
             return bool(call.decline("it holds a compiled module, which runs padded"))
         if survey.is_sharded:
             reason = "is sharded, and its ranks would reach their collectives at different times"
-            self._refusal = (None, None), reason
+            self.refusal = (None, None), reason
             return False
         self._prepare(found.tokens.device)
         kind = self._kind_at(site, found, layout) if history.check or history.refused else None
         for key in ((kind, None), (kind, survey.kind_of_hooks())) if history.refused else ():
             if (known := history.refused.get(key)) is not None:
-                self._refusal = key, known
+                self.refusal = key, known
                 return False
         if history.check:
             try:
                 self._check_if_due(kind, site, found, layout)
             except RunPadded as reason:
-                self._refusal = (kind, None), f"{reason}"
+                self.refusal = (kind, None), f"{reason}"
                 return False
         # No check runs a user's hook. One that changes tokens makes the call start again.
         if survey.hooked and survey.users_hooks() and self._changes_state():
@@ -245,12 +279,29 @@ class RealPass(ForwardPass):
         if passed is not None and (self.call.module.training or passed.is_trained):
             passed.weights = weights
         if passed is None or layout.width >= 2 * passed.width or passed.weights != weights:
-            sites, self._pads, changes = Check(self.call, found.tokens.device).run()
-            passed = Passed(layout.width, weights, changes)
-            others = {self._kind_at(*at): Passed(at[2].width, weights, changes) for at in sites}
-            history.passed |= others | {kind: passed}
+            check, differing = Check(self.call, found.tokens.device), None
+            is_first = not (self.batches or site) and may_be_short(self.call, layout)
+            if is_first and passed is not None and passed.weights == weights:
+                differing = passed.differing  # Short rows would show nothing new.
+            elif is_first:
+                differing = try_short_rows(check, found, layout)
+            if differing is None:
+                passed = self._run_check(check, kind, layout.width)
+            else:
+                passed = Passed(layout.width, weights, changes_state=False, differing=differing)
+                self._short = check, kind
         passed.is_trained = False
         self._passed[kind] = passed
+
+    def _run_check(self, check: Check, kind: Hashable, width: int) -> Passed:
+        """Run the full check, and remember each kind of call that it has passed."""
+        history, weights = self.call.history, self._weights()
+        sites, self._pads, changes = check.run()
+        passed = Passed(width, weights, changes)
+        others = {self._kind_at(*at): Passed(at[2].width, weights, changes) for at in sites}
+        history.passed |= others | {kind: passed}
+        history.checked_after = history.backward_passes
+        return passed
 
     def _prepare(self, device: torch.device) -> None:
         """Note what the call is like, before its first tokens are packed."""
@@ -276,6 +327,8 @@ class RealPass(ForwardPass):
 
     def _changes_state(self) -> bool:
         is_stateful = any(passed.changes_state for passed in self._passed.values())
+        if self._short and self.batches:
+            return is_stateful or has_changed(self._short[0])
         return is_stateful or has_cache(self.call.args, self.call.kwargs)
 
     def _give_up(self, reason: RunPadded) -> None:
@@ -283,8 +336,9 @@ class RealPass(ForwardPass):
         if self._first_site is None:
             raise reason
         kind = self._kind_at(*self._first_site), self.call.survey.kind_of_hooks()
-        self._refusal, self._pads, self.batches = (kind, f"{reason}"), {}, []
-        if self._changes_state() or any(version_of(x) != was for x, was in self._versions):
+        is_stuck = self._changes_state() or any(version_of(x) != was for x, was in self._versions)
+        self.refusal, self._pads, self.batches = (kind, f"{reason}"), {}, []
+        if is_stuck:
             self.call.history.refused[kind] = f"{reason}"
             name = type(self.call.module).__name__
             raise RuntimeError(

@@ -97,6 +97,16 @@ class Layout:
         padded = grid.movedim((0, 1), (batch_at, time_at)).reshape(shape)
         return padded.contiguous() if packed.is_contiguous() else padded
 
+    def with_real_tokens_on_pads(self, padded: Tensor, places: Places) -> Tensor:
+        """Return a copy in which the skipped pads hold real tokens from all over the batch."""
+        sizes, batch_at, time_at = factors_of(padded.shape, places)
+        grid = padded.reshape(sizes).movedim((batch_at, time_at), (0, 1))
+        real = self.real.flatten().nonzero()[:, 0]
+        own = torch.arange(self.real.numel(), device="cpu")
+        sources = torch.where(self.skipped.flatten(), real[own % len(real)], own)
+        grid = _take(grid.flatten(0, 1), sources).unflatten(0, self.real.shape)
+        return grid.movedim((0, 1), (batch_at, time_at)).reshape(padded.shape)
+
     def unpack_gradient(self, gradient: Tensor, places: Places) -> Tensor:
         """Return the gradient of `unpack`'s input. A stand-in gets the sum over its pads."""
         sizes, batch_at, time_at = factors_of(gradient.shape, places)

@@ -224,7 +224,7 @@ def permute(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return x.like(x.values().permute(order), places)
 
 
-def getitem(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def getitem(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | Tensor | None:
     """Index with ints, slices and new axes that leave the batch and the time complete."""
     x, index = args[0], list(args[1]) if type(args[1]) is tuple else [args[1]]
     if type(x) is not Tokens or not all(
@@ -240,11 +240,21 @@ def getitem(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     places = []
     for place in x.places:
         at, size = reading[place.axis], x.shape[place.axis]
+        if place is x.places[0] and index[at] == 0 and size == place.size:
+            return _first_column(x, args[1])
         if type(index[at]) is not slice or index[at].indices(size) != (0, size, 1):
             return None
         index[at] = slice(None)
         places.append(place._replace(axis=-sum(type(i) is not int for i in index[at:])))
     return x.like(x.values()[tuple(index)], tuple(places))
+
+
+def _first_column(x: Tokens, index: Any) -> Tensor:
+    """Take column 0, as a pooler does. It is always computed, so this exposes no stand-in."""
+    column = x.exported()[index]
+    if x.batch.alive is not None and not x.is_whole:  # A write through this view would be lost.
+        x.batch.first_columns.append((column, column.detach().clone(), x.batch.layout.writes))
+    return column
 
 
 # Embeddings, linear layers and products, which are most of a model's work.

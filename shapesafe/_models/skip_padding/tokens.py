@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy
@@ -33,10 +33,13 @@ class Batch:
     guard: BackwardGuard | None = None
     has_backward: bool = False  # Whether a backward pass may follow.
     has_drawn: bool = False  # Whether dropout has run on its packed tokens.
+    is_exposed: bool = False  # Whether code with no rule has seen the stand-ins.
+    # In a check: each `x[:, 0]`, a copy of it, and `layout.writes` at that time.
+    first_columns: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)
     operations: int = 0
     unpackings: int = 0
     products: int = 0  # How many multiplications each skipped pad has saved.
-    # Only a check sets these.
+    # Only a check sets these. A short check sets the last in the real pass too.
     noise: "numpy.random.Generator | None" = None  # For the stand-ins.
     log: list[Unpacking] | None = None
     alive: list[weakref.ref[Tensor]] | None = None  # Each packed tensor that was made.
@@ -101,18 +104,26 @@ class Tokens:
         return self.batch.layout.pack(self.data, self.places) if self.is_whole else self.values()
 
     def padded(self) -> Tensor:
+        """Return the padded form for the model to read."""
+        if not self.is_whole:
+            self.batch.unpackings += 1
+            self.batch.is_exposed = True
+        return self.exported()
+
+    def exported(self) -> Tensor:
         """Return the padded form, which is the same tensor each time until the values change."""
         if self.is_whole:
             return self.data
-        self.batch.unpackings += 1
         if self._padded is None or self._stamp != self._now():
-            self._padded, self._stamp = self.unpacked(), self._now()
+            padded = self.batch.layout.unpack(self.data, self.places, self.shape)
+            self._padded, self._stamp = padded, self._now()
         return self._padded
 
     def unpacked(self) -> Tensor:
         """Return the padded form as a new tensor, unless the tokens are whole."""
         if self.is_whole:
             return self.data
+        self.batch.is_exposed = True
         return self.batch.layout.unpack(self.data, self.places, self.shape)
 
     def in_graph(self) -> "Tokens":

@@ -26,24 +26,28 @@ from .compare import (
     changes,
     differences,
     first_difference,
+    first_drift,
     has_only_padding,
     has_values,
     outputs_of,
     skipped_positions,
     state_of,
+    without_flips,
 )
 from .forward_pass import ForwardPass, ModelCall
 from .guard import LEFT_PADDING
-from .layout import Layout, Places, RunPadded
+from .layout import Layout, RunPadded
 from .ops import first_module, operators
 from .packed_tensor import Packed
-from .tokens import Batch, Tokens, Unpacking
+from .tokens import Batch, Unpacking
 
 _DROPOUTS = frozenset(
     operators("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 )
 # Where each takes its `dropout_p`.
 _ATTENTIONS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
+# Their one float argument is the dropout, which cuDNN draws from a state of its own.
+_RNNS = frozenset(operators("lstm gru rnn_tanh rnn_relu"))
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 # A model that drops a layer one time in ten often gives the same result twice.
 _MOST_REPEATS = 8
@@ -65,27 +69,29 @@ class Verdict(NamedTuple):
     changes_state: bool
 
 
-class _Pass(ForwardPass):
+class TrialPass(ForwardPass):
     """Runs one pass of a check, and holds what it gave."""
 
     is_trial = True
 
     def __init__(
-        self, check: "Check", packs: bool, noisy: bool = False, logs: bool = False
+        self,
+        check: "Check",
+        packs: bool,
+        noisy: bool = False,
+        logs: bool = False,
+        short: ModelCall | None = None,
     ) -> None:
-        super().__init__(check.call)
+        super().__init__(short or check.call)
         self._packs, self._logs = packs, logs
         # Not torch's, since a draw would shift the numbers that the model itself gets.
         self._noise = numpy.random.default_rng(0) if noisy else None
-        self._known: dict[int, tuple[Layout, Places]] = {}
-        self._held: list[Tensor] = []  # So that no other tensor gets one of their ids.
         self._alive: list[weakref.ref[Tensor]] = []
-        self.layouts: list[Layout] = []
         self.sites: list[tuple[str, Found, Layout]] = []
         self.log: list[Unpacking] = []
         trial = Trial(check.model)
         check.names |= {module: name for name, module in trial.model.named_modules()}
-        args, kwargs = trial.copy((self.call.args, self.call.kwargs))
+        args, kwargs = trial.copy((short.args, short.kwargs) if short else check.arguments)
 
         def forward() -> Any:
             torch.set_grad_enabled(self.call.needs_grad)
@@ -94,9 +100,10 @@ class _Pass(ForwardPass):
         # No backward follows, so the graph need keep no activation.
         no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _refuse_gradients)
         result = trial.run(forward, no_saving, NoDropout(), NoCollectives())
-        self.outputs = outputs_of(result, self._known)
+        self.outputs = outputs_of(result, self.unpacked)
         del result
-        self._held.clear()
+        self.held.clear()
+        self.layouts = [batch.layout for batch in self.batches]
         self.state = self._kept(changes(check.state, state_of(trial.model)))
 
     def _kept(self, changed: dict[str, Any]) -> dict[str, Output]:
@@ -112,31 +119,30 @@ class _Pass(ForwardPass):
     def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
         if not self._packs:
             return None
-        self.layouts.append(layout)
         self.sites.append((site, found._replace(tokens=found.tokens.detach()), layout))
         returned, log = frozenset(self.call.returned), self.log if self._logs else None
-        return Batch(layout, returned, noise=self._noise, log=log, alive=self._alive)
-
-    def unpack(self, site: str, tokens: Tokens) -> Tensor:
-        self._held.append(padded := super().unpack(site, tokens))
-        self._known[id(padded)] = tokens.batch.layout, tokens.places
-        return padded
+        self.batches.append(Batch(layout, returned, noise=self._noise, log=log, alive=self._alive))
+        return self.batches[-1]
 
 
 class Check:
-    """Checks one call. Its passes copy `model`, which no other thread can change."""
-
-    model: nn.Module
-    state: dict[str, Any]
+    """Checks one call, on copies of the model and the arguments as they are when it is made."""
 
     def __init__(self, call: ModelCall, device: torch.device) -> None:
         self.call = call
+        trial = Trial(call.module)
+        self.model, self.arguments = trial.model, trial.copy((call.args, call.kwargs))
+        drop_layers(self.model)  # The call is inside the model's own layers already.
+        if call.needs_grad:
+            _open_gates(self.model)
+        self.state = state_of(self.model)
         self.names = weakref.WeakKeyDictionary[nn.Module, str]()  # In every copy.
         rounding = _rounding(list(call.module.parameters()), device)
         # Packed sums come in another order, and their rounding grows from layer to layer.
-        self._loose = max(1e-4, 8 * rounding)
+        self.loose = max(1e-4, 8 * rounding)
         # Under noise only a mixture of experts rounds differently, as its experts get other rows.
         self._tight = max(2e-5, 2 * rounding)
+        self._is_coarse = rounding > torch.finfo(torch.float32).eps
         self._unsteady: set[str] = set()  # The state that differs between two plain passes.
 
     def run(self) -> Verdict:
@@ -155,78 +161,87 @@ class Check:
                 f"raised {type(error).__name__} in the check{where}: {first_line}"
             ) from None
 
+    def agree(self, plain: TrialPass, packed: TrialPass) -> bool:
+        """Return True if two passes gave the same values on real tokens, and not only zeros."""
+        path = first_difference(plain.outputs, packed.outputs, packed.layouts, self.loose)
+        return path is None and has_values(plain.outputs) and not _is_inverted(plain, packed)
+
     def _run(self) -> Verdict:
-        self.model = Trial(self.call.module).model
-        drop_layers(self.model)  # The call is inside the model's own layers already.
-        if self.call.needs_grad:
-            _open_gates(self.model)
-        self.state = state_of(self.model)
         plain = self._steady_pass()
         if not has_values(plain.outputs):
             raise RunPadded("returns no finite tensor or number, so there is nothing to check")
-        packed = _Pass(self, packs=True)
+        packed = TrialPass(self, packs=True)
         if self._state_difference(plain, packed) is not None:
             self._repeats(plain)  # It may only hold a time, or a count of its own.
-        self._compare(plain, packed, self._loose)
-        for path, (x, _) in plain.outputs.items():
-            if x.is_floating_point() and has_only_padding(x, packed.outputs[path].where):
-                raise RunPadded(
-                    "gives zeros on all real tokens, so its mask must have the other polarity. "
-                    "Pass mask= a function that is True on real tokens"
-                )
+        if self._is_coarse:
+            plain.outputs = without_flips(plain.outputs, packed.outputs, packed.layouts)
+        self._compare(plain, packed, self.loose)
+        if _is_inverted(plain, packed):
+            raise RunPadded(
+                "gives zeros on all real tokens, so its mask must have the other polarity. "
+                "Pass mask= a function that is True on real tokens"
+            )
         pads = self._pads(packed, plain, were_equal=False)
         del plain
-        noisy = _Pass(self, packs=True, noisy=True)
+        noisy = TrialPass(self, packs=True, noisy=True)
         self._compare(packed, noisy, self._tight)
+        if self._is_coarse:
+            self._refuse(
+                first_drift(packed.outputs, noisy.outputs, noisy.layouts, self._tight), noisy
+            )
         self._compare_updates(packed, noisy)
         for path, found in self._pads(packed, noisy, were_equal=True).items():
             pads[path] = found._replace(were_equal=path not in pads)
         return Verdict(packed.sites, pads, bool(packed.state))
 
-    def _steady_pass(self) -> _Pass:
+    def _steady_pass(self) -> TrialPass:
         """Run a plain pass. A model that draws from NumPy or Python in training goes to eval mode.
 
         Those generators belong to every thread, so they are never put back.
         """
         before = _shared_generators()
-        plain = _Pass(self, packs=False)
+        plain = TrialPass(self, packs=False)
         if _shared_generators() == before or all(map(self._repeats, [plain] * _MOST_REPEATS)):
             return plain
         for module in self.model.modules():
             # In training, a batch norm reads the padding.
             module.training = module.training and hasattr(module, "running_mean")
-        if not self._repeats(plain := _Pass(self, packs=False)):
+        if not self._repeats(plain := TrialPass(self, packs=False)):
             raise RunPadded("gives another result each time, so there is nothing to check against")
         return plain
 
-    def _repeats(self, plain: _Pass) -> bool:
+    def _repeats(self, plain: TrialPass) -> bool:
         """Return True if another plain pass gives the same outputs."""
-        again = _Pass(self, packs=False)
-        if first_difference(plain.outputs, again.outputs, (), self._loose) is not None:
+        again = TrialPass(self, packs=False)
+        if first_difference(plain.outputs, again.outputs, (), self.loose) is not None:
             return False
         while (path := self._state_difference(plain, again)) is not None:
             self._unsteady.add(path)
         return True
 
-    def _compare(self, a: _Pass, b: _Pass, tolerance: float) -> None:
-        if (path := first_difference(a.outputs, b.outputs, b.layouts, tolerance)) is not None:
-            what = f"its output `{path}`" if path else "its output"
-            if "loss" in path and any(not layout.real[:, 0].all() for layout in b.layouts):
-                what += f". {LEFT_PADDING}"
-            raise RunPadded(f"{self._blame()}, which changes {what}")
+    def _compare(self, a: TrialPass, b: TrialPass, tolerance: float) -> None:
+        self._refuse(first_difference(a.outputs, b.outputs, b.layouts, tolerance), b)
         if (path := self._state_difference(a, b)) is None:
             return
         if isinstance(self.state.get(path), Tensor) or (a.state | b.state)[path].value.ndim:
             raise RunPadded(_keeps(path))
         raise RunPadded(f"{_keeps(path)}: the padding changes its attribute `{path}`")
 
-    def _state_difference(self, a: _Pass, b: _Pass) -> str | None:
+    def _refuse(self, path: str | None, packed: TrialPass) -> None:
+        """Raise `RunPadded` if there is an output that differs."""
+        if path is not None:
+            what = f"its output `{path}`" if path else "its output"
+            if "loss" in path and any(not layout.real[:, 0].all() for layout in packed.layouts):
+                what += f". {LEFT_PADDING}"
+            raise RunPadded(f"{self._blame()}, which changes {what}")
+
+    def _state_difference(self, a: TrialPass, b: TrialPass) -> str | None:
         paths = [path for path in a.state | b.state if path not in self._unsteady]
         old = outputs_of({path: self.state[path] for path in paths if path in self.state}, {})
         first, second = ({p: x for p, x in (old | s.state).items() if p in paths} for s in (a, b))
-        return first_difference(first, second, (), self._loose)
+        return first_difference(first, second, (), self.loose)
 
-    def _compare_updates(self, quiet: _Pass, noisy: _Pass) -> None:
+    def _compare_updates(self, quiet: TrialPass, noisy: TrialPass) -> None:
         """Compare the steps of moving averages, which are far smaller than their values."""
         for path in (quiet.state.keys() | noisy.state.keys()) - self._unsteady:
             old = self.state.get(path)
@@ -236,19 +251,19 @@ class Check:
                 if is_step and differences(a - old.detach(), b - old.detach(), self._tight).any():
                     raise RunPadded(_keeps(path))
 
-    def _pads(self, packed: _Pass, other: _Pass, were_equal: bool) -> dict[str, Pads]:
+    def _pads(self, packed: TrialPass, other: TrialPass, were_equal: bool) -> dict[str, Pads]:
         """Return the pads of each output that differs between two passes."""
         found = {}
         for path, output in packed.outputs.items():
             theirs = other.outputs[path].value
-            if (wrong := differences(output.value, theirs, self._loose)).any():
+            if (wrong := differences(output.value, theirs, self.loose)).any():
                 where = skipped_positions(wrong, output, packed.layouts)
                 found[path] = Pads(wrong if where is None else where, theirs, were_equal)
         return found
 
     def _blame(self) -> str:
         """Name the first operator whose result on real tokens follows the stand-ins."""
-        quiet, noisy = (_Pass(self, True, noisy, logs=True) for noisy in (False, True))
+        quiet, noisy = (TrialPass(self, True, noisy, logs=True) for noisy in (False, True))
         for a, b in zip(quiet.log, noisy.log, strict=False):
             results = outputs_of(a.results, {}), outputs_of(b.results, {})
             if first_difference(*results, quiet.layouts, self._tight) is not None:
@@ -275,6 +290,8 @@ class NoDropout(TorchFunctionMode):
             return args[0] if args else kwargs["input"]
         if func in _DIFFERENTIATING:
             _refuse_gradients()
+        if func in _RNNS:
+            args = tuple(0.0 if type(x) is float else x for x in args)
         if (at := _ATTENTIONS.get(func)) is not None:
             if at < len(args):
                 args = (*args[:at], 0.0, *args[at + 1 :])
@@ -290,6 +307,14 @@ class NoCollectives(dispatch.QuietMode):
         if "c10d" in func.namespace:
             raise RunPadded("calls a collective, which its ranks would reach at different times")
         return func(*args, **(kwargs or {}))
+
+
+def _is_inverted(plain: TrialPass, packed: TrialPass) -> bool:
+    """Return True if the model zeroes the positions that its mask was thought to call real."""
+    return any(
+        x.is_floating_point() and has_only_padding(x, packed.outputs[path].where)
+        for path, (x, _) in plain.outputs.items()
+    )
 
 
 def _keeps(path: str) -> str:

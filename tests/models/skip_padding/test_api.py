@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from shapesafe import ShapeError, patch, skip_padding, unpatch
+from shapesafe._models.skip_padding import forward_pass
 from tests.models.skip_padding.nets import Tagger, tagging
 from tests.models.skip_padding.proof import (
     assert_same_step,
@@ -274,11 +275,32 @@ def test_tracers_run_padded():
     assert torch.equal(torch.jit.trace(model, (IDS, REAL))(IDS, REAL), expected)
 
 
+@pytest.mark.parametrize(
+    ("speed", "trains", "pays"),
+    [(2, False, False), (0.5, False, True), (1.25, False, False), (1.25, True, True)],
+)
+def test_off_the_cpu_the_devices_speed_decides(speed, trains, pays, monkeypatch):
+    model = skip_padding(Tagger())
+    weights = sum(x.numel() for m in (model.project, model.mix, model.head) for x in m.parameters())
+    even = 2 * weights * int((~REAL).sum()) / (6 * forward_pass._HOST_SECONDS_A_MODULE)
+    monkeypatch.setattr(forward_pass, "_ALWAYS_PAYS", ())
+    monkeypatch.setattr(forward_pass, "flops_of", lambda device, dtype: speed * even)
+    with torch.set_grad_enabled(trains):
+        assert skips(model, IDS, REAL) == pays
+
+
+def test_timing_a_device_is_hidden_from_the_callers_modes(monkeypatch):
+    monkeypatch.setattr(forward_pass, "_TIMED_SIZE", 128)
+    measure, speeds = forward_pass.flops_of.__wrapped__, []
+    assert work_of(lambda: speeds.append(measure(torch.device("cpu"), torch.float32))) == 0
+    assert 1e7 < speeds[0] < 1e14
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pays", [False, True])
 def test_on_a_gpu_it_skips_only_work_that_is_worth_the_hosts_time(pays, monkeypatch):
     if pays:
-        monkeypatch.setattr("shapesafe._models.skip_padding.forward_pass._HOST_SECONDS_A_MODULE", 0)
+        monkeypatch.setattr(forward_pass, "_HOST_SECONDS_A_MODULE", 0)
     ours, padded, ids, real = (
         skip_padding(Tagger().cuda()),
         Tagger().cuda(),

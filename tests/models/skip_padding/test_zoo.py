@@ -1,6 +1,7 @@
 """Unedited models give the padded model's results, for less work."""
 
 import copy
+import re
 import runpy
 import warnings
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shapesafe import skip_padding
+from shapesafe._models.skip_padding import work_skipped
 from tests.models.skip_padding.proof import (
     KINDS,
     WORDS,
@@ -95,7 +97,7 @@ def test_encoders(name):
 def test_decoders(name):
     model = built("CausalLM", name, DECODERS[name])
     for kind in KINDS:
-        assert_skips(model, with_labels(real_tokens(kind)), most=0.85 if name == "mixtral" else 0.7)
+        assert_skips(model, with_labels(real_tokens(kind)))
 
 
 @slow
@@ -244,6 +246,21 @@ def test_a_lattice_with_hand_written_attention(kind):
         return logits, F.cross_entropy(logits, ids_for(real)[real] % 9)
 
     assert_skips(model, run, mask=lambda tokens, characters, words: characters + words)
+
+
+@slow
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_experts_get_only_the_kept_tokens(experts):
+    options = DECODERS["mixtral"] | {"experts_implementation": experts, "use_cache": False}
+    padded, real = (
+        built("CausalLM", "mixtral", options | {"intermediate_size": 256}),
+        real_tokens("right"),
+    )
+    ours = assert_skips(padded, with_labels(real))
+    said = work_skipped(ours, (ids_for(real),), {"attention_mask": real})
+    assert re.search(r"skips 5\d%", said)
+    ours.train().gradient_checkpointing_enable()
+    assert_same_step(ours, padded, with_labels(real))
 
 
 @slow

@@ -1,22 +1,27 @@
 """A model that reads its padding is never silently wrong."""
 
 import copy
+import random
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from shapesafe import skip_padding
 from tests.models.skip_padding.nets import Tagger, over_time, tagging
 from tests.models.skip_padding.proof import (
+    KINDS,
     assert_same_step,
     assert_skips,
     close,
     ids_for,
     real_tokens,
     step,
+    work_of,
 )
 
 pytestmark = pytest.mark.filterwarnings("error:skip_padding")
@@ -114,6 +119,125 @@ def test_a_model_that_reads_its_padding_runs_padded_with_one_warning(name):
             assert_same_step(ours, padded, tagging(real_tokens(kind)), tolerance=0)
     assert len(caught) == 1
     torch.testing.assert_close(ours.state_dict(), padded.state_dict(), rtol=0, atol=0)
+
+
+def at_width(extra):
+    """Have `extra` run on the real batch, and not on the short rows of a check."""
+    return lambda model, x, real: extra(model, x, real) if x.shape[1] > 30 else x
+
+
+def cleared_first_column(model, x, real):
+    x = x * 1
+    x[:, 0].zero_()
+    return x
+
+
+@pytest.mark.parametrize("name", sorted(READERS.keys() - {"autograd.grad", "gated convolution"}))
+@torch.no_grad()
+def test_a_call_with_no_backward_finds_the_same_leaks(name):
+    build, cause = READERS[name]
+    padded, ours = build(), skip_padding(build())
+    with pytest.warns(UserWarning, match=cause):
+        assert torch.equal(ours(IDS, REAL), padded(IDS, REAL))
+    torch.testing.assert_close(ours.state_dict(), padded.state_dict(), rtol=0, atol=0)
+
+
+WIDE_READERS = {
+    "mean": lambda m, x, real: x + 1e-3 * x.mean(1, True),
+    "attention": lambda m, x, real: m.attend(x, None),
+    "one row": lambda m, x, real: x + x[5, -1],
+    "lost write": lost_write,
+    "lost write to column 0": cleared_first_column,
+    "pointer": lambda m, x, real: x * (x.data_ptr() > 0),
+    "error": lambda m, x, real: x if type(x) is torch.Tensor else 1 / 0,
+}
+
+
+@pytest.mark.parametrize("name", WIDE_READERS)
+@pytest.mark.parametrize("after_a_narrow_call", [False, True])
+@torch.inference_mode()
+def test_a_leak_that_short_rows_do_not_show_is_found(name, after_a_narrow_call):
+    with torch.inference_mode(False):
+        padded = Tagger(at_width(WIDE_READERS[name]))
+        ours = skip_padding(copy.deepcopy(padded))
+    if after_a_narrow_call:
+        narrow = real_tokens("right", [20, 3, 4, 2, 5, 6], 20)
+        close(ours(ids_for(narrow), narrow)[narrow], padded(ids_for(narrow), narrow)[narrow])
+    with pytest.warns(UserWarning, match="run padded"):
+        assert torch.equal(ours(IDS, REAL), padded(IDS, REAL))
+
+
+@torch.no_grad()
+def test_a_leak_into_state_that_short_rows_do_not_show_raises():
+    with pytest.raises(RuntimeError, match=r"tokens in `auxiliary`.*cannot start again"):
+        skip_padding(Tagger(at_width(stored_loss)))(IDS, REAL)
+
+
+@torch.no_grad()
+def test_a_sound_step_that_short_rows_do_not_show_runs_once():
+    def counted(model, x, real):
+        model.calls += 1
+        return x + (x * real[..., None]).sum(1, True)
+
+    ours, padded = skip_padding(Tagger(at_width(counted), calls=0)), Tagger(counted, calls=0)
+    close(ours(IDS, REAL)[REAL], padded(IDS, REAL)[REAL])
+    assert ours.calls == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_a_first_call_that_unpacks_nothing_costs_less_than_a_padded_one(kind):
+    def pooling(model, x, real):
+        return x + x[:, 0][:, None]
+
+    real, padded = real_tokens(kind), Tagger(pooling)
+    ours, results = skip_padding(Tagger(pooling)), []
+    work = work_of(lambda: results.append(ours(ids_for(real), real)))
+    assert work < 0.8 * work_of(lambda: results.append(padded(ids_for(real), real)))
+    close(results[0][real], results[1][real])
+
+
+def test_a_leak_of_3_percent_is_found_in_bfloat16_beside_a_large_feature():
+    def build(share):
+        model = Tagger(lambda m, x, real: x + share * x[:, -1:])
+        model.head = nn.Sequential(nn.Linear(16, 512), nn.LayerNorm(512))
+        model.head[1].bias.data[0] = 15
+        return skip_padding(model.bfloat16())
+
+    build(0.0)(IDS, REAL)
+    with pytest.warns(UserWarning, match="reads its padding"):
+        build(0.03)(IDS, REAL)
+
+
+@pytest.mark.parametrize("flips", [1, 6])
+def test_one_flipped_argmax_passes_the_check_in_bfloat16(flips):
+    class Rounding(Tagger):
+        def forward(self, ids, attention_mask):
+            logits = super().forward(ids, attention_mask)
+            # Another device's rounding, which differs for packed tokens.
+            is_flipped = torch.zeros_like(REAL)
+            is_flipped[:flips, 1] = type(logits) is not torch.Tensor
+            return logits.argmax(-1) + is_flipped
+
+    with nullcontext() if flips == 1 else pytest.warns(UserWarning, match="changes its output"):
+        skip_padding(Rounding().bfloat16())(IDS, REAL)
+
+
+class LikeCudnn(TorchFunctionMode):
+    """Gives an LSTM with dropout draws that no generator of a trial's controls."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.lstm and args[5]:
+            return result[0] * random.SystemRandom().random(), *result[1:]
+        return result
+
+
+def test_the_check_turns_off_an_rnns_own_dropout():
+    lstm = nn.LSTM(16, 16, 2, batch_first=True, dropout=0.5)
+    model = skip_padding(Tagger(lambda m, x, real: m.lstm(x)[0], lstm=lstm))
+    with LikeCudnn():
+        assert type(model(IDS, REAL)) is not torch.Tensor  # It was checked, and is followed.
 
 
 def packed_lstm(model, x, real):

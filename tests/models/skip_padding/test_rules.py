@@ -167,6 +167,16 @@ def test_attention_in_one_call_as_on_a_gpu(name):
     compare(OPERATORS[name], real_tokens("holes"), by_sequence=False)
 
 
+def test_each_step_of_eager_attention_runs_once_as_on_a_gpu():
+    real, x = real_tokens("right"), torch.randn(6, 40, 8)
+    layout = Layout(real, x.device)
+    layout.by_sequence, places = False, leading_places(x.shape, time_first=False)
+    tokens = as_tensor(Tokens(Batch(layout), layout.pack(x, places), places))
+    with torch.profiler.profile() as profile:
+        OPERATORS["attention by matmul"](tokens.double(), real)
+    assert [event.name for event in profile.events()].count("aten::softmax") == 1
+
+
 def test_keeps_column_0_each_pad_before_a_token_empty_rows_and_a_stand_in_a_row():
     rows = ["..1..11.", "11......", "........"]
     layout = Layout(torch.tensor([[c == "1" for c in row] for row in rows]), torch.device("cpu"))

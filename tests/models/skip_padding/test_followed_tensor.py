@@ -70,7 +70,17 @@ MISUSES = {
     "any over time": lambda h: (h > h[:, :1] + 1).any(1),
     "last position, row by row": lambda h: torch.stack([row[-1] for row in h]),
     "mean": lambda h: h.mean(1),
-    "max": lambda h: h.max(1).values,
+    "max": lambda h: layer(nn.Linear, 5, 3)(h.max(1).values),
+    "max, exported": lambda h: h.max(1)[0].numpy(),
+    "max, indexed": lambda h: h.max(1)[0][:, :2],
+    "max, masked too late": lambda h: (h.max(1)[0][:, None] * MASK).sum(1),
+    "max under a trained weight": lambda h: (
+        (h.amax(1) * torch.ones(5, requires_grad=True)).sum().backward()
+    ),
+    "diff": lambda h: h.diff(dim=1).square().mean(1),
+    "diff, exported": lambda h: h.diff(dim=1).numpy(),
+    "diff, masked one step late": lambda h: (h.diff(dim=1) * MASK[:, :-1]).sum(1),
+    "diff, selected one step late": lambda h: h.diff(dim=1)[REAL[:, :-1]],
     "mean of one row": lambda h: h[1].mean(0),
     "mean of a slice": lambda h: h[:, 1:-1].mean(1),
     "mean after a head and dropout": lambda h: F.dropout(layer(nn.Linear, 5, 3)(h)).mean(1),
@@ -116,6 +126,12 @@ USES = {
     "max subtracted before the mask": lambda h: (
         (h - h.amax(1, keepdim=True).detach()).masked_fill(~MASK, -1e9).softmax(1)
     ),
+    "softmax whose max lost its axis": lambda h: softmax_by_hand(h, h.max(1)[0][:, None]),
+    "softmax whose max is expanded": lambda h: softmax_by_hand(
+        h, h.amax(1).unsqueeze(1).expand_as(h)
+    ),
+    "diff, then mask": lambda h: (h.diff(dim=1).square().sum(-1) * REAL[:, 1:]).sum(1),
+    "diff, then selection": lambda h: torch.diff(h, 2, 1).abs()[REAL[:, 2:]],
     "last feature, row by row": lambda h: torch.stack([row[:, -1] for row in h])[REAL],
     "pairs of rows": lambda h: (
         torch.einsum("qid,pjd->qipj", h, h).masked_fill(~REAL, -99).amax(-1)[REAL]
@@ -129,17 +145,25 @@ USES = {
 }
 
 
+def called(model, check):
+    """Call a model so that it gets the short check, or the full one."""
+    with torch.set_grad_enabled(check == "full"):
+        return model(IDS, REAL)
+
+
+@pytest.mark.parametrize("check", ["short", "full"])
 @pytest.mark.parametrize("name", MISUSES)
-def test_reading_the_padding_raises_each_time(name):
+def test_reading_the_padding_raises_each_time(name, check):
     model = skip_padding(frozen())
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"depends on the padding.*test_followed|/nets"):
-            MISUSES[name](model(IDS, REAL))
+            MISUSES[name](called(model, check))
 
 
+@pytest.mark.parametrize("check", ["short", "full"])
 @pytest.mark.parametrize("name", USES)
-def test_masking_the_padding_gives_the_padded_result(name):
-    hidden = skip_padding(frozen())(IDS, REAL)
+def test_masking_the_padding_gives_the_padded_result(name, check):
+    hidden = called(skip_padding(frozen()), check)
     assert type(hidden) is not torch.Tensor
     close(USES[name](hidden), USES[name](frozen()(IDS, REAL)))
 
@@ -152,6 +176,34 @@ def test_a_softmax_that_is_masked_afterwards_gives_the_padded_gradients(name):
         return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
 
     close(gradients(skip_padding(Tagger().eval())), gradients(Tagger().eval()))
+
+
+def pooled(hidden):
+    weights = hidden[..., :1].bfloat16().softmax(1) * MASK
+    return (weights / weights.sum(1, keepdim=True) * hidden).sum(1)
+
+
+class Pooled(Tagger):
+    def forward(self, ids, attention_mask):
+        return pooled(super().forward(ids, attention_mask))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_backward_through_a_renormalised_softmax_in_bfloat16(dtype):
+    def gradient(model, pool):
+        model.zero_grad()
+        pool(model(IDS, REAL)).float().square().sum().backward()
+        return model.mix.weight.grad.float()
+
+    cases = [(Tagger, pooled), (Pooled, lambda x: x)]
+    for kind, pool in cases if dtype == torch.bfloat16 else cases[:1]:
+        ours, padded = skip_padding(kind().to(dtype)), kind().to(dtype)
+        for _ in range(2):
+            close(gradient(ours, pool), gradient(padded, pool), 3e-2)
+    ours = skip_padding(Tagger().to(dtype))
+    gradient(ours, pooled)
+    with pytest.raises(RuntimeError, match="loss depends on the padding"):
+        gradient(ours, lambda hidden: hidden.mean(1))
 
 
 @torch.inference_mode()
