@@ -4,6 +4,7 @@ A key is left out only if the model's own mask hides it. Attention that reads it
 stand-ins there, as any other operator does, so the guards can see it.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ class _Visible(NamedTuple):
 
     spans: list[slice] | None  # Of each sequence's padded keys. None if its kept keys will do.
     masks: list[Tensor | None]
+    sizes: Sequence[int] = ()  # Of the kept keys: how many each sequence uses, and then leaves out.
 
 
 def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
@@ -48,8 +50,8 @@ def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
 
     keys = _shared_layout(query, key, value)
     visible = _cached_visible(query, keys, key.shape[-2], mask, options.pop("is_causal", False))
-    if keys is not None and visible.spans is None:
-        key, value = (x.packed().split(keys.counts, -2) for x in (key, value))
+    if visible.spans is None:
+        key, value = (x.packed().split(visible.sizes, -2)[::2] for x in (key, value))
     else:
         key, value = (
             [
@@ -122,15 +124,24 @@ def _find_visible(
     seen = torch.stack([each.amax(0) for each in visible.split(layout.counts)])
 
     columns: list[Any]
+    sizes: list[int] = []
     if keys is not None and not (seen.bool() & keys.skipped).any():
-        spans, columns = None, [_as_slice(each) for each in keys.columns.split(keys.counts)]
+        # A stand-in that ends its row is left out, so that right padding needs no mask.
+        lasts = torch.tensor(keys.counts, device="cpu").cumsum(0) - 1
+        unused = torch.isin(lasts, keys.stand_ins).tolist()
+        sizes = [
+            n
+            for count, out in zip(keys.counts, unused, strict=True)
+            for n in (count - out, int(out))
+        ]
+        spans, columns = None, [_as_slice(each) for each in keys.columns.split(sizes)[::2]]
     else:
         starts, ends = seen.argmax(1).tolist(), (width - seen.flip(1).argmax(1)).tolist()
         spans = columns = list(map(slice, starts, ends))
     masks = [
         each[..., kept] for each, kept in zip(rows.split(layout.counts, -2), columns, strict=True)
     ]
-    return _Visible(spans, [None if _hides_nothing(each) else each for each in masks])
+    return _Visible(spans, [None if _hides_nothing(each) else each for each in masks], sizes)
 
 
 def _as_slice(columns: Tensor) -> Tensor | slice:

@@ -19,6 +19,7 @@ _CHUNK = 1 << 22
 # Larger values are masks, and would hide every error if they set the scale.
 _LARGEST_SCALE = 5000
 _UNSEARCHED = (str, bool, type, types.ModuleType, types.FunctionType, types.MethodType)
+_CONTAINERS = frozenset({dict, collections.OrderedDict, set})
 _TABLES = ("_modules", "_buffers", "_parameters")
 
 
@@ -191,7 +192,8 @@ def state_of(model: nn.Module) -> dict[str, Any]:
         seen.add(id(value))
         if isinstance(value, dict):
             for key, item in [*value.items()]:
-                if key != "_shapesafe_layers":
+                is_empty = type(item) in _CONTAINERS and not item  # As most tables of hooks are.
+                if not is_empty and key != "_shapesafe_layers":
                     search(item, path if key in _TABLES else f"{path}.{key}".lstrip("."), depth)
         elif isinstance(value, (list, tuple, collections.deque)):
             for key, item in enumerate(value):

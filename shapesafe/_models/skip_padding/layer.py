@@ -25,7 +25,7 @@ from .history import History, Passed, has_cache, kind_of_call, kind_of_padding, 
 from .layout import Layout, RunPadded, leading_places
 from .packed_tensor import Packed, as_tensor, ordinary, tokens_of
 from .rules import Args, Kwargs
-from .short_check import has_changed, may_be_short, pads_of, try_short_rows
+from .short_check import ShortCheck, may_be_short, pads_of
 from .tokens import Batch, Tokens
 from .user_hooks import surround_hooks
 from .verify import Check, Pads
@@ -179,7 +179,7 @@ class RealPass(ForwardPass):
         self._first_site: tuple[str, Found, Layout] | None = None
         self._passed: dict[Hashable, Passed] = {}
         self._pads: dict[str, Pads] = {}
-        self._short: tuple[Check, Hashable] | None = None  # It waits for this pass to end.
+        self._short: tuple[ShortCheck, Hashable] | None = None  # It waits for this pass to end.
         self.refusal: tuple[tuple[Hashable, Hashable], str] | None = None
 
     def run_call(self, forward: Forward) -> Any:
@@ -209,16 +209,18 @@ class RealPass(ForwardPass):
             result = self.run(call.module, forward, call.args, call.kwargs)
         except Exception as error:
             if self._short and not (isinstance(error, RunPadded) or is_out_of_memory(error)):
-                self._short[0].run()  # It raises `RunPadded`, if packing may be at fault.
+                self._short[
+                    0
+                ].full_check().run()  # It raises `RunPadded`, if packing may be at fault.
             raise
         if self._short:
-            check, kind = self._short
+            short, kind = self._short
             passed = self._passed[kind]
-            if self.has_kept_padding_apart() and not has_changed(check):
+            if self.has_kept_padding_apart() and not short.has_changed():
                 self._pads = pads_of(self, result, passed.differing or frozenset())
                 call.history.passed[kind] = passed
             else:
-                self._passed[kind] = self._run_check(check, kind, passed.width)
+                self._passed[kind] = self._run_check(short.full_check(), kind, passed.width)
             for batch in self.batches:
                 batch.alive = None
         return result
@@ -279,19 +281,29 @@ class RealPass(ForwardPass):
         if passed is not None and (self.call.module.training or passed.is_trained):
             passed.weights = weights
         if passed is None or layout.width >= 2 * passed.width or passed.weights != weights:
-            check, differing = Check(self.call, found.tokens.device), None
-            is_first = not (self.batches or site) and may_be_short(self.call, layout)
-            if is_first and passed is not None and passed.weights == weights:
-                differing = passed.differing  # Short rows would show nothing new.
-            elif is_first:
-                differing = try_short_rows(check, found, layout)
-            if differing is None:
-                passed = self._run_check(check, kind, layout.width)
-            else:
-                passed = Passed(layout.width, weights, changes_state=False, differing=differing)
-                self._short = check, kind
+            passed = self._start_short_check(kind, site, found, layout)
+        if passed is None:
+            check = Check(self.call, (self.call.args, self.call.kwargs), found.tokens.device)
+            passed = self._run_check(check, kind, layout.width)
         passed.is_trained = False
         self._passed[kind] = passed
+
+    def _start_short_check(
+        self, kind: Hashable, site: str, found: Found, layout: Layout
+    ) -> Passed | None:
+        """Let this pass go ahead on trust until `_run_confirmed` judges it, or return None."""
+        if site or self.batches or not may_be_short(self.call, layout):
+            return None
+        short, weights = ShortCheck(self.call, found.tokens.device), self._weights()
+        narrower = self.call.history.passed.get(kind)
+        if narrower is not None and narrower.weights == weights:
+            differing = narrower.differing  # Short rows would show nothing new.
+        else:
+            differing = short.try_short_rows(found, layout)
+        if differing is None:
+            return None
+        self._short = short, kind
+        return Passed(layout.width, weights, changes_state=False, differing=differing)
 
     def _run_check(self, check: Check, kind: Hashable, width: int) -> Passed:
         """Run the full check, and remember each kind of call that it has passed."""
@@ -328,7 +340,7 @@ class RealPass(ForwardPass):
     def _changes_state(self) -> bool:
         is_stateful = any(passed.changes_state for passed in self._passed.values())
         if self._short and self.batches:
-            return is_stateful or has_changed(self._short[0])
+            return is_stateful or self._short[0].has_changed()
         return is_stateful or has_cache(self.call.args, self.call.kwargs)
 
     def _give_up(self, reason: RunPadded) -> None:

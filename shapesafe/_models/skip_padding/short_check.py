@@ -12,16 +12,26 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..._runtime.model_copy import has_storage
 from ..._runtime.trees import map_values, tensors_of
-from ..._runtime.trial import is_out_of_memory
+from ..._runtime.trial import Trial, is_out_of_memory
 from ..find_mask import Found
-from .compare import changes, differences, outputs_of, skipped_pads, state_of
+from ..wrap import drop_layers
+from .compare import (
+    changes,
+    differences,
+    first_difference,
+    has_values,
+    outputs_of,
+    skipped_pads,
+    state_of,
+)
 from .forward_pass import ForwardPass, ModelCall
 from .history import has_cache
 from .layout import Layout
-from .verify import Check, Pads, TrialPass
+from .verify import Check, Pads, TrialPass, is_inverted, packing_tolerance, rounding_of
 
 _REAL_COLUMNS, _PAD_COLUMNS = 3, 5
 
@@ -33,39 +43,42 @@ def may_be_short(call: ModelCall, layout: Layout) -> bool:
     )
 
 
-def try_short_rows(check: Check, found: Found, layout: Layout) -> frozenset[str] | None:
-    """Return the outputs whose pads are not the padded model's, or None if the rows raise doubt."""
-    try:
-        call = _short_call(check.call, found, layout)
-        packed = TrialPass(check, packs=True, short=call)
-        if packed.state or not packed.has_kept_padding_apart():
-            return None
-        plain = TrialPass(check, packs=False, short=call)
-        if plain.state or not check.agree(plain, packed):
-            return None
-    except Exception as error:  # The model may not run on these rows at all.
-        if is_out_of_memory(error):
-            raise
-        return None
-    differing = set()
-    for path, (x, where) in packed.outputs.items():
-        if where is None:
-            continue
-        pads = skipped_pads(x.shape, *where)
-        if not x.is_floating_point():  # Its pads may agree by chance.
-            return None
-        if differences(x, plain.outputs[path].value, check.loose).any():
-            differing.add(path)
-        elif x[pads].any():
-            return None
-    return frozenset(differing)
+class ShortCheck:
+    """Notes the model's state and the arguments before a real pass, which it judges afterwards."""
 
+    def __init__(self, call: ModelCall, device: torch.device) -> None:
+        self._call, self._device = call, device
+        self._state = {path: _copied(path, x) for path, x in state_of(call.module).items()}
+        self._arguments = map_values(_copied, (call.args, call.kwargs))
 
-def has_changed(check: Check) -> bool:
-    """Return True if the model or the arguments differ from the check's copies of them."""
-    call = check.call
-    arguments = tensors_of(check.arguments), tensors_of((call.args, call.kwargs))
-    return bool(changes(check.state, state_of(call.module)) or changes(*arguments))
+    def try_short_rows(self, found: Found, layout: Layout) -> frozenset[str] | None:
+        """Return the outputs whose pads are not the padded model's, or None in case of doubt."""
+        try:
+            call, trial = _short_call(self._call, found, layout), Trial(self._call.module)
+            drop_layers(trial.model)  # The call is inside the model's own layers already.
+            packed, plain = TrialPass(call, packs=True), TrialPass(call, packs=False)
+            packed.run_in(trial, (call.args, call.kwargs))
+            if not packed.has_kept_padding_apart():
+                return None
+            plain.run_in(trial, (call.args, call.kwargs))
+            if changes(self._state, state_of(trial.model)):
+                return None
+            tolerance = packing_tolerance(rounding_of(self._call.survey.weights, self._device))
+            return _differing_pads(plain, packed, tolerance)
+        except Exception as error:  # The model may not run on these rows at all.
+            if is_out_of_memory(error):
+                raise
+            return None
+
+    def has_changed(self) -> bool:
+        """Return True if the real pass has changed the model's state, or an argument."""
+        call = self._call
+        arguments = tensors_of(self._arguments), tensors_of((call.args, call.kwargs))
+        return bool(changes(self._state, state_of(call.module)) or changes(*arguments))
+
+    def full_check(self) -> Check:
+        """Return the full check of the call, with its arguments as they were."""
+        return Check(self._call, self._arguments, self._device)
 
 
 def pads_of(real: ForwardPass, result: Any, differing: frozenset[str]) -> dict[str, Pads]:
@@ -76,6 +89,30 @@ def pads_of(real: ForwardPass, result: Any, differing: frozenset[str]) -> dict[s
             other = where[0].with_real_tokens_on_pads(x, where[1])
             found[path] = Pads(skipped_pads(x.shape, *where), other, path not in differing)
     return found
+
+
+def _copied(path: str, x: Any) -> Any:
+    is_data = has_storage(x) and not isinstance(x, nn.Parameter)
+    return x.detach().clone() if is_data else x
+
+
+def _differing_pads(plain: TrialPass, packed: TrialPass, tolerance: float) -> frozenset[str] | None:
+    """Return the outputs that differ on their pads alone. Each other must have zeros there."""
+    if first_difference(plain.outputs, packed.outputs, packed.layouts, tolerance) is not None:
+        return None
+    if not has_values(plain.outputs) or is_inverted(plain, packed):
+        return None
+    differing = set()
+    for path, (x, where) in packed.outputs.items():
+        if where is None:
+            continue
+        if not x.is_floating_point():  # Its pads may agree by chance.
+            return None
+        if differences(x, plain.outputs[path].value, tolerance).any():
+            differing.add(path)
+        elif x[skipped_pads(x.shape, *where)].any():
+            return None
+    return frozenset(differing)
 
 
 def _short_call(call: ModelCall, found: Found, layout: Layout) -> ModelCall:

@@ -39,6 +39,7 @@ from .guard import LEFT_PADDING
 from .layout import Layout, RunPadded
 from .ops import first_module, operators
 from .packed_tensor import Packed
+from .rules import Args, Kwargs
 from .tokens import Batch, Unpacking
 
 _DROPOUTS = frozenset(
@@ -75,23 +76,25 @@ class TrialPass(ForwardPass):
     is_trial = True
 
     def __init__(
-        self,
-        check: "Check",
-        packs: bool,
-        noisy: bool = False,
-        logs: bool = False,
-        short: ModelCall | None = None,
+        self, call: ModelCall, packs: bool, noisy: bool = False, logs: bool = False
     ) -> None:
-        super().__init__(short or check.call)
+        super().__init__(call)
         self._packs, self._logs = packs, logs
         # Not torch's, since a draw would shift the numbers that the model itself gets.
         self._noise = numpy.random.default_rng(0) if noisy else None
         self._alive: list[weakref.ref[Tensor]] = []
         self.sites: list[tuple[str, Found, Layout]] = []
         self.log: list[Unpacking] = []
-        trial = Trial(check.model)
-        check.names |= {module: name for name, module in trial.model.named_modules()}
-        args, kwargs = trial.copy((short.args, short.kwargs) if short else check.arguments)
+        self.outputs: dict[str, Output] = {}
+        self.state: dict[str, Output] = {}  # What it changed in the model.
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [batch.layout for batch in self.batches]
+
+    def run_in(self, trial: Trial, arguments: tuple[Args, Kwargs]) -> None:
+        """Run the pass on a trial's model, and keep its outputs."""
+        args, kwargs = trial.copy(arguments)
 
         def forward() -> Any:
             torch.set_grad_enabled(self.call.needs_grad)
@@ -101,12 +104,10 @@ class TrialPass(ForwardPass):
         no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _refuse_gradients)
         result = trial.run(forward, no_saving, NoDropout(), NoCollectives())
         self.outputs = outputs_of(result, self.unpacked)
-        del result
         self.held.clear()
-        self.layouts = [batch.layout for batch in self.batches]
-        self.state = self._kept(changes(check.state, state_of(trial.model)))
 
-    def _kept(self, changed: dict[str, Any]) -> dict[str, Output]:
+    def keep_state(self, changed: dict[str, Any]) -> None:
+        """Keep what the pass changed in the model. It raises if packed tokens outlive the pass."""
         for path, value in changed.items():
             if type(value) is Packed:
                 raise RunPadded(_keeps(path))
@@ -114,7 +115,7 @@ class TrialPass(ForwardPass):
             gc.collect()
             if any(ref() is not None for ref in self._alive):
                 raise RunPadded("keeps its tokens after the call, as a cache does")
-        return outputs_of(changed, {})
+        self.state = outputs_of(changed, {})
 
     def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
         if not self._packs:
@@ -126,20 +127,18 @@ class TrialPass(ForwardPass):
 
 
 class Check:
-    """Checks one call, on copies of the model and the arguments as they are when it is made."""
+    """Checks one call, with these arguments. Its passes copy `model`, which nothing changes."""
 
-    def __init__(self, call: ModelCall, device: torch.device) -> None:
-        self.call = call
-        trial = Trial(call.module)
-        self.model, self.arguments = trial.model, trial.copy((call.args, call.kwargs))
-        drop_layers(self.model)  # The call is inside the model's own layers already.
-        if call.needs_grad:
-            _open_gates(self.model)
-        self.state = state_of(self.model)
+    model: nn.Module
+    state: dict[str, Any]
+
+    def __init__(
+        self, call: ModelCall, arguments: tuple[Args, Kwargs], device: torch.device
+    ) -> None:
+        self.call, self._arguments = call, arguments
         self.names = weakref.WeakKeyDictionary[nn.Module, str]()  # In every copy.
-        rounding = _rounding(list(call.module.parameters()), device)
-        # Packed sums come in another order, and their rounding grows from layer to layer.
-        self.loose = max(1e-4, 8 * rounding)
+        rounding = rounding_of(call.survey.weights, device)
+        self._loose = packing_tolerance(rounding)
         # Under noise only a mixture of experts rounds differently, as its experts get other rows.
         self._tight = max(2e-5, 2 * rounding)
         self._is_coarse = rounding > torch.finfo(torch.float32).eps
@@ -161,29 +160,36 @@ class Check:
                 f"raised {type(error).__name__} in the check{where}: {first_line}"
             ) from None
 
-    def agree(self, plain: TrialPass, packed: TrialPass) -> bool:
-        """Return True if two passes gave the same values on real tokens, and not only zeros."""
-        path = first_difference(plain.outputs, packed.outputs, packed.layouts, self.loose)
-        return path is None and has_values(plain.outputs) and not _is_inverted(plain, packed)
+    def _pass(self, packs: bool, noisy: bool = False, logs: bool = False) -> TrialPass:
+        trial, each = Trial(self.model), TrialPass(self.call, packs, noisy, logs)
+        self.names |= {module: name for name, module in trial.model.named_modules()}
+        each.run_in(trial, self._arguments)
+        each.keep_state(changes(self.state, state_of(trial.model)))
+        return each
 
     def _run(self) -> Verdict:
+        self.model = Trial(self.call.module).model
+        drop_layers(self.model)  # The call is inside the model's own layers already.
+        if self.call.needs_grad:
+            _open_gates(self.model)
+        self.state = state_of(self.model)
         plain = self._steady_pass()
         if not has_values(plain.outputs):
             raise RunPadded("returns no finite tensor or number, so there is nothing to check")
-        packed = TrialPass(self, packs=True)
+        packed = self._pass(packs=True)
         if self._state_difference(plain, packed) is not None:
             self._repeats(plain)  # It may only hold a time, or a count of its own.
         if self._is_coarse:
             plain.outputs = without_flips(plain.outputs, packed.outputs, packed.layouts)
-        self._compare(plain, packed, self.loose)
-        if _is_inverted(plain, packed):
+        self._compare(plain, packed, self._loose)
+        if is_inverted(plain, packed):
             raise RunPadded(
                 "gives zeros on all real tokens, so its mask must have the other polarity. "
                 "Pass mask= a function that is True on real tokens"
             )
         pads = self._pads(packed, plain, were_equal=False)
         del plain
-        noisy = TrialPass(self, packs=True, noisy=True)
+        noisy = self._pass(packs=True, noisy=True)
         self._compare(packed, noisy, self._tight)
         if self._is_coarse:
             self._refuse(
@@ -200,20 +206,20 @@ class Check:
         Those generators belong to every thread, so they are never put back.
         """
         before = _shared_generators()
-        plain = TrialPass(self, packs=False)
+        plain = self._pass(packs=False)
         if _shared_generators() == before or all(map(self._repeats, [plain] * _MOST_REPEATS)):
             return plain
         for module in self.model.modules():
             # In training, a batch norm reads the padding.
             module.training = module.training and hasattr(module, "running_mean")
-        if not self._repeats(plain := TrialPass(self, packs=False)):
+        if not self._repeats(plain := self._pass(packs=False)):
             raise RunPadded("gives another result each time, so there is nothing to check against")
         return plain
 
     def _repeats(self, plain: TrialPass) -> bool:
         """Return True if another plain pass gives the same outputs."""
-        again = TrialPass(self, packs=False)
-        if first_difference(plain.outputs, again.outputs, (), self.loose) is not None:
+        again = self._pass(packs=False)
+        if first_difference(plain.outputs, again.outputs, (), self._loose) is not None:
             return False
         while (path := self._state_difference(plain, again)) is not None:
             self._unsteady.add(path)
@@ -239,7 +245,7 @@ class Check:
         paths = [path for path in a.state | b.state if path not in self._unsteady]
         old = outputs_of({path: self.state[path] for path in paths if path in self.state}, {})
         first, second = ({p: x for p, x in (old | s.state).items() if p in paths} for s in (a, b))
-        return first_difference(first, second, (), self.loose)
+        return first_difference(first, second, (), self._loose)
 
     def _compare_updates(self, quiet: TrialPass, noisy: TrialPass) -> None:
         """Compare the steps of moving averages, which are far smaller than their values."""
@@ -256,14 +262,14 @@ class Check:
         found = {}
         for path, output in packed.outputs.items():
             theirs = other.outputs[path].value
-            if (wrong := differences(output.value, theirs, self.loose)).any():
+            if (wrong := differences(output.value, theirs, self._loose)).any():
                 where = skipped_positions(wrong, output, packed.layouts)
                 found[path] = Pads(wrong if where is None else where, theirs, were_equal)
         return found
 
     def _blame(self) -> str:
         """Name the first operator whose result on real tokens follows the stand-ins."""
-        quiet, noisy = (TrialPass(self, True, noisy, logs=True) for noisy in (False, True))
+        quiet, noisy = (self._pass(True, noisy, logs=True) for noisy in (False, True))
         for a, b in zip(quiet.log, noisy.log, strict=False):
             results = outputs_of(a.results, {}), outputs_of(b.results, {})
             if first_difference(*results, quiet.layouts, self._tight) is not None:
@@ -309,7 +315,7 @@ class NoCollectives(dispatch.QuietMode):
         return func(*args, **(kwargs or {}))
 
 
-def _is_inverted(plain: TrialPass, packed: TrialPass) -> bool:
+def is_inverted(plain: TrialPass, packed: TrialPass) -> bool:
     """Return True if the model zeroes the positions that its mask was thought to call real."""
     return any(
         x.is_floating_point() and has_only_padding(x, packed.outputs[path].where)
@@ -340,7 +346,12 @@ def _shared_generators() -> tuple[Any, ...]:
     return bytes(numpy.asarray(keys).data), position, random.getstate()
 
 
-def _rounding(weights: Sequence[Tensor], device: torch.device) -> float:
+def packing_tolerance(rounding: float) -> float:
+    """Return how far packing may move a value. It reorders sums, and each layer adds to that."""
+    return max(1e-4, 8 * rounding)
+
+
+def rounding_of(weights: Sequence[Tensor], device: torch.device) -> float:
     """Return the coarsest precision that the model computes in."""
     dtypes = {x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1} | {
         torch.float64
