@@ -26,7 +26,7 @@ class _Visible(NamedTuple):
 
     spans: list[slice] | None  # Of each sequence's padded keys. None if its kept keys will do.
     masks: list[Tensor | None]
-    sizes: Sequence[int] = ()  # Of the kept keys: how many each sequence uses, and then leaves out.
+    sizes: Sequence[int] = ()  # Of each sequence's kept keys: those used, and those left out.
 
 
 def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
@@ -129,11 +129,8 @@ def _find_visible(
         # A stand-in that ends its row is left out, so that right padding needs no mask.
         lasts = torch.tensor(keys.counts, device="cpu").cumsum(0) - 1
         unused = torch.isin(lasts, keys.stand_ins).tolist()
-        sizes = [
-            n
-            for count, out in zip(keys.counts, unused, strict=True)
-            for n in (count - out, int(out))
-        ]
+        for count, is_unused in zip(keys.counts, unused, strict=True):
+            sizes += [count - 1, 1] if is_unused else [count, 0]
         spans, columns = None, [_as_slice(each) for each in keys.columns.split(sizes)[::2]]
     else:
         starts, ends = seen.argmax(1).tolist(), (width - seen.flip(1).argmax(1)).tolist()

@@ -52,6 +52,7 @@ class ModelCall:
         self.allows_fast_path = not function_mode_is_active()  # Torch's own fused layers.
         self.returned: set[Hashable] = set()  # See `Batch.returned`.
         self.why_not: str | None = None  # Why a mask that was found saved nothing.
+        self.is_too_small = False  # Whether the device is too fast to gain on any of its padding.
         self._layouts: dict[Hashable, tuple[Layout | None, Tensor]] = {}
 
     @functools.cached_property
@@ -79,6 +80,9 @@ class ModelCall:
         device, slots = found.tokens.device, found.sizes[0] * found.sizes[1]
         too_fast = f"on {device.type}, its padding takes less time than skipping it would"
         if not self._pays(slots, device):
+            is_whole_call = any(x is found.tokens for x in (*self.args, *self.kwargs.values()))
+            # A checkpoint's second pass needs each module's own decision.
+            self.is_too_small = is_whole_call and not self.has_backward
             return self.decline(too_fast)
         if (real := real_tokens(found._replace(mask=ordinary(found.mask)))) is None:
             return self.decline(f"the values of its `{found.name}` do not mark padding")

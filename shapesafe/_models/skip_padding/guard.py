@@ -28,7 +28,7 @@ class BackwardGuard:
     def __init__(self, history: History, passed: dict[Hashable, Passed]) -> None:
         self._history, self._passed = history, passed
         self._shares: list[Tensor] = []  # Of each tensor's largest gradient, on its stand-ins.
-        self._precision = 0.0
+        self._has_gradients, self._precision = False, 0.0
         # The check has just shown that no value depends on the padding. So what little gradient
         # reaches it now is rounding, and a model that shows none is held to none from then on.
         self._follows_check = history.backward_passes == history.checked_after
@@ -37,15 +37,20 @@ class BackwardGuard:
         """Have backward note the largest gradient on the stand-ins of this packed data."""
 
         def note(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                rows = layout.at_stand_ins(gradient.detach(), places, shape)
-                # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
-                largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
-                scale = gradient.detach().amax().abs().float().clamp_min(_NOTHING)
-                self._shares.append((largest - _NOTHING) / scale)
-                if gradient.itemsize == 2:
-                    self._precision = torch.finfo(gradient.dtype).eps
-                after_backward(self._decide)
+            if gradient is None:
+                return
+            self._has_gradients = True
+            after_backward(self._decide)
+            gradient = gradient.detach()
+            if gradient.itemsize == 2:
+                self._precision = torch.finfo(gradient.dtype).eps
+            rows = layout.at_stand_ins(gradient, places, shape)
+            if rows.is_cpu and not rows.any():  # Elsewhere, to ask would wait for the device.
+                return
+            # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
+            largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
+            scale = gradient.amax().abs().float().clamp_min(_NOTHING)
+            self._shares.append((largest - _NOTHING) / scale)
 
         # A hook on a view is lost when the view is changed in place.
         base = base_of(data)
@@ -54,11 +59,14 @@ class BackwardGuard:
 
     def _decide(self) -> None:
         history, shares, self._shares = self._history, self._shares, []
-        if not shares:
+        if not self._has_gradients:
             return
+        self._has_gradients = False
         history.backward_passes += 1
         for passed in self._passed.values():
             passed.is_trained = True
+        if not shares:
+            return
         share = float(torch.stack([x.to(shares[0].device) for x in shares]).max())
         if self._follows_check and _ROUNDING < share <= _HALF_UNITS * self._precision:
             history.rounding = max(history.rounding, self._precision)

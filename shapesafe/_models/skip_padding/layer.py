@@ -70,6 +70,8 @@ class SkipLayer:
             return run_experts(inner, args, kwargs)
         current = thread.current
         if current is not None and current.call.history is self.owner:
+            if current.call.is_too_small:
+                return inner(*args, **kwargs)
             return self.run_stages(current, module, inner, args, kwargs)
         if (is_in_trial() and self.owner.outcomes is None) or is_recording():
             return inner(*args, **kwargs)
