@@ -201,7 +201,7 @@ def test_a_leak_of_3_percent_is_found_in_bfloat16_beside_a_large_feature():
     def build(share):
         model = Tagger(lambda m, x, real: x + share * x[:, -1:])
         model.head = nn.Sequential(nn.Linear(16, 512), nn.LayerNorm(512))
-        model.head[1].bias.data[0] = 15
+        model.head[1].bias.data[0] = 60
         return skip_padding(model.bfloat16())
 
     build(0.0)(IDS, REAL)
