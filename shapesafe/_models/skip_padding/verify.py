@@ -102,7 +102,9 @@ class TrialPass(ForwardPass):
 
         # No backward follows, so the graph need keep no activation.
         no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _refuse_gradients)
-        result = trial.run(forward, no_saving, NoDropout(), NoCollectives())
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        modes = [NoDropout(), NoCollectives()] if has_ranks else [NoDropout()]
+        result = trial.run(forward, no_saving, *modes)
         self.outputs = outputs_of(result, self.unpacked)
         self.held.clear()
 
