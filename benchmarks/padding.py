@@ -1,22 +1,22 @@
 """Times `skip_padding` on two pretrained models, and on kinds of model that gain less.
 
-    python benchmarks/padding.py [--device DEVICE] [--json FILE] [PATTERN]
-
 It downloads the two, and takes about a quarter of an hour on two cores.
 """
 
-import argparse
-import re
 from functools import partial
-from pathlib import Path
 
 import torch
 from transformers import AutoModel, AutoModelForTokenClassification
 
-from shapesafe._cli.bench import command, report, stored
-from shapesafe._cli.bench.case import Case, Settings
-from shapesafe._cli.bench.suites.padding import BATCH, from_config, inference, lengths_of, training
-from shapesafe._runtime.backends import resolve_device
+from shapesafe._cli.bench.case import Case
+from shapesafe._cli.bench.suites.padding import (
+    BATCH,
+    from_config,
+    inference,
+    lengths_of,
+    training,
+    whole_job,
+)
 
 PRETRAINED = {
     "bert-base-NER": partial(
@@ -73,25 +73,15 @@ def cases(settings):
                 torch.tensor(lengths),
                 False,
             )
+    for width in 64, 128:
+        jobs = {
+            "one batch": lengths_of(BATCH, width),
+            "four batches": lengths_of(4 * BATCH, width),
+            "four sorted batches": lengths_of(4 * BATCH, width).sort().values,
+        }
+        for title, lengths in jobs.items():
+            name = f"all-MiniLM-L6-v2, {title} of {BATCH}x{width}"
+            yield case(name, "whole job", whole_job, PRETRAINED["all-MiniLM-L6-v2"], lengths)
     for name, build in OTHERS.items():
-        yield case(
-            f"{name}, {BATCH}x128", "other models", inference, build, lengths_of(BATCH, 128), False
-        )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pattern", nargs="?", default="", help="of the cases' groups and names")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--json", type=Path)
-    arguments = parser.parse_args()
-    settings = Settings(resolve_device(arguments.device))
-    chosen = [c for c in cases(settings) if re.search(arguments.pattern, f"{c.group}: {c.name}")]
-    save = partial(stored.save, path=arguments.json) if arguments.json else None
-    run = command.measure([("padding", case) for case in chosen], settings, save)
-    report.show(run, every_contender=True)
-    return int(any(result.failed for result in run.results))
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+        group = "mixture of experts" if name == "Mixtral" else "other models"
+        yield case(f"{name}, {BATCH}x128", group, inference, build, lengths_of(BATCH, 128))

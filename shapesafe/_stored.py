@@ -37,12 +37,10 @@ from ._models.any_size import (
     any_size,
     size_rule,
 )
-from ._models.patch import PatchLayer, Suspension, patch
-from ._models.skip_padding import InsideHooks, OutsideHooks, Skipper, Skipping, skip_padding
-from ._models.wrap import subclass, unpatch, unwrap, wrap, wrapped_module
-
-# isort: split
 from ._models.batch_invariant import BatchInvariant
+from ._models.patch import PatchLayer, Suspension, patch
+from ._models.skip_padding import History, InsideHooks, OutsideHooks, SkipLayer, skip_padding
+from ._models.wrap import subclass, unpatch, unwrap, wrap, wrapped_module
 
 FORMAT = 1
 
@@ -73,8 +71,8 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "output": (Output, "rank axes is_tangled"),
     "output axis": (OutputAxis, "axis place scale"),
     "follower": (Follower, "axes scales fill is_square"),
-    "skip_padding": (Skipper, "owner site parameters time_first has_seen_rectangle was_given"),
-    "skip_padding model": (Skipping, "mask check weights modules"),
+    "skip_padding": (SkipLayer, "owner site parameters time_first has_seen_rectangle was_given"),
+    "skip_padding model": (History, "mask check weights modules"),
     "inside hooks": (InsideHooks, ""),
     "outside hooks": (OutsideHooks, ""),
     "batch_invariant": (BatchInvariant, "parameters mask dims"),
@@ -199,9 +197,9 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_models.joins.mender": {"Settings": PatchLayer, "Suspension": Suspension},
     "_models.joins.patching": {"patch": patch},
     "_models.padding.api": {"skip_padding": skip_padding},
-    "_models.padding.call": {"Skipping": Skipping},
+    "_models.padding.call": {"Skipping": History},
     "_models.padding.hooks": {"InsideHooks": InsideHooks, "OutsideHooks": OutsideHooks},
-    "_models.padding.layer": {"Skipper": Skipper},
+    "_models.padding.layer": {"Skipper": SkipLayer},
     "_models.sizes.api": {"any_size": any_size, "size_rule": size_rule},
     "_models.sizes.calls": {"Follower": Follower},
     "_models.sizes.explaining": {"explain": explain},

@@ -39,7 +39,7 @@ def explain(
     """
     # The machinery is imported on first use, to keep `import shapesafe` quick.
     from . import stages
-    from .replay import ModelCall
+    from .replay import ReplayableCall
 
     if fn is None or isinstance(fn, BaseException):
         error = fn or kwargs.pop("error", None) or sys.exc_info()[1] or vars(sys).get("last_value")
@@ -53,5 +53,5 @@ def explain(
         lines = list(stages.within_time(stages.explain_error(error)))
         return "\n".join(lines) or stages.not_ours(error)
     module, method = method_of("explain", fn)
-    call = ModelCall.of(module, method, args, kwargs)
+    call = ReplayableCall.of(module, method, args, kwargs)
     return "\n".join(stages.explain_call(call, dims, follow))

@@ -19,7 +19,7 @@ from .._models.any_size import Arguments
 from .._runtime.text import printable
 from .._runtime.trees import nested, values_of
 from .crash import Crash, Site, is_users, value_of
-from .replay import ModelCall
+from .replay import ReplayableCall
 
 _MOST_STEPS = 8  # That are told of one size.
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
@@ -58,10 +58,10 @@ class Clash(NamedTuple):
     origins: list[SizeOrigin]
 
 
-class History(TorchFunctionMode):
+class SizeHistory(TorchFunctionMode):
     """Watches one replay of a call."""
 
-    def __init__(self, call: ModelCall, outer_site: Site) -> None:
+    def __init__(self, call: ReplayableCall, outer_site: Site) -> None:
         """`outer_site` stands for the line of an operation that has no frame of the user's."""
         super().__init__()
         self._outer_site = outer_site
@@ -70,7 +70,7 @@ class History(TorchFunctionMode):
         self._failed: tuple[Exception, str, list[Tensor], Any] | None = None
         self.result, self.error = call.replay(self._begin)
 
-    def _begin(self, model: nn.Module, arguments: Arguments) -> "History":
+    def _begin(self, model: nn.Module, arguments: Arguments) -> "SizeHistory":
         self._layers = {id(module): name for name, module in model.named_modules()}
         for name, x in (*model.named_parameters(), *model.named_buffers()):
             shape = () if nn.parameter.is_lazy(x) else x.shape
@@ -198,7 +198,7 @@ class History(TorchFunctionMode):
 def frames_of_replay() -> Iterator[FrameType]:
     """Yield the running frames that belong to the current replay, innermost first."""
     frame = sys._getframe().f_back
-    while frame is not None and frame.f_code is not ModelCall.replay.__code__:
+    while frame is not None and frame.f_code is not ReplayableCall.replay.__code__:
         yield frame
         frame = frame.f_back
 

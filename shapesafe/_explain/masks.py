@@ -15,7 +15,7 @@ from .._runtime.text import printable
 from .._runtime.trees import nested
 from .crash import Crash, Site, is_users
 from .history import Clash, frames_of_replay, tensors_on_line
-from .replay import ModelCall
+from .replay import ReplayableCall
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"}
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -76,7 +76,7 @@ class _Found(NamedTuple):
     is_made_here: bool  # Whether the first frame's line makes it.
 
 
-def explain_width(call: ModelCall, clash: Clash, crash: Crash) -> Iterator[str]:
+def explain_width(call: ReplayableCall, clash: Clash, crash: Crash) -> Iterator[str]:
     """Yield the cause and the fix if a mask took its width from its longest row."""
     sizes = sorted({origin.size for origin in clash.origins})
     if len(sizes) < 2:

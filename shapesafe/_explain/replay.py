@@ -26,7 +26,7 @@ SIZE_ERROR = re.compile(
 _METHODS = ("forward", "encode", "decode", "forward_features")
 
 
-class ModelCall(NamedTuple):
+class ReplayableCall(NamedTuple):
     """One call of a module's method, and the setting in which to make it again."""
 
     module: nn.Module
@@ -36,7 +36,7 @@ class ModelCall(NamedTuple):
     autocast: torch.dtype | None = None
 
     @classmethod
-    def of(cls, module: nn.Module, method: str, args: Any, kwargs: Any) -> "ModelCall":
+    def of(cls, module: nn.Module, method: str, args: Any, kwargs: Any) -> "ReplayableCall":
         module = unwrapped(module)
         names = parameter_names(getattr(module, method))
         return cls(module, method, Arguments(names, tuple(args), dict(kwargs)))
@@ -86,7 +86,7 @@ class ModelCall(NamedTuple):
         """Return what this call calls, on the module or on a copy of it."""
         return model if self.method == "forward" else getattr(model, self.method)
 
-    def settings_to_try(self) -> Iterator["ModelCall"]:
+    def settings_to_try(self) -> Iterator["ReplayableCall"]:
         """Yield the call as the program may have made it, whose `with` blocks have ended."""
         yield self
         yield self._replace(autocast=torch.bfloat16)
@@ -95,9 +95,9 @@ class ModelCall(NamedTuple):
             yield self._replace(module=Trial(self.module).model.eval())
 
 
-def calls_in(crash: Crash) -> list[ModelCall]:
+def calls_in(crash: Crash) -> list[ReplayableCall]:
     """Return the calls of modules that were running when the error was raised, outermost first."""
-    calls: dict[int, ModelCall] = {}
+    calls: dict[int, ReplayableCall] = {}
     for frame, _ in crash.stack:
         call = _call_in(frame, crash)
         if call is not None and tensors_of(call.arguments):
@@ -112,26 +112,26 @@ def is_same_error(error: Exception, crash: Crash) -> bool:
     return type(error) is type(crash.error) and str(error) == crash.message
 
 
-def _call_in(frame: FrameType, crash: Crash) -> ModelCall | None:
+def _call_in(frame: FrameType, crash: Crash) -> ReplayableCall | None:
     name, values = frame.f_code.co_name, frame.f_locals
     if name == "parallel_apply" and (replica := re.search(r"in replica (\d+)", crash.message)):
         module, args, kwargs = (
             values[key][int(replica[1])] for key in ("modules", "inputs", "kwargs_tup")
         )
         args = args if isinstance(args, (list, tuple)) else (args,)
-        return ModelCall.of(module, "forward", args, kwargs)
+        return ReplayableCall.of(module, "forward", args, kwargs)
     module = values.get("self")
     if not isinstance(module, nn.Module):
         return None
     if isinstance(module, nn.DataParallel) and module.device_ids:
         return None  # Only a replica had the arguments that failed.
     if name in ("_wrapped_call_impl", "__call__") and {"args", "kwargs"} <= values.keys():
-        return ModelCall.of(module, "forward", values["args"], values["kwargs"])
+        return ReplayableCall.of(module, "forward", values["args"], values["kwargs"])
     if name in _METHODS and module is unwrapped(module) and hasattr(module, name):
         # It was called directly. If it has reassigned an argument, the replay will differ.
         parameters, rest, keywords, _ = inspect.getargvalues(frame)
         count = frame.f_code.co_argcount
         args = [values.get(key) for key in parameters[1:count]] + [*values.get(rest or "", ())]
         kwargs = {key: values.get(key) for key in parameters[count:]}
-        return ModelCall.of(module, name, args, kwargs | values.get(keywords or "", {}))
+        return ReplayableCall.of(module, name, args, kwargs | values.get(keywords or "", {}))
     return None

@@ -28,7 +28,7 @@ from .._models.patch import patch
 from .._runtime.errors import ShapeError
 from .._runtime.trees import tensors_of
 from .history import Clash
-from .replay import ModelCall
+from .replay import ReplayableCall
 
 _USUAL_MULTIPLES = 8, 32, 64, 128, 256, 14, 56, 224, 12, 48, 96, 160, 320
 _MOST_REMAINDERS = 16  # That are tried on each set of axes.
@@ -39,7 +39,7 @@ _NEEDS_MULTIPLE = re.compile(r"divi[ds]|invalid for input|multiple|shape mismatc
 class Sizing(NamedTuple):
     """A call's input, and the rule for its sizes. A place counts among the rule's axes."""
 
-    call: ModelCall
+    call: ReplayableCall
     prober: Prober
     rule: ProbedRule
     follow: Follow
@@ -81,7 +81,7 @@ class Fix(NamedTuple):
 
 
 def find_rule(
-    call: ModelCall, clash: Clash, message: str, dims: Any = None, follow: Follow = ()
+    call: ReplayableCall, clash: Clash, message: str, dims: Any = None, follow: Follow = ()
 ) -> Sizing | None:
     """Return the rule of a call that fails, if the same call runs at a size that the rule has."""
     strided = [x.chain() for x in clash.origins if any(step.stride > 1 for step in x.chain())]
@@ -109,7 +109,7 @@ def find_rule(
     return None
 
 
-def rule_at(call: ModelCall, prober: Prober, sizes: Sizes, follow: Follow) -> Sizing | None:
+def rule_at(call: ReplayableCall, prober: Prober, sizes: Sizes, follow: Follow) -> Sizing | None:
     """Return the rule round `sizes`, if the input's own sizes break it and padding would do."""
     _, error, trace = prober.trace_at(sizes)
     if error is not None:
@@ -163,7 +163,7 @@ def best_fix(sizing: Sizing, clash: Clash | None, prefers_patch: bool) -> Fix | 
 
 
 def _prober_for(
-    call: ModelCall, path: str, failing: list[int], dims: Any, follow: Follow
+    call: ReplayableCall, path: str, failing: list[int], dims: Any, follow: Follow
 ) -> tuple[Prober, Follow] | None:
     """Return a prober that resizes the tensor at `path`, and the arguments that follow it."""
     arguments, x = call.arguments, call.arguments.tensors()[path]

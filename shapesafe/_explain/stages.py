@@ -16,13 +16,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._align.options import Axes
 from .._models.any_size import Follow, prober_for
+from .._models.skip_padding import work_skipped
 from .._runtime.text import printable
 from .._runtime.trees import tensors_of
 from . import loader, masks, meta, rounding
 from .crash import Crash, Site, unwrapped, users_site, value_of
-from .history import Clash, History, tell, tell_origins, tensors_on_line
+from .history import Clash, SizeHistory, tell, tell_origins, tensors_on_line
 from .leaks import explain_batch
-from .replay import SIZE_ERROR, ModelCall, calls_in, is_same_error
+from .replay import SIZE_ERROR, ReplayableCall, calls_in, is_same_error
 
 SECONDS = 60  # An error's explanation stops after this long.
 _GRACE_SECONDS = 5  # For the operator that is running then.
@@ -58,13 +59,13 @@ def explain_error(error: BaseException) -> Iterator[str]:
         yield from list(masks.explain_swapped_axes(crash)) or _explain_sizes(crash)
 
 
-def explain_call(call: ModelCall, dims: Axes | None, follow: Follow) -> Iterator[str]:
+def explain_call(call: ReplayableCall, dims: Axes | None, follow: Follow) -> Iterator[str]:
     """Yield the lines that say why a call fails, or what is wrong with one that runs."""
     is_on_meta = any(x.is_meta for x in call.tensors())
     # A bad index would kill a CUDA context, so the CPU comes first.
     for device in ["meta"] if is_on_meta else ["cpu", None]:
         call = call._replace(device=device)
-        history = History(call, users_site())
+        history = SizeHistory(call, users_site())
         if all(x.is_cpu for x in call.tensors()) or not _is_about_device(history.error):
             break
     if history.error is None:
@@ -143,7 +144,7 @@ def _explain_sizes(crash: Crash) -> Iterator[str]:
     calls = calls_in(crash)
     for place, call in enumerate(calls):
         for setting in call.settings_to_try():
-            history = History(setting, crash.site())
+            history = SizeHistory(setting, crash.site())
             if history.error is None:
                 break
             if is_same_error(history.error, crash):
@@ -159,8 +160,8 @@ def _explain_sizes(crash: Crash) -> Iterator[str]:
 
 
 def _explain_failure(
-    call: ModelCall,
-    history: History,
+    call: ReplayableCall,
+    history: SizeHistory,
     crash: Crash,
     offer: Offer,
     prefers_patch: bool = False,
@@ -185,11 +186,13 @@ def _is_made_inside(clash: Clash) -> bool:
     return any(step.stride > 1 for step in steps) and not any(step.argument for step in steps)
 
 
-def _explain_inner_call(outer: ModelCall, calls: list[ModelCall], crash: Crash) -> Iterator[str]:
+def _explain_inner_call(
+    outer: ReplayableCall, calls: list[ReplayableCall], crash: Crash
+) -> Iterator[str]:
     """Look for rounding in the first call that gets the sizes. Its fix must fix the outer call."""
     paths = {module: path for path, module in outer.module.named_modules()}
     for call in (x._replace(autocast=outer.autocast) for x in calls if x.module in paths):
-        history = History(call, crash.site())
+        history = SizeHistory(call, crash.site())
         if history.error is None or not is_same_error(history.error, crash):
             return
         if _is_made_inside(clash := history.clash()):
@@ -223,11 +226,13 @@ def _cause_and_fix(
 
 
 def _explain_sound_call(
-    call: ModelCall, history: History, dims: Axes | None, follow: Follow
+    call: ReplayableCall, history: SizeHistory, dims: Axes | None, follow: Follow
 ) -> Iterator[str]:
     """Say whether a call that runs depends on its batch, or rounds its output."""
     fn = call.function_of(call.module)
     args, kwargs = call.arguments.args, call.arguments.kwargs
+    if call.method == "forward" and (skipped := work_skipped(call.module, args, kwargs)):
+        yield skipped
     if (about_batch := explain_batch(fn, args, kwargs, dims)) is not None:
         yield about_batch
         return
@@ -263,13 +268,15 @@ def _explain_rounded_output(crash: Crash) -> Iterator[str]:
             results = {ast.unparse(x) for x in getattr(statement, "targets", ())}
             if statement.lineno == site.nodes()[0].lineno or not results.isdisjoint(named):
                 args = [x.to(weights if x.is_floating_point() else weights.device) for x in args]
-                yield from _rounded_against(ModelCall.of(module, "forward", args, {}), crash, named)
+                yield from _rounded_against(
+                    ReplayableCall.of(module, "forward", args, {}), crash, named
+                )
                 return
 
 
-def _rounded_against(call: ModelCall, crash: Crash, named: dict[str, Tensor]) -> Iterator[str]:
+def _rounded_against(call: ReplayableCall, crash: Crash, named: dict[str, Tensor]) -> Iterator[str]:
     """Yield the explanation if the line compares the output with a tensor of the input's size."""
-    x, history = call.arguments.input(), History(call, crash.site())
+    x, history = call.arguments.input(), SizeHistory(call, crash.site())
     outputs = [y for y in tensors_of(history.result).values() if y.ndim == x.ndim >= 3]
     if not outputs or not any(y.shape[2 - x.ndim :] == x.shape[2:] for y in named.values()):
         return
@@ -284,7 +291,7 @@ def _rounded_against(call: ModelCall, crash: Crash, named: dict[str, Tensor]) ->
         yield from _cause_and_fix(sizing, None, _offer_in_script(crash, call))
 
 
-def _resized_origins(history: History, outputs: Sequence[Tensor]) -> list[Any]:
+def _resized_origins(history: SizeHistory, outputs: Sequence[Tensor]) -> list[Any]:
     """Return the origins of the first output's sizes that were rounded from an input's."""
     origins = history.origins_of(outputs[0]) if outputs else []
     return [x for x in origins if any("rounded" in step.story for step in x.chain())]
@@ -294,7 +301,7 @@ def _offer_as_last_line(code: str) -> list[str]:
     return ["Fix: after the model is built, add", f"    {code.replace('{}', 'model')}"]
 
 
-def _offer_in_script(crash: Crash, call: ModelCall) -> Offer:
+def _offer_in_script(crash: Crash, call: ReplayableCall) -> Offer:
     def offer(code: str) -> list[str]:
         name = crash.name_of(unwrapped(call.module))
         line = f"Fix: after the model is built, add {code.replace('{}', name or 'model')}"

@@ -370,3 +370,10 @@ def test_a_batch_with_no_padding_or_with_holes_proves_nothing_and_says_so():
     real[0, 3] = False
     found = explain_batch(conv_net(), (x, real), {})
     assert "hole in row 0" in found and "Cause:" not in found and SOUND_TEXT not in found
+
+
+def test_explain_says_what_skip_padding_skips_and_keeps_its_fix_last():
+    layer = shapesafe.skip_padding(nn.TransformerEncoderLayer(32, 4, batch_first=True).eval())
+    pads = shapesafe.length_mask([60, 12, 7, 20], 60, invert=True)
+    text = shapesafe.explain(layer, torch.rand(4, 60, 32), src_key_padding_mask=pads)
+    assert re.search(r"skips [56]\d% of the multiplications.*\n.*do not depend on the batch", text)

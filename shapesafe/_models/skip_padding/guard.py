@@ -1,17 +1,20 @@
-"""The guard of every backward pass: the stand-ins must get no gradient."""
+"""Raises in backward if a stand-in gets a gradient, since the loss then depends on the padding."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.autograd import after_backward, base_of
-from .tokens import Tokens
+from .history import History, Passed
+from .layout import Layout, Places, Shape
 
 # A softmax over a bias of -100 leaves less than this, and means to leave nothing.
 _NOTHING = 1e-30
 # A softmax that is masked and normalised again leaves about 1e-7 of the largest gradient.
 _ROUNDING = 1e-5
+# In half precision it leaves up to this many units of rounding, summed over a row's pads.
+_HALF_UNITS = 32
 
 LEFT_PADDING = (
     "Under left padding, a causal loss predicts each row's first real token from a pad: set that "
@@ -19,40 +22,55 @@ LEFT_PADDING = (
 )
 
 
-class Guard:
-    """It decides once, at the end of backward, so that a GPU is waited for only there."""
+class BackwardGuard:
+    """Watches one batch. It decides at the end of backward, and waits for a GPU only there."""
 
-    def __init__(self, on_backward: Callable[[], None]) -> None:
-        self._on_backward = on_backward
-        self._largest: list[Tensor] = []
+    def __init__(self, history: History, passed: dict[Hashable, Passed]) -> None:
+        self._history, self._passed = history, passed
+        self._shares: list[Tensor] = []  # Of each tensor's largest gradient, on its stand-ins.
+        self._has_gradients, self._precision = False, 0.0
+        # The check has just shown that no value depends on the padding. So what little gradient
+        # reaches it now is rounding, and a model that shows none is held to none from then on.
+        self._follows_check = history.backward_passes == history.checked_after
 
-    def watch(self, tokens: Tokens) -> None:
-        if not tokens.data.requires_grad:
-            return
-        layout, form = tokens.batch.layout, (tokens.places, tokens.shape)
-        # A hook on a view is lost when the view is changed in place.
-        watched = base_of(tokens.data) if tokens.data.is_contiguous() else tokens.data
+    def watch(self, layout: Layout, data: Tensor, places: Places, shape: Shape) -> None:
+        """Have backward note the largest gradient on the stand-ins of this packed data."""
 
         def note(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                rows = layout.at_stand_ins(gradient.detach(), *form)
-                # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
-                largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
-                self._largest.append(largest - _ROUNDING * gradient.detach().amax().abs().float())
-                after_backward(self._decide)
+            if gradient is None:
+                return
+            self._has_gradients = True
+            after_backward(self._decide)
+            gradient = gradient.detach()
+            if gradient.itemsize == 2:
+                self._precision = torch.finfo(gradient.dtype).eps
+            rows = layout.at_stand_ins(gradient, places, shape)
+            if rows.is_cpu and not rows.any():  # Elsewhere, to ask would wait for the device.
+                return
+            # An overflow under loss scaling spreads NaN everywhere, and is no sign of this.
+            largest = rows.nan_to_num_(0, 0, 0).abs_().max().float()
+            scale = gradient.amax().abs().float().clamp_min(_NOTHING)
+            self._shares.append((largest - _NOTHING) / scale)
 
-        (
-            watched
-            if watched.is_contiguous() and watched.numel() == tokens.data.numel()
-            else tokens.data
-        ).register_hook(note)
+        # A hook on a view is lost when the view is changed in place.
+        base = base_of(data)
+        is_all = data.is_contiguous() and base.is_contiguous() and base.numel() == data.numel()
+        (base if is_all else data).register_hook(note)
 
     def _decide(self) -> None:
-        largest, self._largest = self._largest, []
-        if not largest:
+        history, shares, self._shares = self._history, self._shares, []
+        if not self._has_gradients:
             return
-        self._on_backward()
-        if torch.stack([x.to(largest[0].device) for x in largest]).max() > _NOTHING:
+        self._has_gradients = False
+        history.backward_passes += 1
+        for passed in self._passed.values():
+            passed.is_trained = True
+        if not shares:
+            return
+        share = float(torch.stack([x.to(shares[0].device) for x in shares]).max())
+        if self._follows_check and _ROUNDING < share <= _HALF_UNITS * self._precision:
+            history.rounding = max(history.rounding, self._precision)
+        if share > max(_ROUNDING, _HALF_UNITS * history.rounding):
             raise RuntimeError(
                 "skip_padding: the loss depends on the padding, which was not computed, so this "
                 "backward pass gave wrong gradients. Do not step with them.\n"

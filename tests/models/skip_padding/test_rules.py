@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from shapesafe._models.skip_padding.layout import Layout
-from shapesafe._models.skip_padding.packed import Packed, as_tensor
-from shapesafe._models.skip_padding.places import leading_places
+from shapesafe._models.skip_padding.layout import Layout, leading_places
+from shapesafe._models.skip_padding.packed_tensor import Packed, as_tensor
 from shapesafe._models.skip_padding.tokens import Batch, Tokens
 from tests.models.skip_padding.proof import close, real_tokens
 
@@ -166,6 +165,16 @@ def test_causal_attention_needs_no_mask_under_right_padding():
 @pytest.mark.parametrize("name", [name for name in OPERATORS if "attention" in name])
 def test_attention_in_one_call_as_on_a_gpu(name):
     compare(OPERATORS[name], real_tokens("holes"), by_sequence=False)
+
+
+def test_each_step_of_eager_attention_runs_once_as_on_a_gpu():
+    real, x = real_tokens("right"), torch.randn(6, 40, 8)
+    layout = Layout(real, x.device)
+    layout.by_sequence, places = False, leading_places(x.shape, time_first=False)
+    tokens = as_tensor(Tokens(Batch(layout), layout.pack(x, places), places))
+    with torch.profiler.profile() as profile:
+        OPERATORS["attention by matmul"](tokens.double(), real)
+    assert [event.name for event in profile.events()].count("aten::softmax") == 1
 
 
 def test_keeps_column_0_each_pad_before_a_token_empty_rows_and_a_stand_in_a_row():
