@@ -16,6 +16,12 @@ def test_names_a_conformers_depthwise_convolution_under_skip_padding():
     )
 
 
+def test_the_warning_of_skip_padding_names_it_too():
+    model = speech_model("wav2vec2-conformer", feat_extract_norm="layer")
+    with pytest.warns(UserWarning, match=r"in `encoder.layers.0.conv_module.depthwise_conv`"):
+        shapesafe.skip_padding(model)(*waveforms([800, 170, 120]))
+
+
 def test_takes_a_mask_that_the_call_does_not_name():
     x, real = vectors()
     assert leaking_module(conv_net(), (x,), {}) is None

@@ -13,10 +13,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:shapesafe mended")
 LAYERS = list(load("layers_0_2"))
 
 
-def both_generations(name):
-    """As it was stored, and as this version stores it again."""
+def generations(name):
+    """As 0.2 stored it, as format 1 was first written, and as this version stores it again."""
     stored = load(name)
-    return stored, pickle.loads(pickle.dumps(stored))
+    return stored, load("format_1")[name], pickle.loads(pickle.dumps(stored))
 
 
 def call(stored):
@@ -26,14 +26,14 @@ def call(stored):
 @pytest.mark.parametrize("name", [name for name in LAYERS if "skip_padding" not in name])
 @torch.no_grad()
 def test_a_layer_keeps_its_fill_and_its_tolerance(name):
-    for layers in both_generations("layers_0_2"):
+    for layers in generations("layers_0_2"):
         torch.testing.assert_close(call(layers[name]), layers[name]["output"])
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if "skip_padding" in name])
 @torch.no_grad()
 def test_a_model_that_skipped_its_padding_still_does(name):
-    for layers in both_generations("layers_0_2"):
+    for layers in generations("layers_0_2"):
         stored = layers[name]
         found, real = call(stored), stored["args"][0] != 0
         torch.testing.assert_close(found[real], stored["output"][real])
@@ -47,7 +47,7 @@ def test_a_model_that_skipped_its_padding_still_does(name):
 
 
 def test_rules_and_paddings():
-    for stored in both_generations("objects_0_2"):
+    for stored in generations("objects_0_2"):
         for rule, printed, valid in stored["written rule"], stored["probed rule"]:
             assert (str(rule), rule.next((10, 10))) == (printed, valid)
         for padding, padded, cropped, mask in stored["paddings"]:
@@ -55,7 +55,7 @@ def test_rules_and_paddings():
 
 
 def test_masks_and_packings():
-    for stored in both_generations("objects_0_2"):
+    for stored in generations("objects_0_2"):
         for mask, seen, bias in stored["masks"]:
             has_key = seen.any(-1)
             assert torch.equal(mask.sdpa()[has_key], seen[has_key])
@@ -68,9 +68,18 @@ def test_masks_and_packings():
 
 
 def test_reports_errors_and_public_names():
-    for stored in both_generations("objects_0_2"):
+    for stored in generations("objects_0_2"):
         report, printed = stored["report"]
         assert repr(report) == printed
         assert all(str(error) == text for error, text in stored["errors"])
         assert stored["errors"][0][0].report.missing == ["bias"]
         assert all(x is getattr(shapesafe, name) for name, x in stored["functions"].items())
+
+
+@torch.no_grad()
+def test_what_format_1_was_the_first_to_hold():
+    stored = load("format_1")
+    model, ids, output = stored["batch_invariant"]
+    torch.testing.assert_close(model(ids), output)
+    padding, batch, samples = stored["collated"]
+    torch.testing.assert_close(list(zip(*padding.crop(batch), strict=True)), samples)
