@@ -33,6 +33,7 @@ from .batch_invariant import (
     ids_in_caches,
     parameter_names,
     read_masks,
+    settle_matches,
     training_batch_norm,
 )
 
@@ -108,6 +109,7 @@ def compare_with_rows_alone(
     masks = read_masks(sources)[0]
     runner, padded = _first_that_runs(fn, arguments, change)
     batch = find_batch(model, arguments, masks, dims, AxisMemory(), runner.can_run)
+    batch = settle_matches(batch, AxisMemory(), model.training, runner.run)
     if _largest_gap(padded, runner.run(arguments)) > runner.tolerance:
         padded = runner.without_randomness(arguments)
     try:

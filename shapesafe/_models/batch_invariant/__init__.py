@@ -4,6 +4,7 @@ from .api import batch_invariant, inner_model
 from .arguments import Arguments, parameter_names
 from .axes import AxisMemory, find_batch
 from .batch import PaddedBatch
+from .chance import settle_matches
 from .layer import BatchInvariant, training_batch_norm
 from .masks import MaskFunction, find_masks, read_masks
 from .outputs import ids_in_caches
@@ -24,5 +25,6 @@ __all__ = [
     "inner_model",
     "parameter_names",
     "read_masks",
+    "settle_matches",
     "training_batch_norm",
 ]

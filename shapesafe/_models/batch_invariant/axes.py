@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor, nn
 
 from ..._align import Padding
@@ -30,9 +31,13 @@ class AxisMemory:
     not_batch: set[Hashable] = field(default_factory=set)  # Each is a path, a rank and an axis.
     not_padded: set[Hashable] = field(default_factory=set)
     runnable: dict[Hashable, list[int]] = field(default_factory=dict)  # Of readings in doubt.
+    changes: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)  # Of matches by chance.
 
     def note(self, batch: PaddedBatch) -> None:
         """Record the axes that were neither split nor trimmed in a call that has worked."""
+        if len(self.changes) > _MOST_REMEMBERED:
+            self.changes.clear()
+        self.changes.update(batch.changes)
         for path, x in batch.tensors.items():
             cut = batch.cuts[path]
             padded = dict(cut.padded)
@@ -41,7 +46,7 @@ class AxisMemory:
                     self.not_batch.add((path, x.ndim, axis))
                 if size > 1 and axis not in padded and size not in batch.widths:
                     self.not_padded.add((path, x.ndim, axis))
-        lists = _lists_of(batch.arguments.named)
+        lists = lists_of(batch.arguments.named)
         self.not_batch.update(
             (path, 1, 0) for path, x in lists if len(x) not in (0, 1, batch.count)
         )
@@ -62,12 +67,14 @@ def find_batch(
         raise ShapeError(f"The masks differ in their number of samples: {sizes}.")
     sample_lists = {
         path
-        for path, value in _lists_of(arguments.named)
+        for path, value in lists_of(arguments.named)
         if (path, 1, 0) not in memory.not_batch and _has_item_for_each_sample(value, masks)
     }
     distinct: dict[Hashable, PaddedBatch] = {}
-    for widths, cuts in _Reader(model, tensors, masks, dims, memory).readings():
-        batch = PaddedBatch(arguments, tensors, masks, Reading(widths, cuts, sample_lists))
+    reader = _Reader(model, tensors, masks, dims, memory)
+    for widths, cuts in reader.readings():
+        reading = Reading(widths, cuts, sample_lists, reader.subjects)
+        batch = PaddedBatch(arguments, tensors, masks, reading)
         distinct.setdefault(_effect_of(batch), batch)
         if len(distinct) > _MOST_READINGS:
             raise _in_doubt(list(distinct.values()))
@@ -105,7 +112,7 @@ class _Reader:
         self._model, self._tensors, self._masks = model, tensors, masks
         self._dims, self._memory = dims, memory
         self._count, self._places = len(masks[0].boxes), places_of(masks)
-        self._subjects: list[str] = []  # By mask: the path of the tensor that it describes.
+        self.subjects: list[str] = []  # By mask: the path of the tensor that it describes.
         self._placements: list[list[Cut]] = []  # By mask: the ways in which it fits that tensor.
         for mask, places in zip(masks, self._places, strict=True):
             self._place(mask, places)
@@ -113,13 +120,13 @@ class _Reader:
     def readings(self) -> Iterator[tuple[tuple[int, ...], dict[str, Cut]]]:
         """Yield each way to place the masks on their tensors, and then to cut the other tensors."""
         for own in itertools.product(*self._placements):
-            batch_axes = {(p, cut.batch_axis) for p, cut in zip(self._subjects, own, strict=True)}
-            if len(batch_axes) > len(set(self._subjects)):
+            batch_axes = {(p, cut.batch_axis) for p, cut in zip(self.subjects, own, strict=True)}
+            if len(batch_axes) > len(set(self.subjects)):
                 continue
-            shapes = [self._tensors[path].shape for path in self._subjects]
+            shapes = [self._tensors[path].shape for path in self.subjects]
             pairs = zip(shapes, own, strict=True)
             widths = tuple([shape[axis] for shape, cut in pairs for axis, _ in cut.padded])
-            paths = list(dict.fromkeys([*self._subjects, *self._tensors]))
+            paths = list(dict.fromkeys([*self.subjects, *self._tensors]))
             options = [self._cuts_for(path, own, widths) for path in paths]
             for cuts in itertools.product(*options):
                 yield widths, dict(zip(paths, cuts, strict=True))
@@ -129,7 +136,7 @@ class _Reader:
         paths = self._candidates(mask)
         for path in paths if mask.widths and mask.name != GIVEN else paths[:1]:
             if found := self._fitting_cuts(mask, places, path):
-                self._subjects.append(path)
+                self.subjects.append(path)
                 self._placements.append(self._likely(path, found))
                 return
         raise _misfit(mask, paths[0], self._tensors[paths[0]], self._dims_for(mask, paths[0]))
@@ -160,7 +167,7 @@ class _Reader:
         return sides - {_side(mask.name), *_NO_SIDES}
 
     def _dims_for(self, mask: Mask, path: str) -> tuple[int, ...] | None:
-        if self._dims is not None and self._subjects[:1] in ([], [path]):
+        if self._dims is not None and self.subjects[:1] in ([], [path]):
             return self._dims
         return mask.source._axes if isinstance(mask.source, Padding) else None
 
@@ -191,7 +198,7 @@ class _Reader:
     def _cuts_for(self, path: str, own: Sequence[Cut], widths: tuple[int, ...]) -> list[Cut]:
         """Return the ways to cut one tensor, once each mask has its place on its own tensor."""
         x = self._tensors[path]
-        described = [i for i, subject in enumerate(self._subjects) if self._tensors[subject] is x]
+        described = [i for i, subject in enumerate(self.subjects) if self._tensors[subject] is x]
         if described:
             return [self._joined([own[i] for i in described])]
         for mask, places in zip(self._masks, self._places, strict=True):
@@ -199,7 +206,7 @@ class _Reader:
                 return [_cut_of_mask(mask, places)]
         runs: list[tuple[tuple[int, int], ...]] = []  # Axes that have the widths of one mask.
         mirrored = []
-        for mask, subject, cut in zip(self._masks, self._subjects, own, strict=True):
+        for mask, subject, cut in zip(self._masks, self.subjects, own, strict=True):
             if _side(path) in self._other_sides(mask) - {_side(subject)}:
                 continue
             axes, own_places = zip(*cut.padded, strict=True)
@@ -253,11 +260,11 @@ class _Reader:
         )
 
 
-def _lists_of(named: dict[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+def lists_of(named: dict[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each list, tuple and array among the arguments and in their dicts, with its path."""
     for name, value in named.items():
         if type(value) is dict:
-            yield from _lists_of(value, f"{path}{name}.")
+            yield from lists_of(value, f"{path}{name}.")
         elif isinstance(value, (list, tuple)) or (isinstance(value, numpy.ndarray) and value.ndim):
             yield f"{path}{name}", value
 
@@ -313,7 +320,9 @@ def _mirrors(path: str, x: Tensor, subject: Tensor, cut: Cut) -> bool:
     if max(axes) >= x.ndim or any(x.shape[axis] != subject.shape[axis] for axis in axes):
         return False
     widths = [x.shape[axis] for axis, _ in cut.padded]
-    if "mask" in _leaf(path):  # In a square batch, it may be a mask for each pair of tokens.
+    # In a square batch, it may be a mask or a bias for each pair of tokens.
+    is_like_ids = not x.is_floating_point() and x.dtype != torch.bool
+    if "mask" in _leaf(path) or not (is_like_ids or (x.ndim > 2 and x.shape == subject.shape)):
         return sum(size in widths for size in x.shape) == len(widths)
     others = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return x.shape == subject.shape or not any(size in widths for size in others)

@@ -5,6 +5,7 @@ A padded axis is known by its place: its index among all axes of all the call's 
 
 import copy
 import itertools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy
@@ -30,6 +31,7 @@ class Reading(NamedTuple):
     widths: tuple[int, ...]  # By place.
     cuts: dict[str, Cut]  # By path.
     sample_lists: set[str]  # The paths of the lists that have an item for each sample.
+    subjects: list[str]  # By mask: the path of the tensor that it describes.
 
 
 class PaddedBatch:
@@ -39,13 +41,15 @@ class PaddedBatch:
         self, arguments: Arguments, tensors: dict[str, Tensor], masks: list[Mask], reading: Reading
     ) -> None:
         self.arguments, self.tensors, self.masks = arguments, tensors, masks
-        self.widths, self.cuts, self.sample_lists = reading
+        self.widths, self.cuts, self.sample_lists, self.subjects = reading
         self.boxes: list[Box] = [
             sum(row, ()) for row in zip(*(m.boxes for m in masks), strict=True)
         ]
         self.count = len(self.boxes)
         self.whole: Box = tuple([Span(0, width) for width in self.widths])
         self.has_padding = any(box != self.whole for box in self.boxes)
+        # What trials made of sizes that may match by chance. It holds only if the call works.
+        self.changes: dict[Hashable, tuple[Any, ...]] = {}
         self._rows: dict[str, tuple[Tensor, ...]] = {}
 
     def groups(self) -> list[list[int]]:
@@ -84,7 +88,7 @@ class PaddedBatch:
         """Return a batch of one sample, which keeps its padding."""
         arguments = self.select([row], self.whole)
         masks = [mask._replace(boxes=[mask.boxes[row]]) for mask in self.masks]
-        reading = Reading(self.widths, self.cuts, self.sample_lists)
+        reading = Reading(self.widths, self.cuts, self.sample_lists, self.subjects)
         return PaddedBatch(arguments, tensors_of(arguments.named), masks, reading)
 
     def describe(self) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -22,9 +21,10 @@ from ..wrap import Order
 from .arguments import Arguments
 from .axes import AxisMemory, find_batch
 from .batch import PaddedBatch
+from .chance import settle_matches
 from .masks import Mask, MaskFunction, find_masks, read_masks
 from .outputs import OutputLayout
-from .trials import SteadyTrial, gap
+from .trials import SteadyTrial, any_differs, autocast_dtype
 
 _BATCH_NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
@@ -33,8 +33,6 @@ _BATCH_NORMS = (
 _CACHE_NAMES = ("past", "past_key_value", "past_key_values", "cache_params", "incremental_state")
 _SIZE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 _MOST_KINDS = 256
-# A group that is further than this from its rows alone runs singly. That is slower, but right.
-_TOLERANCE = 1e-4
 
 
 class _Thread(threading.local):
@@ -97,7 +95,8 @@ class BatchInvariant:
 
         modules = list(module.modules())
         _check_separable(module, modules, arguments)
-        key = arguments.kind(), tuple([m.training for m in modules]), _autocast_dtype(tensors[0])
+        batch = settle_matches(batch, self.memory, module.training, trials.run)
+        key = arguments.kind(), tuple([m.training for m in modules]), autocast_dtype(tensors[0])
         kind = self.kinds.get(key) or self._new_kind(key, batch, trials)
         groups = _groups_to_run(kind, batch, trials)
         calls = [batch.select(rows) for rows in groups]
@@ -232,34 +231,9 @@ def _compare_with_rows_alone(
     together = samples(rows)
     alone = {index: samples([rows[index]])(0) for index in {0, len(rows) // 2, len(rows) - 1}}
     first = next(iter(batch.tensors.values()))
-    mixing = _any_differs([(own, together(index)) for index, own in alone.items()], first)
-    distinct = _any_differs(list(itertools.pairwise(alone.values())), first)
+    mixing = any_differs([(own, together(index)) for index, own in alone.items()], first)
+    distinct = any_differs(list(itertools.pairwise(alone.values())), first)
     return torch.stack([mixing, distinct])
-
-
-def _any_differs(pairs: list[tuple[list[Any], list[Any]]], like: Tensor) -> Tensor:
-    """Return a flag on the device of `like`: whether a pair of results is further than rounding."""
-    autocast, differs, flags = _autocast_dtype(like), False, []
-    for ours, theirs in pairs:
-        differs |= len(ours) != len(theirs)
-        for a, b in zip(ours, theirs, strict=False):
-            if isinstance(a, Tensor) and isinstance(b, Tensor):
-                dtypes = [x for x in (a.dtype, autocast) if x and x.is_floating_point]
-                if a.is_cuda:  # TF32, which cuDNN uses by default, has float16's precision.
-                    dtypes.append(torch.float16)
-                tolerance = max([_TOLERANCE, *(2 * torch.finfo(x).eps for x in dtypes)])
-                flags.append((gap(a, b) > tolerance).to(like.device))
-            elif isinstance(a, float):
-                differs |= not math.isclose(a, b, rel_tol=_TOLERANCE)
-            else:
-                differs |= bool(torch.as_tensor(a != b).any())
-    return torch.stack([like.new_full((), differs, dtype=torch.bool), *flags]).any()
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device = x.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def _check_not_recording(tensors: list[Tensor]) -> None:
@@ -310,8 +284,7 @@ def _on_sample(batch: PaddedBatch, row: int, run: Callable[[Any], Any], argument
         lengths = batch.lengths(row)
         advice = (
             "If the model needs certain sizes, add shapesafe.any_size. If it takes one size only, "
-            "the padding is part of its input, so do not use batch_invariant. If an argument "
-            "has the batch's size or width only by chance, change that size of the batch."
+            "the padding is part of its input, so do not use batch_invariant."
             if min(lengths)
             else "That sample is empty. Drop it from the batch."
         )

@@ -16,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Larger values are masks, and would hide every difference if they set the scale.
 _LARGEST_SCALE = 5000
+_TOLERANCE = 1e-4  # Two results that are further apart than this differ by more than rounding.
 
 
 class SteadyTrial:
@@ -52,6 +53,32 @@ def gap(expected: Tensor, found: Tensor) -> Tensor:
     shares = (a - b).abs() / sizes.clamp(min=scale)
     is_same = (a == b) | (a.isnan() & b.isnan())
     return shares.nan_to_num(1, 1).masked_fill(is_same, 0).max().float()
+
+
+def any_differs(pairs: list[tuple[list[Any], list[Any]]], like: Tensor) -> Tensor:
+    """Return a flag on the device of `like`: whether a pair of results is further than rounding."""
+    autocast, differs, flags = autocast_dtype(like), False, []
+    for ours, theirs in pairs:
+        differs |= len(ours) != len(theirs)
+        for a, b in zip(ours, theirs, strict=False):
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                dtypes = [x for x in (a.dtype, autocast) if x and x.is_floating_point]
+                if a.is_cuda:  # TF32, which cuDNN uses by default, has float16's precision.
+                    dtypes.append(torch.float16)
+                tolerance = max([_TOLERANCE, *(2 * torch.finfo(x).eps for x in dtypes)])
+                flags.append((gap(a, b) > tolerance).to(like.device))
+            elif isinstance(a, float):
+                differs |= not math.isclose(a, b, rel_tol=_TOLERANCE)
+            else:
+                differs |= bool(torch.as_tensor(a != b).any())
+    return torch.stack([like.new_full((), differs, dtype=torch.bool), *flags]).any()
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Return the dtype that autocast uses on the device of `x`, or None if it is off."""
+    device = x.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 class _MeanDraws(dispatch.QuietMode):
