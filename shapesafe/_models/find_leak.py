@@ -108,7 +108,7 @@ def compare_with_rows_alone(
         raise ShapeError("The call's tensors are on the meta device, so they have no values.")
     masks = read_masks(sources)[0]
     runner, padded = _first_that_runs(fn, arguments, change)
-    batch = find_batch(model, arguments, masks, dims, AxisMemory(), runner.can_run)
+    batch = find_batch(model, arguments, masks, dims, AxisMemory(), runner.run)
     batch = settle_matches(batch, AxisMemory(), model.training, runner.run)
     if _largest_gap(padded, runner.run(arguments)) > runner.tolerance:
         padded = runner.without_randomness(arguments)
@@ -172,10 +172,6 @@ class _Runner:
             if is_out_of_memory(error):
                 raise
             return error
-
-    def can_run(self, arguments: Arguments) -> bool:
-        """Return True if the model accepts these arguments."""
-        return not isinstance(self.attempt(arguments), Exception)
 
     def without_randomness(self, arguments: Arguments) -> Any:
         """Put a model that draws from NumPy or Python in eval mode, and return its result."""

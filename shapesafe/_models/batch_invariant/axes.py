@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from ..._align import Padding
 from ..._runtime.errors import ShapeError
-from ..._runtime.trees import tensors_of
+from ..._runtime.trees import tensors_of, values_of
 from .arguments import Arguments
 from .batch import Cut, PaddedBatch, Reading, places_of
 from .masks import GIVEN, Box, Mask
+from .trials import any_differs, unless_it_fails
 
 # An argument whose name starts with one of these is another input, with a mask of its own.
 _OTHER_INPUTS = ("decoder", "tgt", "memory", "pixel")
@@ -58,7 +59,7 @@ def find_batch(
     masks: list[Mask],
     dims: tuple[int, ...] | None,
     memory: AxisMemory,
-    can_run: Callable[[Arguments], bool],
+    run: Callable[[Arguments], Any],
 ) -> PaddedBatch:
     """Find where the samples lie. If shapes leave a doubt, only one reading must be able to run."""
     tensors = tensors_of(arguments.named)
@@ -85,7 +86,7 @@ def find_batch(
         raise _disagreeing(masks)
     key = arguments.kind(), tuple((*batch.cuts.items(), batch.has_padding) for batch in batches)
     if not (runnable := memory.runnable.get(key)):
-        runnable = [i for i, batch in enumerate(batches) if can_run(_telling_pair(batch))]
+        runnable = _runnable(batches, run)
         if len(memory.runnable) > _MOST_REMEMBERED:
             memory.runnable.clear()
         memory.runnable[key] = runnable
@@ -96,6 +97,29 @@ def find_batch(
     if len(left) > 1:
         raise _in_doubt(left)
     return left[0]
+
+
+def _runnable(batches: list[PaddedBatch], run: Callable[[Arguments], Any]) -> list[int]:
+    """Return the readings that run. Those that differ only in unused arguments count as one."""
+
+    def outputs(arguments: Arguments) -> list[Any]:
+        return list(values_of(run(arguments)).values())
+
+    def are_alike(pair: tuple[PaddedBatch, PaddedBatch]) -> bool:
+        a, b = pair
+        if any(a.cuts[path] != b.cuts[path] for path in a.subjects):
+            return False
+        # One sample may get the same values from both by chance.
+        results = [(outputs(a.select([row])), outputs(b.select([row]))) for row in range(a.count)]
+        return not any_differs(results, a.tensors[a.subjects[0]])
+
+    kept: list[int] = []
+    for index, batch in enumerate(batches):
+        if unless_it_fails(outputs, _telling_pair(batch)) is None:
+            continue
+        if not any(unless_it_fails(are_alike, (batches[other], batch)) for other in kept):
+            kept.append(index)
+    return kept
 
 
 class _Reader:

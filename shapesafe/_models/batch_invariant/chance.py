@@ -8,13 +8,12 @@ import torch
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import is_within
-from ..._runtime.trial import is_out_of_memory
 from .arguments import Arguments
 from .axes import AxisMemory, lists_of
 from .batch import PaddedBatch, Reading
 from .masks import Box, Span
 from .outputs import OutputLayout
-from .trials import any_differs
+from .trials import any_differs, unless_it_fails
 
 
 class Match(NamedTuple):
@@ -124,7 +123,7 @@ class _CopiesTrial:
     def result(self, reading: PaddedBatch) -> list[Any] | None:
         """Return what a copy gets there and alone, or None if the model fails or copies differ."""
         if reading not in self._results:
-            self._results[reading] = _unless_it_fails(self._result, reading)
+            self._results[reading] = unless_it_fails(self._result, reading)
         return self._results[reading]
 
     def differ(self, first: list[Any], *others: list[Any]) -> bool:
@@ -167,17 +166,8 @@ class _CopiesTrial:
             return OutputLayout.of(one, two, ())
 
         if reading not in self._layouts:
-            self._layouts[reading] = _unless_it_fails(learn, reading)
+            self._layouts[reading] = unless_it_fails(learn, reading)
         return self._layouts[reading]
-
-
-def _unless_it_fails(function: Callable[[PaddedBatch], Any], reading: PaddedBatch) -> Any:
-    try:
-        return function(reading)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return None
 
 
 def _unbroadcastable(span: Span, width: int) -> Span:

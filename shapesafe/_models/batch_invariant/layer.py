@@ -89,7 +89,7 @@ class BatchInvariant:
         if not masks:
             return arguments.pass_to(inner)
         trials = _Trials(module)
-        batch = find_batch(module, arguments, masks, self.dims, self.memory, trials.can_run)
+        batch = find_batch(module, arguments, masks, self.dims, self.memory, trials.run)
         if batch.boxes == [batch.whole]:  # One sample, with no padding.
             return arguments.pass_to(inner)
 
@@ -164,16 +164,6 @@ class _Trials:
 
         with torch.no_grad():
             return self._trial.run(forward, arguments)
-
-    def can_run(self, arguments: Arguments) -> bool:
-        """Return True if the model accepts these arguments."""
-        try:
-            self.run(arguments)
-        except _SIZE_ERRORS as error:
-            if is_out_of_memory(error):
-                raise
-            return False
-        return True
 
 
 def training_batch_norm(model: nn.Module) -> str | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.torch_private import dispatch
-from ..._runtime.trial import Trial
+from ..._runtime.trial import Trial, is_out_of_memory
 from .arguments import Arguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,6 +38,16 @@ class SteadyTrial:
         with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
             copied = self._trial.copy(arguments)
             return self._trial.run(lambda: copied.pass_to(function), _MeanDraws(), *scopes)
+
+
+def unless_it_fails(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Return `function(argument)`, or None if it raises. A lack of memory is still raised."""
+    try:
+        return function(argument)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
 
 
 def gap(expected: Tensor, found: Tensor) -> Tensor:

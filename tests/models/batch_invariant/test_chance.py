@@ -78,7 +78,7 @@ def test_an_argument_that_works_only_whole_stays_whole(lengths, shape):
     assert_close(model(x, real, other=other), x * other * real[..., None])
 
 
-@pytest.mark.parametrize("lengths", [LENGTHS, [5, 1]])
+@pytest.mark.parametrize("lengths", [LENGTHS, [5, 1], [4, 2, 3, 1]])
 def test_arguments_that_the_model_slices_or_ignores_are_no_error(lengths):
     def body(net, x, real, table, unused, names):
         return x + table[: x.shape[1]]
@@ -88,6 +88,12 @@ def test_arguments_that_the_model_slices_or_ignores_are_no_error(lengths):
     table = torch.randn(x.shape[1:])
     found = batch_invariant(Net(body))(x, real, table=table, **others)
     assert_close(found, (x + table) * real[..., None])
+
+
+def test_two_readings_that_agree_on_one_sample_only_are_in_doubt():
+    model = batch_invariant(Net(lambda net, x, real, table: x + table[: x.shape[1]]))
+    with pytest.raises(ShapeError, match="in doubt"):
+        model(*vectors([1, 2]), table=torch.randn(2, 6))
 
 
 def test_a_list_of_settings_is_an_error_and_a_tuple_of_them_stays_whole():
