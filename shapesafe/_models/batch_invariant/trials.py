@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.torch_private import dispatch
-from ..._runtime.trial import Trial
+from ..._runtime.trial import Trial, is_out_of_memory
 from .arguments import Arguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Larger values are masks, and would hide every difference if they set the scale.
 _LARGEST_SCALE = 5000
+_TOLERANCE = 1e-4  # Two results that are further apart than this differ by more than rounding.
 
 
 class SteadyTrial:
@@ -39,6 +40,16 @@ class SteadyTrial:
             return self._trial.run(lambda: copied.pass_to(function), _MeanDraws(), *scopes)
 
 
+def unless_it_fails(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Return `function(argument)`, or None if it raises. A lack of memory is still raised."""
+    try:
+        return function(argument)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
 def gap(expected: Tensor, found: Tensor) -> Tensor:
     """Return the largest difference, as a share of the largest value. It stays on the device."""
     if expected.shape != found.shape or not expected.numel():
@@ -52,6 +63,32 @@ def gap(expected: Tensor, found: Tensor) -> Tensor:
     shares = (a - b).abs() / sizes.clamp(min=scale)
     is_same = (a == b) | (a.isnan() & b.isnan())
     return shares.nan_to_num(1, 1).masked_fill(is_same, 0).max().float()
+
+
+def any_differs(pairs: list[tuple[list[Any], list[Any]]], like: Tensor) -> Tensor:
+    """Return a flag on the device of `like`: whether a pair of results is further than rounding."""
+    autocast, differs, flags = autocast_dtype(like), False, []
+    for ours, theirs in pairs:
+        differs |= len(ours) != len(theirs)
+        for a, b in zip(ours, theirs, strict=False):
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                dtypes = [x for x in (a.dtype, autocast) if x and x.is_floating_point]
+                if a.is_cuda:  # TF32, which cuDNN uses by default, has float16's precision.
+                    dtypes.append(torch.float16)
+                tolerance = max([_TOLERANCE, *(2 * torch.finfo(x).eps for x in dtypes)])
+                flags.append((gap(a, b) > tolerance).to(like.device))
+            elif isinstance(a, float):
+                differs |= not math.isclose(a, b, rel_tol=_TOLERANCE)
+            else:
+                differs |= bool(torch.as_tensor(a != b).any())
+    return torch.stack([like.new_full((), differs, dtype=torch.bool), *flags]).any()
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Return the dtype that autocast uses on the device of `x`, or None if it is off."""
+    device = x.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 class _MeanDraws(dispatch.QuietMode):
