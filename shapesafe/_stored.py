@@ -19,7 +19,7 @@ from typing import Any
 from torch import nn
 
 from ._align import Padding, SizeRule, collate, pad
-from ._align.options import A_THIRD
+from ._align.options import OLD_TOLERANCE
 from ._align.size_rule import Scale
 from ._explain.api import explain
 from ._kernels.span.plan import Pattern, Rows
@@ -52,7 +52,7 @@ _RULE = "multiple remainder minimum scale offset dims _count _scales"
 _RECORDS: dict[str, tuple[type, str]] = {
     "patch": (PatchLayer, "options dims warned fast_resize"),
     "patch suspension": (Suspension, ""),
-    "old tolerance": (type(A_THIRD), "name"),
+    "old tolerance": (type(OLD_TOLERANCE), "name"),
     "any_size": (
         AnySizeLayer,
         "method names rule fill uncropped later_outputs has_padded unpadded faults cropped",
@@ -98,8 +98,9 @@ def restore(label: str, version: int, fields: Fields) -> Any:
             f"This file holds a {label!r} that a newer shapesafe stored, in format {version}. "
             "Upgrade shapesafe to open it."
         )
-    if version == 0 and label in _FROM_FORMAT_0:
-        fields = _FROM_FORMAT_0[label](fields)
+    for old in range(version, FORMAT):
+        if (label, old) in _MIGRATIONS:
+            fields = _MIGRATIONS[label, old](fields)
     kind, names = _RECORDS[label]
     fields = {name: fields[name] for name in names.split() if name in fields}
     if issubclass(kind, enum.Enum):
@@ -147,7 +148,7 @@ def _patch_from_format_0(fields: Fields) -> Fields:
     """Keep the default tolerance that a call with a target had in 0.1 and 0.2."""
     options = fields["options"]
     if options.get("size") is not None and options.get("tolerance") is None:
-        return {**fields, "options": {**options, "tolerance": A_THIRD}}
+        return {**fields, "options": {**options, "tolerance": OLD_TOLERANCE}}
     return fields
 
 
@@ -161,10 +162,11 @@ def _packing_from_format_0(fields: Fields) -> Fields:
     return {"_causal": fields["mask"]._pattern.right == 0, **fields}
 
 
-_FROM_FORMAT_0: dict[str, Callable[[Fields], Fields]] = {
-    "patch": _patch_from_format_0,
-    "attention mask": _mask_from_format_0,
-    "packing": _packing_from_format_0,
+# By label and format: what turns its fields into those of the next format.
+_MIGRATIONS: dict[tuple[str, int], Callable[[Fields], Fields]] = {
+    ("patch", 0): _patch_from_format_0,
+    ("attention mask", 0): _mask_from_format_0,
+    ("packing", 0): _packing_from_format_0,
 }
 
 

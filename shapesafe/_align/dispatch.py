@@ -1,6 +1,6 @@
 """Decides what computes a result: torch.cat, a kernel, our custom operator, or plain PyTorch.
 
-A `AlignPlan` can go straight to a kernel. A `Change` is what remains where the operands must be
+An `AlignPlan` can go straight to a kernel. A `Change` is what remains where the operands must be
 converted first, or are traced.
 """
 

@@ -23,7 +23,7 @@ class AlignOptions(NamedTuple):
     rule: AxisRule
     size: Any = None  # None, "min", "max", a size for every axis, or a tuple of sizes
     dims: tuple[int, ...] | None = None
-    tolerance: Any = None  # None, a number, or `A_THIRD`
+    tolerance: Any = None  # None, a number, or `OLD_TOLERANCE`
     multiple: Any = None  # None, one for every axis, or a tuple
 
 
@@ -47,7 +47,7 @@ class _Tolerance(enum.Enum):
     A_THIRD = "a third of the larger size, to crop or to pad"
 
 
-A_THIRD = _Tolerance.A_THIRD  # What models that 0.1 and 0.2 patched were stored with.
+OLD_TOLERANCE = _Tolerance.A_THIRD  # What models that 0.1 and 0.2 patched were stored with.
 DEFAULTS = AlignOptions(AxisRule("center", "replicate"))
 _ZERO = 0
 # By `fill` and `resize`, where no other option is given. Making these anew would add a fifth to
@@ -93,7 +93,7 @@ def parse_options(
         and (fill, resize) in _USUAL
     ):
         return _USUAL[fill, resize]
-    if tolerance is not None and tolerance is not A_THIRD:
+    if tolerance is not None and tolerance is not OLD_TOLERANCE:
         tolerance = _parse_tolerance(tolerance, like is not None or size is not None)
     return AlignOptions(_parse_rule(anchor, fill, resize, align_corners), size, dims, tolerance)
 

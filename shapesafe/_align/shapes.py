@@ -14,7 +14,7 @@ from torch import Tensor
 from .._runtime.symbolic import known, larger, smaller
 from .._runtime.torch_private.tracing import assert_in_graph
 from . import errors
-from .options import A_THIRD, AlignCall, Sizes
+from .options import OLD_TOLERANCE, AlignCall, Sizes
 
 
 def aligned_shapes(call: AlignCall) -> tuple[list[Sizes], Tensor | None]:
@@ -161,14 +161,14 @@ def _target_size(call: AlignCall, operands: list[int], axis: int, place: int) ->
 def _check_tolerance(call: AlignCall, shape: Sizes, new: list[Any], dims: tuple[int, ...]) -> None:
     tolerance = call.options.tolerance
     unlimited = call.function == "fit" or call.options.rule.mode in ("nearest", "linear")
-    if tolerance == math.inf or (unlimited and (tolerance is None or tolerance is A_THIRD)):
+    if tolerance == math.inf or (unlimited and (tolerance is None or tolerance is OLD_TOLERANCE)):
         return
     if all(shape[axis] is new[axis] for axis in dims):
         return
     if tolerance is None:
         return _check_is_border(call, shape, new, dims)
     for axis in dims:
-        limit = _third(larger(shape[axis], new[axis])) if tolerance is A_THIRD else tolerance
+        limit = _third(larger(shape[axis], new[axis])) if tolerance is OLD_TOLERANCE else tolerance
         if not _within(call, shape[axis], new[axis], limit):
             raise errors.past_tolerance(call, shape, new, axis, f"may change by {limit} at most")
 

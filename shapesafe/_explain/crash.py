@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
+from .._models.wrap import inner_model
 from .._runtime.frames import LIBRARY_FOLDERS, users_line
 from .._runtime.text import printable
-from .._runtime.torch_private.modules import compiled_original
 
 # A module is looked for this many attributes below a variable, as in `trainer.model.unet`.
 _DEEPEST_NAME = 3
 _CONVERSIONS = ("to", "cuda", "cpu", "float", "half", "bfloat16")
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Site(NamedTuple):
@@ -105,7 +104,7 @@ class Crash:
             level = {n: x for n, x in frame.f_locals.items() if not n.startswith("_")}
             for _ in range(_DEEPEST_NAME + 1):
                 found = [name for name, x in level.items() if x is module]
-                found += [name for name, x in level.items() if unwrapped(x) is module]
+                found += [name for name, x in level.items() if inner_model(x) is module]
                 if found:
                     return printable(found[0])
                 level = dict(_attributes_of(level))
@@ -120,14 +119,6 @@ def users_site() -> Site:
 def is_users(frame: FrameType) -> bool:
     """Return True if the frame's code is neither torch's nor ours."""
     return not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS)
-
-
-def unwrapped(value: Any) -> Any:
-    """Return the module inside `torch.compile`, `DataParallel` and DDP, or `value` itself."""
-    if not issubclass(type(value), nn.Module):
-        return value
-    inner = value.module if isinstance(value, _PARALLEL) else compiled_original(value)
-    return value if inner is value else unwrapped(inner)
 
 
 def value_of(node: ast.AST, frame: FrameType) -> Any:
@@ -151,7 +142,7 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
 
 def _attributes_of(level: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, owner in level.items():
-        for field, value in _fields_of(unwrapped(owner)).items():
+        for field, value in _fields_of(inner_model(owner)).items():
             if isinstance(field, str) and not field.startswith("_"):
                 yield (f"{name}[{field}]" if field.isdigit() else f"{name}.{field}"), value
 

@@ -8,8 +8,9 @@ from torch import nn
 
 from .._align.options import Axes
 from .._align.size_rule import parse_dims
-from .._models.batch_invariant import batch_invariant, inner_model, training_batch_norm
+from .._models.batch_invariant import batch_invariant, training_batch_norm
 from .._models.find_leak import Comparison, Leak, compare_with_rows_alone, module_of
+from .._models.wrap import inner_model
 from .._runtime.errors import ShapeError
 from .._runtime.text import some
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._models.wrap import inner_model
 from .._runtime.text import printable, some
 from .._weights import MaterializeError, Report, materialize
-from .crash import Crash, Site, unwrapped, value_of
+from .crash import Crash, Site, value_of
 
 META_ERROR = re.compile(
     r"meta tensors?\b|device(:| type:?)? '?meta\b|\bmeta (and|device)| and meta"
@@ -43,7 +44,7 @@ def explain_meta(crash: Crash) -> Iterator[str]:
     model = next((x for x in owners if isinstance(x, nn.Module) and _on_meta(x)), None)
     if model is None:
         return
-    model = unwrapped(model)
+    model = inner_model(model)
     empty = _on_meta(model)
     yield (
         f"At {crash.site()}, {len(empty)} of the tensors of this {type(model).__name__} are on the "

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._models.any_size import Arguments, call_method, parameter_names
+from .._models.any_size import Arguments, call_method
+from .._models.wrap import inner_model, parameter_names
 from .._runtime.trees import tensors_of
 from .._runtime.trial import NoCollectives, Trial, is_out_of_memory
-from .crash import Crash, unwrapped
+from .crash import Crash
 
 # What torch, einops and models' own checks say when sizes do not fit.
 SIZE_ERROR = re.compile(
@@ -37,7 +38,7 @@ class ReplayableCall(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module, method: str, args: Any, kwargs: Any) -> "ReplayableCall":
-        module = unwrapped(module)
+        module = inner_model(module)
         names = parameter_names(getattr(module, method))
         return cls(module, method, Arguments(names, tuple(args), dict(kwargs)))
 
@@ -127,7 +128,7 @@ def _call_in(frame: FrameType, crash: Crash) -> ReplayableCall | None:
         return None  # Only a replica had the arguments that failed.
     if name in ("_wrapped_call_impl", "__call__") and {"args", "kwargs"} <= values.keys():
         return ReplayableCall.of(module, "forward", values["args"], values["kwargs"])
-    if name in _METHODS and module is unwrapped(module) and hasattr(module, name):
+    if name in _METHODS and module is inner_model(module) and hasattr(module, name):
         # It was called directly. If it has reassigned an argument, the replay will differ.
         parameters, rest, keywords, _ = inspect.getargvalues(frame)
         count = frame.f_code.co_argcount

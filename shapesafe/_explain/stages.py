@@ -17,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from .._align.options import Axes
 from .._models.any_size import Follow, prober_for
 from .._models.skip_padding import work_skipped
+from .._models.wrap import inner_model
 from .._runtime.text import printable
 from .._runtime.trees import tensors_of
 from . import loader, masks, meta, rounding
-from .crash import Crash, Site, unwrapped, users_site, value_of
+from .crash import Crash, Site, users_site, value_of
 from .history import Clash, SizeHistory, tell, tell_origins, tensors_on_line
 from .leaks import explain_batch
 from .replay import SIZE_ERROR, ReplayableCall, calls_in, is_same_error
@@ -258,7 +259,7 @@ def _explain_rounded_output(crash: Crash) -> Iterator[str]:
         if frame.f_code.co_name == "forward":  # Then the whole model can be replayed.
             return
         for node in reversed(site.calls_above(frame)):
-            module = unwrapped(value_of(node.func, frame))
+            module = inner_model(value_of(node.func, frame))
             if not isinstance(module, nn.Module) or module in running or node.keywords:
                 continue
             args, weights = [value_of(x, frame) for x in node.args], next(module.parameters(), None)
@@ -303,7 +304,7 @@ def _offer_as_last_line(code: str) -> list[str]:
 
 def _offer_in_script(crash: Crash, call: ReplayableCall) -> Offer:
     def offer(code: str) -> list[str]:
-        name = crash.name_of(unwrapped(call.module))
+        name = crash.name_of(inner_model(call.module))
         line = f"Fix: after the model is built, add {code.replace('{}', name or 'model')}"
         return [line] if name else [line, f"Here `model` is the {type(call.module).__name__}."]
 

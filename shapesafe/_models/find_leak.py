@@ -22,20 +22,20 @@ from .._runtime.model_copy import has_storage
 from .._runtime.trees import map_nested, map_values, nested, tensors_of, values_of
 from .._runtime.trial import is_out_of_memory
 from .batch_invariant import (
-    Arguments,
     AxisMemory,
     MaskFunction,
+    NamedArguments,
     PaddedBatch,
     SteadyTrial,
     find_batch,
     find_masks,
     gap,
     ids_in_caches,
-    parameter_names,
     read_masks,
     settle_matches,
     training_batch_norm,
 )
+from .wrap import parameter_names
 
 # Shares of the largest value. In float32, rounding reaches 2e-5 in a pretrained model's result.
 _TOLERANCE = 1e-4
@@ -100,7 +100,9 @@ def compare_with_rows_alone(
     `change` is first applied to the copy of the model that runs.
     """
     model = module_of(fn)
-    arguments = Arguments.of(parameter_names(model.forward if fn is model else fn), args, kwargs)
+    arguments = NamedArguments.of(
+        parameter_names(model.forward if fn is model else fn), args, kwargs
+    )
     sources = find_masks(arguments, mask)
     if not sources:
         return None
@@ -155,7 +157,7 @@ class _Runner:
         if change is not None:
             change(self.model)
 
-    def run(self, arguments: Arguments) -> Any:
+    def run(self, arguments: NamedArguments) -> Any:
         """Return the copy's result."""
         function = self._trial.method(self._fn)
         if not self._is_precise:
@@ -164,7 +166,7 @@ class _Runner:
         no_autocast = torch.autocast("cpu", enabled=False)
         return self._trial.run(function, arguments._replace(named=named), no_autocast)
 
-    def attempt(self, arguments: Arguments) -> Any:
+    def attempt(self, arguments: NamedArguments) -> Any:
         """Return the copy's result, or the error that it raises."""
         try:
             return self.run(arguments)
@@ -173,7 +175,7 @@ class _Runner:
                 raise
             return error
 
-    def without_randomness(self, arguments: Arguments) -> Any:
+    def without_randomness(self, arguments: NamedArguments) -> Any:
         """Put a model that draws from NumPy or Python in eval mode, and return its result."""
         for module in self.model.modules():
             module.training = module.training and hasattr(module, "running_mean")
@@ -184,7 +186,7 @@ class _Runner:
 
 
 def _first_that_runs(
-    fn: Callable[..., Any], arguments: Arguments, change: Callable[[nn.Module], object] | None
+    fn: Callable[..., Any], arguments: NamedArguments, change: Callable[[nn.Module], object] | None
 ) -> tuple[_Runner, Any]:
     """Return the most precise runner that the model accepts, and its result for the batch."""
     for is_precise in True, False:
@@ -320,7 +322,7 @@ def _first_harmful_difference(
 
 
 def _run_watched(
-    runner: _Runner, arguments: Arguments, watch: Callable[[_Event, str, Any], Any]
+    runner: _Runner, arguments: NamedArguments, watch: Callable[[_Event, str, Any], Any]
 ) -> Any:
     """Run the copy. `watch` gets what enters and leaves each submodule, and may replace it."""
     counts: collections.Counter[str] = collections.Counter()

@@ -17,6 +17,8 @@ from typing import Any, Protocol, TypeVar
 from torch import nn
 from torch.compiler import is_compiling
 
+from .._runtime.torch_private.modules import compiled_original
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -116,6 +118,24 @@ def drop_layers(module: nn.Module, keeping: Order | None = None) -> None:
     """Remove the module's layers, except those of the order `keeping`."""
     layers = layers_of(module).items()
     _set(module, type(module), {k: tuple(x for x in v if x.order == keeping) for k, v in layers})
+
+
+def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    """Return the names of a method's positional parameters."""
+    try:
+        parameters = inspect.signature(method).parameters.values()
+    except ValueError:  # One that is written in C++ may have no signature.
+        return ()
+    return tuple([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD])
+
+
+def inner_model(value: Any) -> Any:
+    """Return the module inside `torch.compile`, `DataParallel` and DDP, or `value` itself."""
+    if not issubclass(type(value), nn.Module):
+        return value
+    is_parallel = isinstance(value, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    inner = value.module if is_parallel else compiled_original(value)
+    return value if inner is value else inner_model(inner)
 
 
 def check_module(function: str, model: Any) -> None:

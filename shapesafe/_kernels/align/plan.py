@@ -24,7 +24,7 @@ class AxisRule(NamedTuple):
 
 
 class Change(NamedTuple):
-    """What becomes of some operands, wherever they lie. Under a tracer its sizes are symbolic."""
+    """An operation and its target shapes, with no strides or device. They may be symbolic."""
 
     op: str  # "copy" (side by side on `dim`, or one alone), "add", or "fold" (a copy's gradient)
     dim: int | None

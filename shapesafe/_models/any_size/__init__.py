@@ -4,15 +4,7 @@
 """
 
 from .api import any_size, prober_for, size_rule
-from .arguments import (
-    Arguments,
-    Follow,
-    Follower,
-    Sizes,
-    find_followers,
-    method_of,
-    parameter_names,
-)
+from .arguments import Arguments, Follow, Follower, Sizes, find_followers, method_of
 from .flow import Cause
 from .layer import AnySizeLayer, MethodGuard, UnpaddedCalls
 from .outputs import Output, OutputAxis
@@ -38,7 +30,6 @@ __all__ = [
     "call_method",
     "find_followers",
     "method_of",
-    "parameter_names",
     "prober_for",
     "size_rule",
 ]

@@ -10,9 +10,9 @@ from ..._align.options import Axes, parse_options
 from ..._align.size_rule import SizeRule, axes_of, parse_dims
 from ..._runtime.errors import ShapeError
 from ..._runtime.fills import Number
-from ..wrap import wrap
+from ..wrap import parameter_names, wrap
 from . import errors
-from .arguments import Arguments, Follow, find_followers, method_of, parameter_names
+from .arguments import Arguments, Follow, find_followers, method_of
 from .layer import AnySizeLayer, UnpaddedCalls, guards_for
 from .probe import Prober
 from .search import ProbedRule

@@ -1,7 +1,6 @@
 """Names a call's arguments, and finds its input and the others that are padded with it."""
 
-import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -76,7 +75,7 @@ class Follower(NamedTuple):
     def at(self, x: Tensor, sizes: Sizes, fill: Fill) -> Tensor:
         """Return `x`, padded or cropped to suit an input of these sizes."""
         own = [scale.at(size) for scale, size in zip(self.scales, sizes, strict=True)]
-        fill = fill_for(x, len(sizes), fill if self.fill is None else self.fill)
+        fill = fill_or_default(x, len(sizes), fill if self.fill is None else self.fill)
         if self.is_square:
             return fit(x, own * 2, dims=(-2, -1), anchor="start", fill=fill)
         return fit(x, own, dims=self.axes, anchor="start", fill=fill)
@@ -94,7 +93,7 @@ class Follower(NamedTuple):
                 )
 
 
-def fill_for(x: Tensor, axis_count: int, fill: Fill) -> Number | str:
+def fill_or_default(x: Tensor, axis_count: int, fill: Fill) -> Number | str:
     """Return `fill`, or its default. Zeros cost a denoiser 4 to 5 dB at an image's edge."""
     if fill is not None:
         return fill
@@ -117,15 +116,6 @@ def method_of(function: str, fn: object) -> tuple[nn.Module, str]:
         f"{function}() takes a torch.nn.Module or one of its methods, as in vae.encode, not a "
         f"{type(fn).__name__}. Put a plain function in a module's forward."
     )
-
-
-def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
-    """Return the names of a method's positional parameters."""
-    try:
-        parameters = inspect.signature(method).parameters.values()
-    except ValueError:  # One that is written in C++ may have no signature.
-        return ()
-    return tuple([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD])
 
 
 def find_followers(call: Arguments, axes: tuple[int, ...], follow: Follow) -> dict[str, Follower]:

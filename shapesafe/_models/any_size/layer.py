@@ -16,9 +16,9 @@ from ..._runtime.tensors import is_capturing
 from ..._runtime.torch_private.tracing import is_recording
 from ..._runtime.trees import is_within, tensors_of, values_of
 from ..._runtime.trial import is_out_of_memory
-from ..wrap import Order, layers_of
+from ..wrap import Order, layers_of, parameter_names
 from . import errors
-from .arguments import Arguments, CallKind, Fill, Sizes, fill_for, has_sizes_of, parameter_names
+from .arguments import Arguments, CallKind, Fill, Sizes, fill_or_default, has_sizes_of
 from .flow import Cause
 from .outputs import Outputs, Shapes, crop_outputs, describes, shapes_of, stated_output
 from .probe import Prober
@@ -117,7 +117,7 @@ class PaddedCall:
         self.followers = {path: followers[path] for path in self.tensors if path in followers}
         if self._is_right_unpadded():
             return False
-        if self.probed is not None and _resized(self.probed, self.sizes):
+        if self.probed is not None and _wrong_fixed_sizes(self.probed, self.sizes):
             raise errors.fixed_size(self.probed, self.sizes)
         return True
 
@@ -145,7 +145,7 @@ class PaddedCall:
     def _pad_arguments(self) -> Arguments:
         """Pad the input and its followers. Raise if another argument has the input's sizes."""
         (name, first), *others = self.tensors.items()
-        fill = fill_for(first, len(self.axes), self.layer.fill)
+        fill = fill_or_default(first, len(self.axes), self.layer.fill)
         new, strays = {name: fit(first, self.valid, dims=self.axes, anchor="start", fill=fill)}, []
         constant = {} if self.probed is None else self.probed._others
         for path, x in others:
@@ -266,7 +266,9 @@ class PaddedCall:
                 y = whole[path]
             is_spoilt = not y.is_sparse and y.numel() and (y.isnan().any() or y.isinf().all())
             if is_spoilt and torch.isfinite(self.input).all():
-                raise errors.made_nan(path, fill_for(self.input, len(self.axes), self.layer.fill))
+                raise errors.made_nan(
+                    path, fill_or_default(self.input, len(self.axes), self.layer.fill)
+                )
         self.layer.has_padded = True
 
     def _states_fed_back(self) -> dict[str, str]:
@@ -429,13 +431,13 @@ def _loses_input(prober: Prober, rule: SizeRule, valid: Sizes) -> bool:
 
 def _target(rule: SizeRule, sizes: Sizes) -> tuple[Sizes, list[int]]:
     """Return the sizes to pad to, and the places that differ. A wrong fixed size has no target."""
-    if fixed := _resized(rule, sizes):
+    if fixed := _wrong_fixed_sizes(rule, sizes):
         return sizes, fixed
     valid = rule.next(sizes)
     return valid, [place for place in range(len(sizes)) if not known(sizes[place] == valid[place])]
 
 
-def _resized(rule: SizeRule, sizes: Sizes) -> list[int]:
+def _wrong_fixed_sizes(rule: SizeRule, sizes: Sizes) -> list[int]:
     """Return the places whose size is fixed, and is not the one given."""
     return [place for place in rule._fixed if known(sizes[place] != rule.minimum[place])]
 

@@ -157,7 +157,7 @@ def _moved(
         return
     named = {mark.detail for marks in suspects.values() for mark in marks if _is_argument(mark)}
     long = _noisy(prober, large, seed=0, others=named)
-    short = _resized(prober, long, small)
+    short = _wrong_fixed_sizes(prober, long, small)
     for in_eval in False, True:
         first, again = (prober.values_after([short], in_eval=in_eval, draws=n) for n in (0, 99))
         if not prober.module.training or _is_same(first, again):
@@ -317,7 +317,7 @@ def _noisy(prober: Prober, sizes: Sizes, seed: int, others: Collection[str] = ()
     return call.with_tensors({p: _noise(tensors[p], tensors[p].shape, seed) for p in paths})
 
 
-def _resized(prober: Prober, call: Arguments, sizes: Sizes) -> Arguments:
+def _wrong_fixed_sizes(prober: Prober, call: Arguments, sizes: Sizes) -> Arguments:
     tensors = call.tensors()
     new = {path: each.at(tensors[path], sizes, 0) for path, each in prober.followers.items()}
     new[next(iter(tensors))] = fit(call.input(), sizes, dims=prober.axes, anchor="start")

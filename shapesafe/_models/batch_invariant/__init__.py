@@ -1,7 +1,7 @@
 """`batch_invariant` gives each sample of a padded batch the result that it would get alone."""
 
-from .api import batch_invariant, inner_model
-from .arguments import Arguments, parameter_names
+from .api import batch_invariant
+from .arguments import NamedArguments
 from .axes import AxisMemory, find_batch
 from .batch import PaddedBatch
 from .chance import settle_matches
@@ -11,10 +11,10 @@ from .outputs import ids_in_caches
 from .trials import SteadyTrial, gap
 
 __all__ = [
-    "Arguments",
     "AxisMemory",
     "BatchInvariant",
     "MaskFunction",
+    "NamedArguments",
     "PaddedBatch",
     "SteadyTrial",
     "batch_invariant",
@@ -22,8 +22,6 @@ __all__ = [
     "find_masks",
     "gap",
     "ids_in_caches",
-    "inner_model",
-    "parameter_names",
     "read_masks",
     "settle_matches",
     "training_batch_norm",

@@ -5,13 +5,9 @@ from torch import nn
 
 from ..._align.options import Axes
 from ..._align.size_rule import parse_dims
-from ..._runtime.torch_private.modules import compiled_original
-from ..wrap import Model, check_module, wrap
-from .arguments import parameter_names
+from ..wrap import Model, check_module, inner_model, parameter_names, wrap
 from .layer import BatchInvariant
 from .masks import MaskFunction
-
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def batch_invariant(
@@ -59,9 +55,3 @@ def batch_invariant(
         )
     wrap([(root, "forward", BatchInvariant(parameter_names(root.forward), mask, parse_dims(dims)))])
     return model
-
-
-def inner_model(model: nn.Module) -> nn.Module:
-    """Return the model inside `torch.compile` and DDP, or `model` itself."""
-    root = compiled_original(model)
-    return compiled_original(root.module) if isinstance(root, _PARALLEL) else root

@@ -1,20 +1,21 @@
 """Holds a call's arguments by name, so that they can be cut and then passed as they were."""
 
-import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 
-class Arguments(NamedTuple):
+class NamedArguments(NamedTuple):
     """The arguments of one call."""
 
     named: dict[str, Any]  # In the signature's order. One of `*args` is named by its position.
     positional: tuple[str, ...]
 
     @classmethod
-    def of(cls, parameters: Sequence[str], args: Any, kwargs: Mapping[str, Any]) -> "Arguments":
+    def of(
+        cls, parameters: Sequence[str], args: Any, kwargs: Mapping[str, Any]
+    ) -> "NamedArguments":
         """Name the arguments of a call of a function that has these parameters."""
         names = (*parameters[: len(args)], *map(str, range(len(parameters), len(args))))
         if repeated := [name for name in names if name in kwargs]:
@@ -30,15 +31,6 @@ class Arguments(NamedTuple):
     def kind(self) -> Hashable:
         """Return what decides which way the call takes: the arguments' types, and its switches."""
         return tuple([(name, _kind_of(value)) for name, value in self.named.items()])
-
-
-def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    """Return the names of the parameters that may be passed by position."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # A builtin may have no signature.
-        return ()
-    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
 def _kind_of(value: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..._align import Padding
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import tensors_of, values_of
-from .arguments import Arguments
+from .arguments import NamedArguments
 from .batch import Cut, PaddedBatch, Reading, places_of
 from .masks import GIVEN, Box, Mask
 from .trials import any_differs, unless_it_fails
@@ -55,11 +55,11 @@ class AxisMemory:
 
 def find_batch(
     model: nn.Module,
-    arguments: Arguments,
+    arguments: NamedArguments,
     masks: list[Mask],
     dims: tuple[int, ...] | None,
     memory: AxisMemory,
-    run: Callable[[Arguments], Any],
+    run: Callable[[NamedArguments], Any],
 ) -> PaddedBatch:
     """Find where the samples lie. If shapes leave a doubt, only one reading must be able to run."""
     tensors = tensors_of(arguments.named)
@@ -99,10 +99,10 @@ def find_batch(
     return left[0]
 
 
-def _runnable(batches: list[PaddedBatch], run: Callable[[Arguments], Any]) -> list[int]:
+def _runnable(batches: list[PaddedBatch], run: Callable[[NamedArguments], Any]) -> list[int]:
     """Return the readings that run. Those that differ only in unused arguments count as one."""
 
-    def outputs(arguments: Arguments) -> list[Any]:
+    def outputs(arguments: NamedArguments) -> list[Any]:
         return list(values_of(run(arguments)).values())
 
     def are_alike(pair: tuple[PaddedBatch, PaddedBatch]) -> bool:
@@ -369,7 +369,7 @@ def _effect_of(batch: PaddedBatch) -> Hashable:
     )
 
 
-def _telling_pair(batch: PaddedBatch) -> Arguments:
+def _telling_pair(batch: PaddedBatch) -> NamedArguments:
     """Return copies of the largest padded sample, on which a wrong reading is likely to fail."""
     padded = [row for row in range(batch.count) if batch.boxes[row] != batch.whole]
     row = max(padded or [0], key=lambda row: sum(batch.lengths(row)))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._align import Padding
 from ..._runtime.trees import map_values, tensors_of
-from .arguments import Arguments
+from .arguments import NamedArguments
 from .masks import Box, Mask, Span, is_inverted
 
 
@@ -38,7 +38,11 @@ class PaddedBatch:
     """A call's arguments, with the position of each sample in them."""
 
     def __init__(
-        self, arguments: Arguments, tensors: dict[str, Tensor], masks: list[Mask], reading: Reading
+        self,
+        arguments: NamedArguments,
+        tensors: dict[str, Tensor],
+        masks: list[Mask],
+        reading: Reading,
     ) -> None:
         self.arguments, self.tensors, self.masks = arguments, tensors, masks
         self.widths, self.cuts, self.sample_lists, self.subjects = reading
@@ -68,13 +72,13 @@ class PaddedBatch:
         sizes = [self.lengths(row) for row in range(self.count)]
         return sorted(range(self.count), key=lambda row: (min(sizes[row]) < 2, sum(sizes[row])))
 
-    def select(self, rows: list[int], box: Box | None = None) -> Arguments:
+    def select(self, rows: list[int], box: Box | None = None) -> NamedArguments:
         """Return the arguments for these rows, trimmed to `box`: by default, to the first's own."""
         box = box or self.boxes[rows[0]]
         named = {name: self._select(name, x, rows, box) for name, x in self.arguments.named.items()}
-        return Arguments(named, self.arguments.positional)
+        return NamedArguments(named, self.arguments.positional)
 
-    def as_if_full(self, row: int) -> Arguments:
+    def as_if_full(self, row: int) -> NamedArguments:
         """Return the arguments for one row, with masks that call its padding real."""
         selected = self.select([row], self.whole)
         for mask, places in zip(self.masks, places_of(self.masks), strict=True):

@@ -8,7 +8,7 @@ import torch
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import is_within
-from .arguments import Arguments
+from .arguments import NamedArguments
 from .axes import AxisMemory, lists_of
 from .batch import PaddedBatch, Reading
 from .masks import Box, Span
@@ -24,7 +24,7 @@ class Match(NamedTuple):
 
 
 def settle_matches(
-    batch: PaddedBatch, memory: AxisMemory, is_training: bool, run: Callable[[Arguments], Any]
+    batch: PaddedBatch, memory: AxisMemory, is_training: bool, run: Callable[[NamedArguments], Any]
 ) -> PaddedBatch:
     """Return the batch, cut as trials show that the model needs. If they cannot tell, raise."""
     if not (matches := _matches(batch, memory)):
@@ -59,7 +59,7 @@ def _matches(batch: PaddedBatch, memory: AxisMemory) -> list[Match]:
 
 
 def _changes(
-    batch: PaddedBatch, matches: list[Match], run: Callable[[Arguments], Any]
+    batch: PaddedBatch, matches: list[Match], run: Callable[[NamedArguments], Any]
 ) -> tuple[Match, ...]:
     """Return the matches that must be read the other way: left whole, or for a tuple, split."""
     trial = _CopiesTrial(batch, run)
@@ -111,7 +111,7 @@ class _CopiesTrial:
     An argument that has an item for each sample, and is left whole, then fails or sets them apart.
     """
 
-    def __init__(self, batch: PaddedBatch, run: Callable[[Arguments], Any]) -> None:
+    def __init__(self, batch: PaddedBatch, run: Callable[[NamedArguments], Any]) -> None:
         self._batch, self._run = batch, run
         self._row = min(
             batch.by_size(), key=lambda row: sum(map(Span.__eq__, batch.boxes[row], batch.whole))

@@ -18,7 +18,7 @@ from ..._runtime.torch_private.tracing import is_thread_recording
 from ..._runtime.trees import tensors_of
 from ..._runtime.trial import is_out_of_memory
 from ..wrap import Order
-from .arguments import Arguments
+from .arguments import NamedArguments
 from .axes import AxisMemory, find_batch
 from .batch import PaddedBatch
 from .chance import settle_matches
@@ -76,10 +76,10 @@ class BatchInvariant:
         if any(module is other for other in _thread.running):
             return inner(*args, **kwargs)
         return _inside(
-            module, self._run, module, inner, Arguments.of(self.parameters, args, kwargs)
+            module, self._run, module, inner, NamedArguments.of(self.parameters, args, kwargs)
         )
 
-    def _run(self, module: nn.Module, inner: Callable[..., Any], arguments: Arguments) -> Any:
+    def _run(self, module: nn.Module, inner: Callable[..., Any], arguments: NamedArguments) -> Any:
         """Read the masks, cut the batch into groups, run each, and put the results together."""
         tensors = list(tensors_of(arguments.named).values())
         _check_not_recording(tensors)
@@ -111,7 +111,7 @@ class BatchInvariant:
         return kind.outputs.merge(batch, parts, trials.run)
 
     def _read_masks(
-        self, module: nn.Module, arguments: Arguments, tensors: list[Tensor]
+        self, module: nn.Module, arguments: NamedArguments, tensors: list[Tensor]
     ) -> list[Mask]:
         """Read the masks and earlier calls' verdicts. It is the call's one wait for a device."""
         sources = find_masks(arguments, self.mask)
@@ -149,12 +149,12 @@ class _Trials:
     def _trial(self) -> SteadyTrial:
         return SteadyTrial(self._module)
 
-    def run(self, arguments: Arguments) -> Any:
+    def run(self, arguments: NamedArguments) -> Any:
         """Return what the model gives for arguments that are already cut."""
         model = self._trial.model
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            named = Arguments.of(arguments.positional, args, kwargs).named
+            named = NamedArguments.of(arguments.positional, args, kwargs).named
             before = tensors_of(named)
             result = _inside(model, model.forward, *args, **kwargs)
             for path, x in tensors_of(named).items():
@@ -235,7 +235,9 @@ def _check_not_recording(tensors: list[Tensor]) -> None:
         )
 
 
-def _check_separable(module: nn.Module, modules: list[nn.Module], arguments: Arguments) -> None:
+def _check_separable(
+    module: nn.Module, modules: list[nn.Module], arguments: NamedArguments
+) -> None:
     """Raise if the model, or this call, ties the samples of a batch together."""
     if any(map(_is_training_norm, modules)):
         raise ShapeError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._align import Padding
 from ..._runtime.errors import ShapeError
 from ..find_mask import is_mask_name
-from .arguments import Arguments
+from .arguments import NamedArguments
 
 MaskFunction = Callable[..., Any]
 
@@ -48,7 +48,7 @@ def is_inverted(name: str) -> bool:
     return name.endswith("padding_mask")
 
 
-def find_masks(arguments: Arguments, function: MaskFunction | None) -> dict[str, Any]:
+def find_masks(arguments: NamedArguments, function: MaskFunction | None) -> dict[str, Any]:
     """Return the call's masks by name, without reading their values."""
     if function is not None:
         given = arguments.pass_to(function)

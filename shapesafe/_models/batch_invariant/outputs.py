@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import map_nested, map_values, nested, tensors_of, values_of
-from .arguments import Arguments
+from .arguments import NamedArguments
 from .batch import PaddedBatch
 from .masks import Box, is_inverted
 
@@ -65,7 +65,7 @@ class OutputLayout:
         paths = {path for path, y in values.items() if not isinstance(y, int)}
         return paths == self.batch_axes.keys() | self.cache_settings
 
-    def read(self, rows: list[int], arguments: Arguments, result: Any) -> GroupResult:
+    def read(self, rows: list[int], arguments: NamedArguments, result: Any) -> GroupResult:
         """Take a group's result apart, and check that each output has its batch axis."""
         tree = self._with_arrays(result)
         values = values_of(tree)
@@ -93,7 +93,10 @@ class OutputLayout:
         return found
 
     def merge(
-        self, batch: PaddedBatch, groups: list[GroupResult], run_trial: Callable[[Arguments], Any]
+        self,
+        batch: PaddedBatch,
+        groups: list[GroupResult],
+        run_trial: Callable[[NamedArguments], Any],
     ) -> Any:
         """Return the result for the whole batch, in the structure that the model gave it."""
         longest = max(groups, key=lambda group: sum(batch.lengths(group.rows[0])))
@@ -126,7 +129,7 @@ class OutputLayout:
         groups: list[GroupResult],
         path: str,
         parts: list[Tensor],
-        run_trial: Callable[[Arguments], Any],
+        run_trial: Callable[[NamedArguments], Any],
     ) -> list[Tensor]:
         """Pad each group's part of one output to the size that the whole batch has."""
         boxes = [batch.boxes[group.rows[0]] for group in groups]
@@ -157,7 +160,7 @@ class OutputLayout:
         path: str,
         axis: int,
         sizes: list[int],
-        run_trial: Callable[[Arguments], Any],
+        run_trial: Callable[[NamedArguments], Any],
     ) -> list[int]:
         """Return the padded axes whose length this axis of an output keeps."""
         columns = list(zip(*boxes, strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._runtime.errors import ShapeError
 from ..._runtime.torch_private import dispatch
 from ..._runtime.trial import Trial, is_out_of_memory
-from .arguments import Arguments
+from .arguments import NamedArguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +31,7 @@ class SteadyTrial:
         """Return the copy's own version of the model, or of one of its methods."""
         return self._trial.copy(method)
 
-    def run(self, function: Callable[..., Any], arguments: Arguments, *scopes: Any) -> Any:
+    def run(self, function: Callable[..., Any], arguments: NamedArguments, *scopes: Any) -> Any:
         """Call `function` with a copy of the arguments."""
         needs_grad = torch.is_grad_enabled()
         # In inference mode, dropout would be one operator, and its draw could not be seen.

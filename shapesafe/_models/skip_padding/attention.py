@@ -40,13 +40,13 @@ def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     if len(key.shape) != rank or len(value.shape) != rank:
         return None
     if (
-        query.is_whole
+        query.is_still_padded
         or not layout.by_sequence
         or not query.shape[0] == key.shape[0] == value.shape[0]
         or (mask is not None and options.get("is_causal"))
     ):
         padded = func(*map_nested(Tokens.padded, Tokens, (query, key, value)), mask, **options)
-        return Tokens(query.batch, padded, query.places, is_whole=True)
+        return Tokens(query.batch, padded, query.places, is_still_padded=True)
 
     keys = _shared_layout(query, key, value)
     visible = _cached_visible(query, keys, key.shape[-2], mask, options.pop("is_causal", False))

@@ -25,7 +25,9 @@ def run_experts(forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     tokens = [tokens_of(x) for x in given]
     lead, count = tokens[0], tokens[0].batch.layout.count
     for x in tokens:
-        are_rows = not x.is_whole and x.data.shape[:-1] == (count,) and x.places[0].axis == -2
+        are_rows = (
+            not x.is_still_padded and x.data.shape[:-1] == (count,) and x.places[0].axis == -2
+        )
         if not are_rows or x.batch is not lead.batch or x.places != lead.places:
             return forward(*args, **kwargs)
     lead.batch.is_exposed = True

@@ -170,7 +170,7 @@ class ForwardPass:
         if tokens.was_read and tokens.data.requires_grad:
             self.call.returned.add(tokens.origin)
         # What leaves a submodule goes on through the model's code.
-        padded = tokens.exported() if layer is self.call.layer else tokens.padded()
+        padded = tokens.padded_cached() if layer is self.call.layer else tokens.padded()
         if tokens.batch.alive is not None:
             self.held.append(padded)
             self.unpacked[id(padded)] = tokens.batch.layout, tokens.places

@@ -97,7 +97,7 @@ class SkipLayer:
             # 3. Decide whether to pack. `RealPass.batch_for` runs the check here, if one is due.
             if batch := current.batch_for(self.site, found, layout):
                 places = leading_places(found.tokens.shape, found.time_first)
-                tokens = Tokens(batch, found.tokens, places, is_whole=True)
+                tokens = Tokens(batch, found.tokens, places, is_still_padded=True)
                 packed[id(found.tokens)] = as_tensor(tokens)
         # 4. Run the model's code. Each operator on a `Packed` goes to `ops.run_operator`.
         if packed:

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 class Place(NamedTuple):
-    """The batch or the time is one factor of an axis, which is `outer * size * inner` long."""
+    """Where the batch or the time lies within an axis, which is `outer * size * inner` long."""
 
     axis: int  # Negative, so that broadcasting leaves it alone.
     size: int

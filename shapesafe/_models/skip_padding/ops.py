@@ -115,7 +115,9 @@ def run_operator(func: Operator, args: Args, kwargs: Kwargs, operands: list[Toke
     elif batch.guard and rule not in _GUARDED and _meets_trained_weights(args, kwargs, operands):
         args, kwargs = map_nested(_guarded, Tokens, (args, kwargs))
     result = None
-    if rule is not None and (target is None or (type(target) is Tokens and not target.is_whole)):
+    if rule is not None and (
+        target is None or (type(target) is Tokens and not target.is_still_padded)
+    ):
         result = rule(func, args, kwargs)
     if result is None:
         result = _run_padded(func, args, kwargs, target)
@@ -138,14 +140,14 @@ def _run_padded(func: Operator, args: Args, kwargs: Kwargs, target: Any) -> Any:
     if type(target) is not Tokens:
         args, kwargs = map_nested(Tokens.padded, Tokens, (args, kwargs))
         return func(*args, **kwargs)
-    written = target.unpacked()
+    written = target.padded_fresh()
     args, kwargs = map_nested(
         lambda x: written if x is target else x.padded(), Tokens, (args, kwargs)
     )
     result = func(*args, **kwargs)
     if written.shape != target.shape:
         raise RunPadded(f"changes the shape of its tokens in place, with {func.__name__}")
-    if not target.is_whole:
+    if not target.is_still_padded:
         target.data.copy_(target.batch.layout.pack(written, target.places))
     return target.with_data(target.data) if result is written else result
 
@@ -171,17 +173,17 @@ def _meets_trained_weights(args: Args, kwargs: Kwargs, operands: list[Tokens]) -
 
 def _guarded(x: Tokens) -> Tokens:
     """Give frozen tokens a gradient for the guard to watch, unless their padding is zero."""
-    if x.is_whole or not x.data.is_floating_point():
+    if x.is_still_padded or not x.data.is_floating_point():
         return x
     if not x.batch.layout.at_stand_ins(x.data, x.places, x.shape).any():
         return x
     watched = x.with_data(x.data.detach().requires_grad_())
-    watched.watch()
+    watched.guard_or_add_noise()
     return watched
 
 
 def _unpacking(func: Operator, result: Any) -> Unpacking:
-    results = nested(Tensor, map_nested(Tokens.unpacked, Tokens, result))
+    results = nested(Tensor, map_nested(Tokens.padded_fresh, Tokens, result))
     module = first_module(frame for frame, _ in traceback.walk_stack(sys._getframe()))
     name = getattr(func, "__name__", "an operator")
     return Unpacking(module, name, [x.detach().clone() for x in results])

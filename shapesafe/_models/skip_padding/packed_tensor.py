@@ -93,7 +93,9 @@ class Packed(Tensor):
             return _shell(detached(args[0]))
         if schema_of(func).is_mutable and type(args[0]) is Packed:
             raise RunPadded(f"changes its tokens in place outside Python, with {func.__name__}")
-        args, kwargs = map_nested(lambda x: detached(x).unpacked(), Packed, (args, kwargs or {}))
+        args, kwargs = map_nested(
+            lambda x: detached(x).padded_fresh(), Packed, (args, kwargs or {})
+        )
         return func(*args, **kwargs)
 
 
@@ -110,7 +112,7 @@ class _Offloaded(Tensor):
     def mark(cls, copy: Tensor, tokens: Tokens) -> None:
         if tokens.batch.may_be_saving() and copy.shape == tokens.shape and not copy.requires_grad:
             copy.__class__ = cls
-            vars(copy)["form"] = tokens.batch, tokens.places, tokens.is_whole
+            vars(copy)["form"] = tokens.batch, tokens.places, tokens.is_still_padded
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,9 +122,9 @@ class _Offloaded(Tensor):
             result = func(*args, **(kwargs or {}))
             if func not in _MOVES or type(args[0]) is not cls or not is_in_backward():
                 return result
-            batch, places, is_whole = args[0].form
-            data = result.detach() if is_whole else batch.layout.pack(result, places)
-        return _shell(Tokens(batch, data, places, is_whole))
+            batch, places, is_still_padded = args[0].form
+            data = result.detach() if is_still_padded else batch.layout.pack(result, places)
+        return _shell(Tokens(batch, data, places, is_still_padded))
 
 
 def as_tensor(tokens: Tokens) -> Packed:
@@ -159,7 +161,7 @@ def tokens_of(x: Packed) -> Tokens:
 
 def ordinary(x: Tensor) -> Tensor:
     """Return `x`, unpacked if it is packed."""
-    return tokens_of(x).unpacked() if type(x) is Packed else x
+    return tokens_of(x).padded_fresh() if type(x) is Packed else x
 
 
 def _shell(tokens: Tokens) -> Packed:
@@ -175,7 +177,10 @@ def _shell(tokens: Tokens) -> Packed:
 class _ToShell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, data: Tensor, tokens: Tokens) -> Packed:
-        ctx.layout, ctx.places = None if tokens.is_whole else tokens.batch.layout, tokens.places
+        ctx.layout, ctx.places = (
+            None if tokens.is_still_padded else tokens.batch.layout,
+            tokens.places,
+        )
         return _shell(tokens)
 
     @staticmethod
@@ -191,7 +196,7 @@ class _FromShell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, packed: Packed) -> Tensor:
         tokens = packed.tokens
-        ctx.layout = None if tokens.is_whole else tokens.batch.layout
+        ctx.layout = None if tokens.is_still_padded else tokens.batch.layout
         ctx.form = tokens.places, tokens.shape
         return tokens.data.detach()
 

@@ -48,7 +48,7 @@ def _aligned(operands: Sequence[Any], broadcasts: bool = True) -> tuple[Tokens, 
     tokens = [x for x in operands if type(x) is Tokens]
     if not tokens:
         return None
-    lead = tokens[0] if len(tokens) == 1 else min(tokens, key=lambda x: x.is_whole)
+    lead = tokens[0] if len(tokens) == 1 else min(tokens, key=lambda x: x.is_still_padded)
     shape, places = lead.shape, lead.places
     packed = []
     for x in operands:
@@ -57,13 +57,13 @@ def _aligned(operands: Sequence[Any], broadcasts: bool = True) -> tuple[Tokens, 
                 return None
             if any(x.shape[axis] != shape[axis] for axis, _, _ in places):
                 return None
-            x = x.values() if lead.is_whole else x.packed()
+            x = x.values() if lead.is_still_padded else x.packed()
         elif isinstance(x, Tensor):
             sizes = [x.shape[axis] if x.ndim >= -axis else 1 for axis, _, _ in places]
             for size, (axis, _, _) in zip(sizes, places, strict=True):
                 if size != shape[axis] and (size != 1 or not broadcasts):
                     return None
-            if max(sizes) > 1 and not lead.is_whole:
+            if max(sizes) > 1 and not lead.is_still_padded:
                 x = lead.batch.layout.pack(x, places)
         packed.append(x)
     return lead, packed
@@ -114,7 +114,7 @@ def new(func: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 def new_like(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     x = args[0]
-    if type(x) is not Tokens or x.is_whole:
+    if type(x) is not Tokens or x.is_still_padded:
         return None
     return func(x.data.new_empty(x.shape), *args[1:], **kwargs)
 
@@ -161,7 +161,7 @@ def concatenate(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
 
 def class_loss(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     x, labels = args[0], map_nested(Tokens.padded, Tokens, _argument(args, kwargs, 1, "target"))
-    if type(x) is not Tokens or x.is_whole or len(args) != 2 or len(x.shape) < 2:
+    if type(x) is not Tokens or x.is_still_padded or len(args) != 2 or len(x.shape) < 2:
         return None
     classes = 1 - len(x.shape)
     if touches(x.places, [classes]) or labels.shape != (x.shape[0], *x.shape[2:]):
@@ -198,7 +198,7 @@ def reshape(func: Operator, args: Args, kwargs: Kwargs) -> Any:
         return outline
     if (places := after_reshape(x.places, x.shape, outline.shape)) is None:
         return None
-    if x.is_whole:
+    if x.is_still_padded:
         return x.like(func(*map_nested(Tokens.padded, Tokens, args), **kwargs), places)
     shape = packed_shape(outline.shape, places, x.batch.layout.count)
     return x.like(x.packed().reshape(shape), places)
@@ -208,7 +208,7 @@ def expand(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     x, outline = args[0], _new_shape(func, args, kwargs)
     if type(x) is not Tokens:
         return outline
-    if x.is_whole:
+    if x.is_still_padded:
         return x.like(x.data.expand(outline.shape))
     return x.like(x.packed().expand(packed_shape(outline.shape, x.places, x.batch.layout.count)))
 
@@ -251,8 +251,10 @@ def getitem(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | Tensor | Non
 
 def _first_column(x: Tokens, index: Any) -> Tensor:
     """Take column 0, as a pooler does. It is always computed, so this exposes no stand-in."""
-    column = x.exported()[index]
-    if x.batch.alive is not None and not x.is_whole:  # A write through this view would be lost.
+    column = x.padded_cached()[index]
+    if (
+        x.batch.alive is not None and not x.is_still_padded
+    ):  # A write through this view would be lost.
         x.batch.first_columns.append((column, column.detach().clone(), x.batch.layout.writes))
     return column
 
@@ -265,7 +267,7 @@ def projected(x: Tokens, packed: Tensor, places: Places | None = None) -> Tokens
     result = Tokens(x.batch, packed, places or x.places)
     if x.data.is_floating_point():
         x.batch.products += x.shape[-1] * packed.numel() // x.batch.layout.count
-    result.watch()
+    result.guard_or_add_noise()
     return result
 
 
@@ -376,7 +378,7 @@ def _product(
         return None
     other = map_nested(Tokens.padded, Tokens, other)
     if not layout.by_sequence:
-        return Tokens(x.batch, func(x.padded(), other), places, is_whole=True)
+        return Tokens(x.batch, func(x.padded(), other), places, is_still_padded=True)
     pairs = zip(
         x.packed().split(layout.counts, time.axis), other.chunk(batch.size, axis), strict=True
     )

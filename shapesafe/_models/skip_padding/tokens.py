@@ -61,17 +61,26 @@ class Tokens:
         "_stamp",
         "batch",
         "data",
-        "is_whole",
+        "is_still_padded",
         "origin",
         "places",
         "shape",
         "was_read",
     )
 
-    def __init__(self, batch: Batch, data: Tensor, places: Places, is_whole: bool = False) -> None:
-        self.batch, self.data, self.places, self.is_whole = batch, data, places, is_whole
+    def __init__(
+        self, batch: Batch, data: Tensor, places: Places, is_still_padded: bool = False
+    ) -> None:
+        self.batch, self.data, self.places, self.is_still_padded = (
+            batch,
+            data,
+            places,
+            is_still_padded,
+        )
         self.shape: Shape = (
-            tuple(data.shape) if is_whole else padded_shape(data.shape, places, batch.layout.count)
+            tuple(data.shape)
+            if is_still_padded
+            else padded_shape(data.shape, places, batch.layout.count)
         )
         self.origin: Hashable = None  # The kind of operation that made it.
         self.was_read = False  # Whether its packed values went into another tensor.
@@ -87,54 +96,62 @@ class Tokens:
 
     def like(self, data: Tensor, places: Places | None = None) -> "Tokens":
         """Return the tokens that an operator made from these. They are whole if these are."""
-        return Tokens(self.batch, data, places or self.places, self.is_whole)
+        return Tokens(self.batch, data, places or self.places, self.is_still_padded)
 
     def with_data(self, data: Tensor) -> "Tokens":
-        tokens = Tokens(self.batch, data, self.places, self.is_whole)
+        tokens = Tokens(self.batch, data, self.places, self.is_still_padded)
         tokens.origin = self.origin
         return tokens
 
     def values(self) -> Tensor:
         """Return the data, packed or whole, for an operator to read."""
-        self.was_read = not self.is_whole
+        self.was_read = not self.is_still_padded
         return self.data
 
     def packed(self) -> Tensor:
         """Return the values of the kept tokens."""
-        return self.batch.layout.pack(self.data, self.places) if self.is_whole else self.values()
+        return (
+            self.batch.layout.pack(self.data, self.places)
+            if self.is_still_padded
+            else self.values()
+        )
 
     def padded(self) -> Tensor:
         """Return the padded form for the model to read."""
-        if not self.is_whole:
+        if not self.is_still_padded:
             self.batch.unpackings += 1
             self.batch.is_exposed = True
-        return self.exported()
+        return self.padded_cached()
 
-    def exported(self) -> Tensor:
+    def padded_cached(self) -> Tensor:
         """Return the padded form, which is the same tensor each time until the values change."""
-        if self.is_whole:
+        if self.is_still_padded:
             return self.data
         if self._padded is None or self._stamp != self._now():
             padded = self.batch.layout.unpack(self.data, self.places, self.shape)
             self._padded, self._stamp = padded, self._now()
         return self._padded
 
-    def unpacked(self) -> Tensor:
+    def padded_fresh(self) -> Tensor:
         """Return the padded form as a new tensor, unless the tokens are whole."""
-        if self.is_whole:
+        if self.is_still_padded:
             return self.data
         self.batch.is_exposed = True
         return self.batch.layout.unpack(self.data, self.places, self.shape)
 
     def in_graph(self) -> "Tokens":
         """Return the tokens, by way of their padded form if the model may return them."""
-        if self.is_whole or not self.data.requires_grad or self.origin not in self.batch.returned:
+        if (
+            self.is_still_padded
+            or not self.data.requires_grad
+            or self.origin not in self.batch.returned
+        ):
             return self
-        tokens = Tokens.through(self.batch, self.unpacked(), self.places)
+        tokens = Tokens.through(self.batch, self.padded_fresh(), self.places)
         tokens.origin = self.origin
         return tokens
 
-    def watch(self) -> None:
+    def guard_or_add_noise(self) -> None:
         """Let the guard of backward watch the stand-ins, or put a check's noise on them."""
         batch, data = self.batch, self.data
         if batch.guard is not None and data.requires_grad:

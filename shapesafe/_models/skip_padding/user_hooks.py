@@ -47,7 +47,7 @@ class _Loan:
             if key not in back and version_of(padded) == version:
                 again = (
                     tokens.with_data(x)
-                    if tokens.is_whole
+                    if tokens.is_still_padded
                     else Tokens.through(tokens.batch, x, tokens.places)
                 )
                 back[key] = as_tensor(again)

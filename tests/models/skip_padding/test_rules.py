@@ -142,7 +142,7 @@ def compare(operator, real, by_sequence=True):
     layout.by_sequence = by_sequence
     places = leading_places(source.shape, time_first=False)
     result = operator(as_tensor(Tokens(Batch(layout), layout.pack(source, places), places)), real)
-    assert type(result) is Packed and not (by_sequence and result.tokens.is_whole)
+    assert type(result) is Packed and not (by_sequence and result.tokens.is_still_padded)
     sides = []
     for side in result[real], operator(source, real)[real]:
         source.grad = None
