@@ -36,7 +36,7 @@ SCRIPTS = {
         r".*chelsea, 300x451.*Saved"
         r".*PER +Marta Keller.*Cannot copy out of meta.*Summary.*skip_padding.*materialize",
     ),
-    "examples/any_size.py": ("", r"(?s)rounds.*any_size\(model.*300, 451.*Saved"),
+    "examples/any_size.py": ("", r"(?s)rounded.*any_size\(model.*300, 451.*Saved"),
     "benchmarks/tables.py": ("--check", ""),
 }
 

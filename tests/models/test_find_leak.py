@@ -16,10 +16,14 @@ def test_names_a_conformers_depthwise_convolution_under_skip_padding():
     )
 
 
-def test_the_warning_of_skip_padding_names_it_too():
+def test_the_warning_of_skip_padding_names_it_too_after_one_search(monkeypatch):
+    searches = []
+    search = lambda *args: searches.append(args) or leaking_module(*args)  # noqa: E731
+    monkeypatch.setattr("shapesafe._models.skip_padding.verify.leaking_module", search)
     model = speech_model("wav2vec2-conformer", feat_extract_norm="layer")
     with pytest.warns(UserWarning, match=r"in `encoder.layers.0.conv_module.depthwise_conv`"):
         shapesafe.skip_padding(model)(*waveforms([800, 170, 120]))
+    assert len(searches) == 1
 
 
 def test_takes_a_mask_that_the_call_does_not_name():

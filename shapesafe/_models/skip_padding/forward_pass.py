@@ -7,7 +7,8 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -191,3 +192,14 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+@contextmanager
+def outside_any_pass() -> Iterator[None]:
+    """Make the layers that this block enters find no pass, so that in a trial they run padded."""
+    outer = thread.current
+    try:
+        thread.current = None
+        yield
+    finally:
+        thread.current = outer

@@ -35,7 +35,7 @@ from .compare import (
     state_of,
     without_flips,
 )
-from .forward_pass import ForwardPass, ModelCall
+from .forward_pass import ForwardPass, ModelCall, outside_any_pass
 from .guard import LEFT_PADDING
 from .layout import Layout, RunPadded
 from .ops import first_module, operators
@@ -282,7 +282,8 @@ class Check:
             if first_difference(*results, quiet.layouts, self._tight) is not None:
                 module, operator = self._named(a.module), f"with {a.operator}"
                 break
-        first = leaking_module(self.model, *self._arguments, self.call.history.mask)
+        with outside_any_pass():  # Or the copy's layers would join the real pass, and check again.
+            first = leaking_module(self.model, *self._arguments, self.call.history.mask)
         if first is None or not first.startswith("`") or module == f" in {first}":
             return f"reads its padding{module}, {operator}"
         return f"reads its padding in {first}"
