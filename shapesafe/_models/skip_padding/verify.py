@@ -284,7 +284,8 @@ class Check:
                 break
         with outside_any_pass():  # Or the copy's layers would join the real pass, and check again.
             first = leaking_module(self.model, *self._arguments, self.call.history.mask)
-        if first is None or not first.startswith("`") or module == f" in {first}":
+        path = first.split("`")[1] if first and "`" in first else ""
+        if not path or f"`{path}`" in module or f"`{path}." in module:  # The operator says more.
             return f"reads its padding{module}, {operator}"
         return f"reads its padding in {first}"
 
