@@ -41,6 +41,7 @@ def test_a_large_call_is_shared_among_torchs_threads(entries):
     assert len(busy) == (1 if entries == "none" else 2) and str(os.getpid()) in after
 
 
+@pytest.mark.slow
 def test_the_extension_links_no_openmp():
     needed = run(["ldd", extension.module.__file__])
     assert "libc.so" in needed and not re.search("lib[gi]?omp", needed)
