@@ -261,7 +261,7 @@ def _is_shared(tensor: Tensor) -> bool:
         tensor.is_cpu
         and tensor.layout is torch.strided
         and not is_wrapper(tensor)
-        and tensor.is_shared()
+        and tensor.untyped_storage().is_shared()
     )
 
 
