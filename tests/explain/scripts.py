@@ -209,21 +209,14 @@ y = model(ids, lengths)
     ),
     "a mask in a replica": Script(
         """
-import threading
-from torch._utils import ExceptionWrapper
+from unittest import mock
 def parallel(model, *inputs):
-    results = {}
-    def work(i, shard):
-        try:
-            results[i] = model(*shard)
-        except Exception:
-            results[i] = ExceptionWrapper(where=f"in replica {i} on device {i}")
-    for i, shard in enumerate(zip(*(x.chunk(2) for x in inputs))):
-        thread = threading.Thread(target=work, args=(i, shard))
-        thread.start(), thread.join()
-        if isinstance(results[i], ExceptionWrapper):
-            results[i].reraise()
-    return torch.cat(list(results.values()))
+    # Torch's own threads of DataParallel, with the CPU in place of two GPUs.
+    shards = list(zip(*(x.chunk(2) for x in inputs)))
+    accelerator = mock.MagicMock(current_accelerator=lambda: torch.device("cpu"))
+    cuda = dict(current_stream=mock.DEFAULT, device=mock.DEFAULT, stream=mock.DEFAULT)
+    with mock.patch("torch.accelerator", accelerator), mock.patch.multiple("torch.cuda", **cuda):
+        return torch.cat(nn.parallel.parallel_apply([model] * 2, shards, devices=[0, 1]))
 model, lengths = Tagger(), torch.tensor([214, 120, 94, 30])
 ids = torch.randint(50, (4, 214))
 y = parallel(model, ids, lengths)

@@ -85,7 +85,9 @@ def test_a_real_bug_gets_its_history_and_no_advice(name, hooks, tmp_path):
     assert not re.search(r"Cause:|Fix:|shapesafe", text.replace(str(tmp_path), "")), text
 
 
-@pytest.mark.parametrize("name", cases("a prefix", "dicts of tokens, in a worker"))
+@pytest.mark.parametrize(
+    "name", cases("a prefix", "a mask in a replica", "dicts of tokens, in a worker")
+)
 def test_it_finds_the_fix_without_the_hooks_of_run(name, tmp_path):
     script = FIXABLE[name]
     text = explained(script.code, tmp_path / "train.py")
