@@ -42,7 +42,7 @@ SCRIPTS = {
 
 # One short case of each suite outside the wheel, and its group.
 SUITES = {
-    "padding": ("MiniLM.*2x12", "nothing to skip"),
+    "padding": ("MiniLM.*, 2x12$", "nothing to skip"),
     "batch_invariant": ("BiLSTM.*short", "lengths repeat"),
     "sizes": ("collate", "collate"),
     "run": ("empty", "a script that succeeds"),
