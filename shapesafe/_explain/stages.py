@@ -295,7 +295,7 @@ def _rounded_against(call: ReplayableCall, crash: Crash, named: dict[str, Tensor
 def _resized_origins(history: SizeHistory, outputs: Sequence[Tensor]) -> list[Any]:
     """Return the origins of the first output's sizes that were rounded from an input's."""
     origins = history.origins_of(outputs[0]) if outputs else []
-    return [x for x in origins if any("rounded" in step.story for step in x.chain())]
+    return [x for x in origins if any(s.story.startswith("was rounded") for s in x.chain())]
 
 
 def _offer_as_last_line(code: str) -> list[str]:

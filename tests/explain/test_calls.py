@@ -60,6 +60,13 @@ def test_a_call_that_rounds_and_one_that_is_right():
     assert follow(text, model)(ODD).shape == ODD.shape
 
 
+def test_the_name_of_a_layer_does_not_make_an_axis_rounded():
+    model = nn.Sequential()
+    model.grounded, model.up = nn.AvgPool2d(4), nn.Upsample(scale_factor=4)
+    text = explain(model, rand(1, 1, 16, 19))
+    assert "19 is axis 3 of the input" in text and "axis 2" not in text
+
+
 def test_it_advises_a_fill_that_makes_no_nan():
     model, x = Calls(lambda x: upscale(x.log() - x.log())), rand(2, 1, 16, 19).abs() + 1
     assert follow(explain(model, x, dims=-1), model)(x).isfinite().all()
