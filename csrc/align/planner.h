@@ -1,4 +1,4 @@
-// Plans the usual calls, as shapesafe/_align/planning.py does a hundred times slower. It only ever
+// Plans the usual calls, as shapesafe/_align/plans.py does a hundred times slower. It only ever
 // accepts: Python plans or explains whatever is wrong or unusual.
 #pragma once
 

@@ -143,6 +143,14 @@ def check_module(function: str, model: Any) -> None:
         raise TypeError(f"{function}() takes a torch.nn.Module, not {type(model).__name__}.")
 
 
+def check_mask_function(mask: Any, example: str) -> None:
+    if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):
+        raise TypeError(
+            f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
+            f"For example: mask={example}."
+        )
+
+
 def _set(module: nn.Module, kind: type, layers: Layers) -> None:
     """Set a module's class and layers, without its `__setattr__`, which may raise."""
     if type(module) is not kind:

@@ -1,11 +1,10 @@
 """Checks the options of `batch_invariant`, and puts its layer on a model."""
 
 import torch
-from torch import nn
 
 from ..._align.options import Axes
 from ..._align.size_rule import parse_dims
-from ..wrap import Model, check_module, inner_model, parameter_names, wrap
+from ..wrap import Model, check_mask_function, check_module, inner_model, parameter_names, wrap
 from .layer import BatchInvariant
 from .masks import MaskFunction
 
@@ -42,11 +41,7 @@ def batch_invariant(
         True
     """
     check_module("batch_invariant", model)
-    if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):
-        raise TypeError(
-            f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
-            "For example: mask=lambda x, sizes: sizes."
-        )
+    check_mask_function(mask, "lambda x, sizes: sizes")
     root = inner_model(model)
     if isinstance(root, torch.jit.ScriptModule):
         raise TypeError(

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._runtime.torch_private.modules import compiled_original
 from ..find_mask import masks_among
-from ..wrap import Model, check_module, layers_of, wrap
+from ..wrap import Model, check_mask_function, check_module, inner_model, layers_of, wrap
 from .experts import EXPERTS_PARAMETERS
 from .history import History
 from .layer import SkipLayer
 
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -50,15 +48,10 @@ def skip_padding(
         True
     """
     check_module("skip_padding", model)
-    if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):
-        raise TypeError(
-            f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
-            "For example: mask=lambda tokens, *others: tokens != 0."
-        )
+    check_mask_function(mask, "lambda tokens, *others: tokens != 0")
     if not isinstance(check, bool):
         raise TypeError(f"check must be True or False, not {check!r}.")
-    root = compiled_original(model)
-    root = compiled_original(root.module) if isinstance(root, _PARALLEL) else root
+    root = inner_model(model)
     if isinstance(root, torch.jit.ScriptModule):
         raise TypeError("A TorchScript model runs no Python, so its padding cannot be skipped.")
     modules = {
