@@ -15,7 +15,7 @@ from shapesafe._cli.bench import command, report, stored
 from shapesafe._cli.bench.case import Settings
 from shapesafe._runtime.backends import resolve_device
 
-SUITES = ("batch_invariant", "padding", "run", "sizes")
+SUITES = ("batch_invariant", "compilers", "padding", "run", "sizes")
 
 
 def main() -> int:

@@ -137,6 +137,12 @@ LINEAR = [
     Join("linear", (4, 128, 45, 45), scales=(0.5,)),
     Join("linear", (4, 128, 45, 45), "fp32", True, (0.5,)),
 ]
+# Outputs too small to be fresh pages, so that `clone` is a hard limit to reach.
+_NEAR_LIMIT = [
+    Join("linear", (2, 72, 87, 133), dtype, channels_last)
+    for dtype in ("fp32", "bf16")
+    for channels_last in (False, True)
+]
 _GPU_LINEAR = [
     Join("linear", (16, 256, 128, 128), "fp16", scales=(8, 4, 2)),
     Join("linear", (16, 256, 128, 128), "bf16", True),
@@ -259,6 +265,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield from _call_cases(settings)
     if settings.quick:
         return
+    yield from _group(settings, "linear, against clone", _NEAR_LIMIT, "eager")
     yield from _group(settings, "add", _SUMS, "eager", adds=True)
     for how in "static", "dynamic":
         yield from _group(settings, f"compiled, {how}", _COMPILED, how)

@@ -21,6 +21,11 @@ _GPU_SIZES = [(32, 4096)]  # Four times the L2 of an L20, even as bool.
 _COMPILED = [(16, 214, "bool"), (32, 512, "bool"), (32, 512, "fp16")]
 _FIRST = [(16, 2048, "bool"), (8, 2048, "fp32")]
 _SMALL = [(8, 47), (16, 64), (32, 100), (64, 128)]  # A tagger's batches.
+_MEDIUM = [  # From 1 to 16 MB.
+    *((16, 256, dtype) for dtype in ("bool", "fp16", "fp32")),
+    *((16, 500, dtype) for dtype in ("bool", "fp32")),
+    *((32, 500, dtype) for dtype in ("bool", "fp16")),
+]
 _WINDOW, _DOCUMENTS = 128, 8
 
 
@@ -35,6 +40,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     for batch, width in sizes + (_GPU_SIZES if on_gpu else []):
         for dtype in "bool", "fp16", "fp32":
             yield _per_query_case(settings, "causal", batch, width, dtype)
+    for batch, width, dtype in [] if settings.quick else _MEDIUM:
+        case = _per_query_case(settings, "causal", batch, width, dtype)
+        yield replace(case, group="causal, 1 to 16 MB")
     for batch, width in sizes[1::2]:
         yield _per_query_case(settings, "window", batch, width, "bool")
         yield _per_query_case(settings, "documents", batch, width, "fp16")
@@ -58,7 +66,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         for how, (batch, width, dtype) in itertools.product(["static", "dynamic"], _COMPILED):
             yield _per_query_case(settings, "causal", batch, width, dtype, how)
         for batch, width, dtype in [] if on_gpu else _FIRST:
-            build = partial(_per_query, settings, "causal", batch, width, DTYPES[dtype], "once")
+            build = partial(contest, settings, "causal", batch, width, DTYPES[dtype], "once")
             size = batch * width * width * DTYPES[dtype].itemsize
             yield first_call_case(settings, f"causal {batch}x{width} {dtype}", build, size)
     if not settings.quick:  # FlexAttention's module takes seconds to import.
@@ -125,7 +133,7 @@ def _peers(settings: Settings, function: Callable[..., Any], given: Tensor) -> d
 def _per_query_case(
     settings: Settings, pattern: str, batch: int, width: int, name: str, how: str = "eager"
 ) -> Case:
-    build = partial(_per_query, settings, pattern, batch, width, DTYPES[name], how)
+    build = partial(contest, settings, pattern, batch, width, DTYPES[name], how)
     moved = batch * width * width * DTYPES[name].itemsize
     group = "per-query masks" if how == "eager" else f"compiled, {how}"
     title, headline = f"{pattern} {batch}x{width} {name}", (batch, width) in _GPU_SIZES
@@ -137,7 +145,7 @@ def _with_shapesafe(pattern: str, lengths: Tensor, width: int, dtype: torch.dtyp
     return mask.sdpa() if dtype == torch.bool else mask.additive(dtype)
 
 
-def _per_query(
+def contest(
     settings: Settings, pattern: str, batch: int, width: int, dtype: torch.dtype, how: str
 ) -> Contest:
     """Build one contest. `how` is "eager", "static", "dynamic" or "once"."""
