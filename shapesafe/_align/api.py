@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._runtime.fills import Number
 from .dispatch import cat_at_once, plan_cat, run, run_cat
@@ -53,6 +54,12 @@ def cat(
         >>> cat([up, skip], 1).shape
         torch.Size([1, 12, 15, 20])
     """
+    if is_dynamo_compiling() and size is dims is tolerance is out is axis is None:
+        from .compile_cat import record_cat
+
+        result = record_cat(tensors, dim, like, anchor, fill, resize, align_corners)
+        if result is not None:
+            return result
     options = parse_options(like, size, dims, anchor, fill, resize, tolerance, align_corners)
     if axis is not None:
         if dim != 0:

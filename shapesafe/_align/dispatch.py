@@ -27,6 +27,7 @@ from .._runtime.tensors import (
     extent_of,
     graph_keeps_kernel,
     kernel_can_take,
+    repays_operator,
 )
 from .._runtime.torch_private.shortcuts import empty_on_cpu, torch_cat
 from .._runtime.torch_private.tracing import function_mode_is_active, is_tracing
@@ -154,7 +155,7 @@ def _run_change(change: Change, tensors: Sequence[Tensor]) -> Tensor:
     """Convert the operands until a kernel can take them, or else leave the change to a graph."""
     operands = None if is_tracing() else describe(tensors)
     if operands is None:
-        if not _suits_operator(change, tensors):
+        if not (graph_keeps_kernel(tensors) and suits_operator(change, tensors)):
             return _run_in_torch(change, tensors)
         from . import compile_op
 
@@ -175,14 +176,12 @@ def _run_change(change: Change, tensors: Sequence[Tensor]) -> Tensor:
     return _run_change(change._replace(aligned=(full, full)), tensors)
 
 
-def _suits_operator(change: Change, tensors: Sequence[Tensor]) -> bool:
-    """Return True if `torch.compile` should call our custom operator.
+def suits_operator(change: Change, tensors: Sequence[Tensor]) -> bool:
+    """Return True if our custom operator can make this change, and sooner than Inductor's code.
 
     The operator cannot broadcast, or take empty 1-D inputs.
     """
-    if not torch.compiler.is_dynamo_compiling() or any(
-        is_passed_over(change.dim, shape) for shape in change.aligned
-    ):
+    if any(is_passed_over(change.dim, shape) for shape in change.aligned):
         return False
     if change.op == "add" and (change.rule.mode == "linear" or changed_axes(*change.aligned)):
         return False
@@ -191,7 +190,7 @@ def _suits_operator(change: Change, tensors: Sequence[Tensor]) -> bool:
         count = count * size
     if known(count < FRESH_BYTES) and _inductor_keeps_up(change, tensors):
         return False
-    return graph_keeps_kernel(tensors, count)
+    return repays_operator(count)
 
 
 def _inductor_keeps_up(change: Change, tensors: Sequence[Tensor]) -> bool:

@@ -7,7 +7,7 @@ from .._kernels.span import SPAN, reference
 from .._kernels.span.plan import Pattern, Rows, SpanPlan, Values, constants_of
 from .._runtime import extension
 from .._runtime.launch import cpu_backend, launch
-from .._runtime.tensors import graph_keeps_kernel, new_output
+from .._runtime.tensors import graph_keeps_kernel, new_output, repays_operator
 from .spans import NATIVE_SETTINGS, Spans
 
 
@@ -67,9 +67,8 @@ def _build_traced(plan: SpanPlan, spans: Spans) -> Tensor:
     if spans.for_kernel:  # The mask is empty, so no kernel will check the rows.
         reference.checked_rows(spans.rows, keys, spans.device)
     tensors = [x for x in spans.rows if isinstance(x, Tensor)]
-    if tensors and graph_keeps_kernel(
-        tensors, batch * heads * queries * keys * values.dtype.itemsize
-    ):
+    size = batch * heads * queries * keys * values.dtype.itemsize
+    if tensors and graph_keeps_kernel(tensors) and repays_operator(size):
         from . import compile_op
 
         return compile_op.record(plan, spans.rows)

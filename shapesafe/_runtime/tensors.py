@@ -122,16 +122,23 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def graph_keeps_kernel(tensors: Sequence[Tensor], output_bytes: Any) -> bool:
-    """Return True if the graph being compiled should call our kernel, as a custom operator.
+def graph_keeps_kernel(tensors: Sequence[Tensor]) -> bool:
+    """Return True if the graph being compiled may call our kernel, as a custom operator.
 
-    Exported graphs stay plain PyTorch. On a GPU, Inductor fuses the plain operations itself.
+    On a GPU, Inductor fuses the plain operations itself.
     """
     return (
         torch.compiler.is_dynamo_compiling()
-        and not may_be_exporting()
-        and extension.module is not None
-        and not is_transforming()
-        and not known(output_bytes < _LEAST_GRAPH_BYTES)
+        and may_record_operator()
         and all(type(x) in KERNEL_TYPES and x.is_cpu and x.layout == torch.strided for x in tensors)
     )
+
+
+def may_record_operator() -> bool:
+    """Return False with no extension, or where a graph must stay plain PyTorch, as in an export."""
+    return not may_be_exporting() and extension.module is not None and not is_transforming()
+
+
+def repays_operator(output_bytes: Any) -> bool:
+    """Return False if the output is known to be too small for a custom operator."""
+    return not known(output_bytes < _LEAST_GRAPH_BYTES)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shapesafe import add, cat, fit
+from shapesafe import ShapeError, add, cat, fit
 from shapesafe._runtime.kernel import launches
 from tests.align.oracle import rand
 from tests.support.compiling import needs_operators
@@ -116,3 +116,30 @@ def test_small_calls_transforms_and_exports_stay_plain_pytorch():
         assert not any("shapesafe" in str(node.target) for node in graph.graph.nodes)
         assert_close(graph.module()(up, skip), expected)
     assert launches() == before
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dynamo_guards_none_of_the_planner_for_the_usual_cat(dynamic):
+    def join(up, skip, dim=1, fill=0):
+        return cat([up, skip], dim, fill=fill)
+
+    inputs = operands()
+    guards = [guard.name for guard in torch._dynamo.explain(join)(*inputs).out_guards]
+    assert any("compile_cat" in x for x in guards) and not any("dot_plans" in x for x in guards)
+    compiled = torch.compile(join, dynamic=dynamic, backend="aot_eager", fullgraph=True)
+    for fill in 0, 3, 4:
+        assert_close(compiled(*inputs, 1, fill), join(*inputs, 1, fill), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_cat_raises_its_own_errors(backend):
+    compiled = torch.compile(lambda *x, **options: cat(x, 1, **options), backend=backend)
+    with pytest.raises(ShapeError, match="32 against 64"):
+        compiled(*operands((32, 32), (64, 64)))
+    with pytest.raises(ValueError, match="anchor must be"):
+        compiled(*operands(), anchor="middle")
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *x: cat(x, 1), dynamic=True, backend=backend)
+    compiled(*operands())
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        compiled(*operands((32, 30), (64, 64)))
