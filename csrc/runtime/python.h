@@ -137,7 +137,16 @@ struct Description {
   enum Field { kShape, kStrides, kDtype, kDevice, kIsLazy };
 };
 
-// As `describe` there. `freed` is the message for a tensor whose storage is gone.
+struct TensorFacts {
+  py::object shape, strides, dtype;
+  int64_t address = 0;  // Of its first element.
+  bool is_lazy = false;
+};
+
+// Nothing where no kernel may take `x`. `freed` is the message for a tensor whose storage is gone.
+std::optional<TensorFacts> facts_of(py::handle types, py::handle freed, py::handle x);
+
+// As `describe` there.
 py::object describe(py::handle types, py::handle freed, py::handle sequence);
 
 }  // namespace shapesafe

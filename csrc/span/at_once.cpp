@@ -28,48 +28,56 @@ int64_t plain_width(const Items& types, py::handle size, py::handle like, py::ha
   return small(sizes[axis]);
 }
 
-py::object copy_as_int64(const Items& settings, const Column& column, int64_t batch) {
-  py::object copy = settings[Setting::kNewOutput](py::make_tuple(batch), py::make_tuple(1),
+struct Lengths {
+  Column column;
+  int64_t batch, width;
+  bool is_cpu;
+};
+
+// A tensor of lengths that is already on the mask's device. On the CPU they also fit the width.
+std::optional<Lengths> plain_lengths(const Items& settings, py::handle lengths, py::handle size,
+                                     py::handle like, py::handle dim) {
+  const py::handle types = settings[Setting::kTypes];
+  const std::optional<TensorFacts> facts = facts_of(types, settings[Setting::kFreed], lengths);
+  if (!facts || facts->is_lazy || Items(facts->shape).size() != 1) return std::nullopt;
+  PyObject* const code = PyDict_GetItem(settings[Setting::kCodes].ptr(), facts->dtype.ptr());
+  const int64_t batch = to_integer(Items(facts->shape)[0]);
+  const int64_t width = plain_width(Items(types), size, like, dim, batch);
+  const auto device = [](py::handle x) { return attribute(x, SHAPESAFE_NAME("device")); };
+  if (!code || width < 0 || !(like.is_none() || device(like).equal(device(lengths)))) {
+    return std::nullopt;
+  }
+  const Column column{facts->address, to_integer(Items(facts->strides)[0]), 0,
+                      static_cast<Integer>(to_integer(code))};
+  const bool is_cpu = has_flag(lengths, SHAPESAFE_NAME("is_cpu"));
+  for (int64_t row = 0; is_cpu && row < batch; ++row) {
+    if (const int64_t length = column.at(row); length < 0 || length > width) return std::nullopt;
+  }
+  return Lengths{column, batch, width, is_cpu};
+}
+
+py::object copy_as_int64(const Items& settings, const Lengths& lengths) {
+  py::object copy = settings[Setting::kNewOutput](py::make_tuple(lengths.batch), py::make_tuple(1),
                                                   settings[Setting::kInt64]);
   auto* const to = static_cast<int64_t*>(data_of(copy));
-  for (int64_t row = 0; row < batch; ++row) to[row] = column.at(row);
+  for (int64_t row = 0; row < lengths.batch; ++row) to[row] = lengths.column.at(row);
   return copy;
 }
 
-// The `Spans` of a tensor of lengths that is already on the mask's device, or None.
+// The `Spans` of plain lengths, or None.
 py::object read_lengths(py::handle constants, py::handle lengths, py::handle size, py::handle like,
                         py::handle dim, bool copies) {
-  const Items settings(constants), types(settings[Setting::kTypes]);
-  const py::object described =
-      describe(settings[Setting::kTypes], settings[Setting::kFreed], py::make_tuple(lengths));
-  if (described.is_none()) return described;
-  const Items found(Items{described}[0]), shape(found[Description::kShape]);
-  const py::handle device = found[Description::kDevice];
-  PyObject* const code =
-      PyDict_GetItem(settings[Setting::kCodes].ptr(), found[Description::kDtype].ptr());
-  if (shape.size() != 1 || !code || found[Description::kIsLazy].ptr() == Py_True) return py::none();
-
-  const int64_t batch = to_integer(shape[0]);
-  const int64_t width = plain_width(types, size, like, dim, batch);
-  if (width < 0) return py::none();
-  if (!like.is_none() && !attribute(like, SHAPESAFE_NAME("device")).equal(device)) {
-    return py::none();
-  }
-
+  const Items settings(constants);
+  const std::optional<Lengths> found = plain_lengths(settings, lengths, size, like, dim);
+  if (!found) return py::none();
   auto kept = py::reinterpret_borrow<py::object>(lengths);
-  if (has_flag(lengths, SHAPESAFE_NAME("is_cpu"))) {
-    const Column column{reinterpret_cast<int64_t>(data_of(lengths)),
-                        to_integer(Items(found[Description::kStrides])[0]), 0,
-                        static_cast<Integer>(to_integer(code))};
-    for (int64_t row = 0; row < batch; ++row) {
-      if (const int64_t length = column.at(row); length < 0 || length > width) return py::none();
-    }
-    if (copies) kept = copy_as_int64(settings, column, batch);
-  } else if (copies) {
-    kept = call(lengths, SHAPESAFE_NAME("clone"));
+  if (copies) {
+    kept = found->is_cpu ? copy_as_int64(settings, *found) : call(lengths, SHAPESAFE_NAME("clone"));
   }
   const py::object rows = named_tuple(settings[Setting::kRows], py::make_tuple(kept, 0, 0, 0));
-  return named_tuple(settings[Setting::kSpans], py::make_tuple(rows, batch, width, device, true));
+  const py::object device = attribute(lengths, SHAPESAFE_NAME("device"));
+  return named_tuple(settings[Setting::kSpans],
+                     py::make_tuple(rows, found->batch, found->width, device, true));
 }
 
 // A column that is not on the CPU reads as zeros, which fit any width.
@@ -114,11 +122,9 @@ bool rows_fit(py::handle constants, py::handle rows, int64_t batch, py::handle k
 }
 
 // A new mask of `shape` on the CPU, or None where `fits_kernels` would be false.
-py::object write_mask(py::handle given, py::handle counts, py::handle constants, py::handle rows,
-                      py::handle dtype, py::handle shape, py::handle holes, int threads) {
-  const Items settings(given), count(counts), axes(shape);
-  const int64_t rank = axes.size(), keys = small(count[3]);
-  const MaskSizes sizes{to_integer(count[0]), small(count[1]), small(count[2]), keys, keys};
+py::object new_mask(const Items& settings, const MaskSizes& sizes, py::handle constants,
+                    const Columns& columns, py::handle dtype, py::handle shape, py::handle holes,
+                    int threads) {
   if (sizes.heads <= 0 || sizes.queries <= 0 || sizes.keys <= 0 || sizes.batch <= 0 ||
       sizes.keys > kMostPositions || sizes.queries > kMostPositions ||
       sizes.heads * sizes.queries > kMostSequenceRows ||
@@ -126,22 +132,45 @@ py::object write_mask(py::handle given, py::handle counts, py::handle constants,
       to_integer(Items(constants)[ConstantsField::kShift]) > 3) {
     return py::none();
   }
-  Sizes strides(rank);
-  for (int64_t axis = rank - 1, step = 1; axis >= 0; --axis) {
+  const Items axes(shape);
+  Sizes strides(axes.size());
+  for (int64_t axis = axes.size() - 1, step = 1; axis >= 0; --axis) {
     strides[axis] = step;
     if (axis > 0) step *= to_integer(axes[axis]);
   }
   py::object out = settings[Setting::kNewOutput](shape, to_tuple(strides), dtype);
   const py::object hidden =
       holes.is_none() ? py::none() : call(holes, SHAPESAFE_NAME("contiguous"));
-  write_on_cpu(plan_of(sizes, constants, rows, settings[Setting::kCodes], out), hidden, threads);
+  write_on_cpu(plan_of(sizes, constants, columns, out), hidden, threads);
   return out;
+}
+
+// The mask of rows that have been checked.
+py::object write_mask(py::handle given, py::handle counts, py::handle constants, py::handle rows,
+                      py::handle dtype, py::handle shape, py::handle holes, int threads) {
+  const Items settings(given), count(counts);
+  const int64_t keys = small(count[3]);
+  const MaskSizes sizes{to_integer(count[0]), small(count[1]), small(count[2]), keys, keys};
+  const Columns columns = to_columns(rows, settings[Setting::kCodes]);
+  return new_mask(settings, sizes, constants, columns, dtype, shape, holes, threads);
+}
+
+// The `(batch, width)` mask of plain lengths on the CPU, or None.
+py::object length_mask(py::handle given, py::handle lengths, py::handle size, py::handle like,
+                       py::handle dim, py::handle constants, py::handle dtype, int threads) {
+  const Items settings(given);
+  const std::optional<Lengths> found = plain_lengths(settings, lengths, size, like, dim);
+  if (!found || !found->is_cpu) return py::none();
+  const auto& [column, batch, width, is_cpu] = *found;
+  return new_mask(settings, {batch, 1, 1, width, width}, constants, {column}, dtype,
+                  py::make_tuple(batch, width), py::none(), threads);
 }
 
 const Bindings bindings([](py::module_& module) {
   module.def("span_read_lengths", &read_lengths);
   module.def("span_rows_fit", &rows_fit);
   module.def("span_write_mask", &write_mask);
+  module.def("span_length_mask", &length_mask);
 });
 
 }  // namespace

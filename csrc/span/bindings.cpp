@@ -9,13 +9,16 @@ Plan to_plan(py::handle plan, py::handle constants, py::handle rows, py::handle 
              py::handle out) {
   const Items sizes(plan);
   const auto size = [&](int64_t i) { return to_integer(sizes[i]); };
-  return plan_of({size(0), size(1), size(2), size(3), size(4)}, constants, rows, codes, out);
+  const MaskSizes mask{size(0), size(1), size(2), size(3), size(4)};
+  return plan_of(mask, constants, to_columns(rows, codes), out);
 }
 
 const Bindings bindings([](py::module_& module) {
   module.def("span_cpu", [](py::handle sizes, py::handle constants, py::handle rows,
                             py::handle codes, py::handle out, int threads) {
-    write_on_cpu(to_plan(sizes, constants, rows, codes, out), py::none(), threads);
+    const Plan plan = to_plan(sizes, constants, rows, codes, out);
+    check_rows(plan);
+    write_on_cpu(plan, py::none(), threads);
   });
   module.def("span_read_keep", [](py::handle keep, int64_t element_bytes, int64_t batch,
                                   int64_t keys, py::handle lengths, py::handle start,

@@ -152,7 +152,6 @@ void check_rows(const Plan& plan) {
 }
 
 void run_cpu(const Plan& plan, int threads) {
-  check_rows(plan);
   const int64_t bytes = plan.bytes();
   prepare_output(plan.out, bytes, threads);
   parallel_for(ceil_div(bytes, kLineBytes), bytes, threads, [&](int64_t first, int64_t last) {

@@ -28,10 +28,18 @@ inline Column to_column(py::handle column, py::handle codes) {
           static_cast<Integer>(to_integer(code))};
 }
 
-inline Plan plan_of(const MaskSizes& sizes, py::handle constants, py::handle rows, py::handle codes,
+using Columns = std::array<Column, 4>;  // In the order of `RowsField`.
+
+inline Columns to_columns(py::handle rows, py::handle codes) {
+  Columns columns;
+  for (int i = 0; i < 4; ++i) columns[i] = to_column(Items(rows)[i], codes);
+  return columns;
+}
+
+inline Plan plan_of(const MaskSizes& sizes, py::handle constants, const Columns& columns,
                     py::handle out) {
   using Field = ConstantsField;
-  const Items fields(constants), columns(rows);
+  const Items fields(constants);
   const auto bits = [&](int64_t i) { return static_cast<uint64_t>(to_integer(fields[i])); };
   const auto field = [&](int64_t i) { return static_cast<int32_t>(to_integer(fields[i])); };
   Plan plan{{bits(Field::kInside), bits(Field::kOutside), field(Field::kShift), field(Field::kLeft),
@@ -43,16 +51,16 @@ inline Plan plan_of(const MaskSizes& sizes, py::handle constants, py::handle row
             static_cast<int32_t>(sizes.keys),
             static_cast<int32_t>(sizes.stride) << field(Field::kShift),
             static_cast<char*>(data_of(out)),
-            to_column(columns[RowsField::kLengths], codes),
-            to_column(columns[RowsField::kStart], codes),
-            to_column(columns[RowsField::kQStart], codes),
-            to_column(columns[RowsField::kPrefix], codes),
+            columns[RowsField::kLengths],
+            columns[RowsField::kStart],
+            columns[RowsField::kQStart],
+            columns[RowsField::kPrefix],
             {}};
   if (plan.chunk) plan.by_chunk = Divisor<int32_t>::of(plan.chunk);
   return plan;
 }
 
-// `holes` is None, or a contiguous bool tensor of `(batch, keys)`.
+// The rows must have been checked. `holes` is None, or a contiguous bool tensor of `(batch, keys)`.
 inline void write_on_cpu(const Plan& plan, py::handle holes, int threads) {
   const auto* hidden = holes.is_none() ? nullptr : static_cast<uint8_t*>(data_of(holes));
   const ReleaseGilIfLarge release(plan.bytes());

@@ -81,7 +81,6 @@ int64_t read_keep(const void* keep, int64_t element_bytes, int64_t batch, int64_
 }
 
 void run_cpu_with_holes(const Plan& plan, const uint8_t* holes, int threads) {
-  check_rows(plan);
   prepare_output(plan.out, plan.bytes(), threads);
   with_element(int64_t{1} << plan.shift, [&](auto zero) {
     const auto whole = whole_rows<decltype(zero)>(plan, holes);

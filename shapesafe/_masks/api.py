@@ -23,9 +23,8 @@ from .arguments import (
     window_reach,
 )
 from .attention_mask import AttentionMask
-from .dense import build_dense, dense_on_cpu
+from .dense import build_dense, length_mask_at_once
 from .spans import (
-    CPU,
     Spans,
     admit,
     as_keep,
@@ -79,15 +78,14 @@ def length_mask(
     if lengths is None:
         raise TypeError("lengths must be a list, an array or a tensor, not None.")
     values = _REAL_TOKENS if dtype is torch.bool and invert is False else _values(dtype, invert)
-    spans = spans_at_once(lengths, size, like, dim, False) if start is None else None
-    if spans is None:
-        spans = _resolve_spans(lengths, size, like, dim, start)
-    rows, batch, keys, device, for_kernel = spans
     mask = None
-    if for_kernel and device == CPU:
-        mask = dense_on_cpu(rows, batch, keys, pattern, values, (batch, keys))
+    if start is None:
+        mask = length_mask_at_once(lengths, size, like, dim, pattern, values)
     if mask is None:
-        mask = build_dense(spans, pattern, values, (batch, keys))
+        spans = spans_at_once(lengths, size, like, dim, False) if start is None else None
+        if spans is None:
+            spans = _resolve_spans(lengths, size, like, dim, start)
+        mask = build_dense(spans, pattern, values, (spans.batch, spans.keys))
     return mask if keepdim is False else _broadcastable(mask, like, dim, keepdim)
 
 

@@ -190,18 +190,16 @@ class AttentionMask:
         queries: int = 1,
         may_pad: bool = False,
     ) -> Tensor:
-        pattern, holes, batch, keys = self._pattern, self._holes, self._batch, self._keys
         for_kernel = self._for_kernel and not is_tracing()
         if for_kernel and self._device == CPU:
-            mask = dense_on_cpu(
-                self._rows, batch, keys, pattern, values, shape, heads, queries, holes
-            )
+            sizes = self._batch, heads, queries, self._keys
+            mask = dense_on_cpu(self._rows, sizes, self._pattern, values, shape, self._holes)
             if mask is not None:
                 return mask
         rows = self._rows if for_kernel else self._checked_rows()
-        spans = Spans(rows, batch, keys, self._device, for_kernel)
+        spans = Spans(rows, self._batch, self._keys, self._device, for_kernel)
         padded = may_pad and self._pads_rows()
-        return build_dense(spans, pattern, values, shape, heads, queries, padded, holes)
+        return build_dense(spans, self._pattern, values, shape, heads, queries, padded, self._holes)
 
     def _pads_rows(self) -> bool:
         """Return True if the rows must be aligned in memory, or GPU attention would copy them."""

@@ -8,26 +8,49 @@ from .._kernels.span.plan import Pattern, Rows, SpanPlan, Values, constants_of
 from .._runtime import extension
 from .._runtime.launch import cpu_backend, launch
 from .._runtime.tensors import graph_keeps_kernel, new_output, repays_operator
+from .._runtime.torch_private.tracing import is_tracing
+from .arguments import Integers, as_integers
 from .spans import NATIVE_SETTINGS, Spans
+
+
+def length_mask_at_once(
+    lengths: Integers,
+    size: int | None,
+    like: Tensor | None,
+    dim: int,
+    pattern: Pattern,
+    values: Values,
+) -> Tensor | None:
+    """Check plain lengths on the CPU and write their mask, in one native call. Or return None."""
+    if is_tracing() or (backend := cpu_backend(SPAN)) is None:
+        return None
+    if type(lengths) is list:
+        lengths = as_integers(lengths, "lengths")
+    constants, threads = constants_of(pattern, values), extension.cpu_threads()
+    mask = extension.module.span_length_mask(
+        NATIVE_SETTINGS, lengths, size, like, dim, constants, values.dtype, threads
+    )
+    backend.launches += mask is not None
+    return mask
 
 
 def dense_on_cpu(
     rows: Rows,
-    batch: int,
-    keys: int,
+    sizes: tuple[int, int, int, int],
     pattern: Pattern,
     values: Values,
     shape: tuple[int, ...],
-    heads: int = 1,
-    queries: int = 1,
-    holes: Tensor | None = None,
+    holes: Tensor | None,
 ) -> Tensor | None:
-    """Allocate and write a mask in one native call. Return None if `build_dense` must do it."""
+    """Allocate and write a mask in one native call. Return None if `build_dense` must do it.
+
+    `sizes` is `(batch, heads, queries, keys)`. The rows must have been checked.
+    """
     if (backend := cpu_backend(SPAN)) is None:
         return None
-    sizes, constants = (batch, heads, queries, keys), constants_of(pattern, values)
+    constants, threads = constants_of(pattern, values), extension.cpu_threads()
     mask = extension.module.span_write_mask(
-        NATIVE_SETTINGS, sizes, constants, rows, values.dtype, shape, holes, extension.cpu_threads()
+        NATIVE_SETTINGS, sizes, constants, rows, values.dtype, shape, holes, threads
     )
     backend.launches += mask is not None
     return mask
