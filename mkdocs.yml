@@ -9,21 +9,22 @@ exclude_docs: |
 nav:
   - Home: index.md
   - Installing: installing.md
+  - Which fix?: errors.md
   - Explaining a crash: explain.md
   - Sizes:
-      - Any model at any size: sizes.md
-      - cat, add, align and fit: align.md
+      - cat and add: align.md
+      - any_size and collate: sizes.md
       - patch: patch.md
-  - Padding and masks:
-      - Skipping padding: padding.md
+  - Padding:
       - Masks: masks.md
+      - skip_padding: padding.md
+      - batch_invariant: batches.md
   - Weights:
-      - Loading a model: weights.md
+      - materialize: weights.md
       - Checkpoint files: checkpoints.md
   - Look up:
-      - PyTorch's errors: errors.md
-      - Replacing a hand-written fix: migrating.md
       - API reference: api.md
+      - Replacing a hand-written fix: migrating.md
       - Benchmarks: benchmarks.md
       - Changelog: CHANGELOG.md
   - Developing:

@@ -2,8 +2,25 @@
 
     python benchmarks/instructions.py [KERNEL ...] [--backend cuda|triton] [--quick]
 
-It needs nvcc and Triton, but no GPU, and prints the tables of docs/gpu.md, which gives the method.
-The exit status is 1 if a count is over its budget. To count another kernel, add it to KERNELS.
+It needs nvcc and Triton, but no GPU. The exit status is 1 if a count is over its budget. Some of
+resize's and span's are, so the tests hold only the quick cases. To count another kernel, add it to
+KERNELS.
+
+A kernel that only moves data should wait for memory, and not for arithmetic. So its budget is what
+an H100 can issue in the time that it takes to move the kernel's bytes. These are counts, and not
+timings: they ignore latency, caches and occupancy.
+
+It makes the real call on CPU tensors, catches each launch, and executes the machine code in NumPy
+(tests/support/sass.py). It runs one block from each of 64 stretches of the grid, and scales the
+count. Every instruction that a warp issues counts 32 times, so a warp that diverges pays for both
+paths. Each byte that those blocks write must equal the reference's, which tests the code too.
+
+The rows are the benchmark's cases. `fit` is the operand that changes, alone. `cat` averages that
+with the cheaper copy of the skip, and `gradient` is that operand's part of the backward.
+
+Two kinds of call cost far more than these rows. A fold needs an unchanged axis of 16, or aligned
+channels-last, to share its work between outputs. An operand's stores are 16 bytes wide only if its
+part of the output starts and ends on 16 bytes.
 """
 
 import argparse

@@ -20,7 +20,7 @@ from ._runtime.backends import available_backends, use_backend
 from ._runtime.errors import FallbackWarning, ShapeError
 from ._weights import LoadWarning, MaterializeError, Report, deferred_init, materialize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AttentionMask",

@@ -45,7 +45,7 @@ def test_python_blocks(page, tmp_path, monkeypatch):
 def test_the_mask_shown_is_the_one_printed(capsys):
     page = ROOT / "docs/masks.md"
     exec(blocks(page, "python")[0], {})
-    assert [capsys.readouterr().out] == blocks(page, "text")
+    assert capsys.readouterr().out == blocks(page, "text")[1]
 
 
 def test_the_error_shown_is_the_one_raised():
@@ -66,18 +66,19 @@ def test_the_inspection_shown_is_that_of_the_file_made_above_it(tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("page", "call"),
+    ("line", "page", "call"),
     [
-        ("sizes", lambda: torch.cat([torch.ones(1, 1, 16), torch.ones(1, 1, 15)], 1)),
-        ("padding", lambda: torch.ones(2, 214) * torch.ones(2, 94)),
-        ("weights", lambda: torch.ones(1, device="meta").to("cpu")),
+        (0, "sizes", lambda: torch.cat([torch.ones(1, 1, 16), torch.ones(1, 1, 15)], 1)),
+        (1, "masks", lambda: torch.ones(2, 214) * torch.ones(2, 94)),
+        (2, "weights", lambda: torch.ones(1, device="meta").to("cpu")),
     ],
 )
-def test_each_guide_opens_with_torchs_own_error(page, call):
+def test_the_readme_and_each_guide_open_with_torchs_own_error(line, page, call):
     with pytest.raises(RuntimeError) as caught:
         call()
-    shown = blocks(ROOT / f"docs/{page}.md", "text")[0].strip()
-    assert f"{caught.typename}: {caught.value}".startswith(shown)
+    raised = f"{caught.typename}: {caught.value}"
+    assert raised.startswith(blocks(ROOT / "README.md", "text")[0].splitlines()[line])
+    assert raised.startswith(blocks(ROOT / f"docs/{page}.md", "text")[0].strip())
 
 
 def test_the_api_reference_has_every_public_name():

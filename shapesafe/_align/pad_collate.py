@@ -160,6 +160,9 @@ def pad(
         dims: The axes to pad. The default is the rule's, or axis 2 and up from rank 4.
         fill: A number, "replicate" or "reflect".
 
+    Returns:
+        The padded tensor, and a `Padding` that crops a model's output.
+
     Raises:
         ShapeError: The axes are unclear, or the rule does not fit `x`.
 
@@ -186,19 +189,28 @@ def collate(
 
     It can be a `DataLoader`'s `collate_fn`. A sample is a tensor, or a tuple, list or dict, and the
     batch has the same structure. A sample's first tensor gives its sizes. Other tensors that end
-    in those sizes are padded alike, and the other members go to torch's `default_collate`.
+    in those sizes, or have them on the same axes, are padded alike. The other members go to torch's
+    `default_collate`. Samples may be nested, and NumPy arrays count as tensors.
+
+    Only sizes decide what is padded. If every sequence has 10 steps, a vector of 10 classes is
+    padded too.
 
     Args:
         tensors: The samples. They have no batch axis.
         rule: A `SizeRule`, whose own `dims` count the batch axis, or a multiple.
         dims: The first tensor's axes to pad. The default is the rule's, or else all but the first,
-            or the only one.
+            or the only one. So `(H, W)` and `(H, W, C)` need `dims=(0, 1)`.
         fill: A number, "replicate" or "reflect", or a tuple or dict with one for each member.
             An integer or bool member that needs padding must have its own, since 0 is a class.
+            A floating member that is left out, or is None, gets 0. So do samples that are plain
+            tensors, of any dtype.
+
+    Returns:
+        The batch, and a `Padding`. It works with workers and `pin_memory=True`.
 
     Raises:
-        ShapeError: The samples differ in a way that padding does not fix, or the rule does not
-            fit them.
+        ShapeError: The samples differ in a way that padding does not fix, as lists of boxes do.
+            Or the rule does not fit them.
         ValueError: A member needs its own fill, or `fill` does not match the samples.
 
     Examples:

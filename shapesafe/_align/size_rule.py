@@ -45,7 +45,7 @@ class SizeRule:
 
     Valid sizes are `multiple * k + remainder`, from `minimum` up. For an input of size `n`, the
     output's is `ceil(scale * n + offset)`. Each argument is one value, or one for each axis.
-    `size_rule` finds the rule of a model.
+    `size_rule` finds the rule of a model. A rule can be pickled.
 
     Args:
         multiple: The step between valid sizes.

@@ -43,12 +43,12 @@ def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> T
 
     Args:
         lengths: One for each sequence.
-        *layers: Convolution or pooling modules, modules that are known to keep the length,
-            `nn.Sequential`s of those, or `(kernel, stride, padding)` tuples.
+        *layers: Convolutions (transposed too), max, average and LP pooling, activations, norms,
+            dropout, `nn.Sequential`s of those, or `(kernel, stride, padding)` tuples.
         dim: The time axis of a 2-D or 3-D layer's input.
 
     Raises:
-        TypeError: A layer's effect on the length is not known.
+        TypeError: A layer is of another kind, or is a subclass with its own `forward`.
         ValueError: A 2-D or 3-D layer has no `dim`.
 
     Examples:

@@ -35,7 +35,12 @@ _IGNORED = -100  # By torch's losses.
 class Packing:
     """Bins sequences of these lengths into rows of width `size`, with little padding left.
 
-    `mask` keeps the sequences of a row apart. Binning reads the lengths on the host.
+    It takes the longest first, and puts each into the fullest row with room. `pack` and `unpack`
+    are differentiable, and raise for a `fill` that the dtype cannot hold.
+
+    Binning reads the lengths on the host, so it waits for a GPU. Under `torch.compile` it is a
+    graph break, unless the lengths and the size are constant ints. `mask`, `pack` and `unpack` can
+    be traced. `pack` and `unpack` raise during CUDA graph capture.
 
     Args:
         lengths: One for each sequence.
@@ -44,7 +49,12 @@ class Packing:
         keep: A tokenizer's 0/1 mask, in place of `lengths` and `side`. Its padding may lie
             between real tokens.
         causal: In `mask`, a query sees no later key.
-        window: In `mask`, the greatest distance seen on each side, as `(left, right)`.
+        window: In `mask`, the greatest distance seen on each side, as `(left, right)`. It counts
+            real tokens.
+
+    Attributes:
+        mask: The rows' `document_mask`, for attention that you write yourself. It is on the
+            lengths' device, so with a list of lengths use `.mask.to(device)`.
 
     Raises:
         ShapeError: A sequence is longer than `size`.
@@ -181,16 +191,20 @@ class Packing:
 
         Each `(batch, width, ...)` argument is packed, and the mask and the positions are added.
         The first call for a model finds its offset of positions, `causal` and its window, by
-        comparing packed sequences with sequences run alone. `unpack` takes the outputs that have
-        a value for each token.
+        comparing packed sequences with sequences run alone, on a copy. It compares again when a
+        sequence is first longer than the window. It waits for a GPU.
+
+        `unpack` takes the outputs that have a value for each token. A further pooled output, such
+        as BERT's `pooler_output`, has one value for each packed row.
 
         Args:
             model: It does not change.
             **padded: The padded batch, as the model would take it.
 
         Raises:
-            ValueError: No mask gives each sequence its own result, the first output is pooled,
-                or a label on the padding is not -100.
+            ValueError: No mask gives each sequence its own result, as for LFM2, or for Gemma 2 and
+                ModernBERT past their windows. Or the first output is pooled, as a classifier's is.
+                Or a label on the padding is not -100.
             ShapeError: An argument does not fit this packing.
         """
         model = library_model(model)
