@@ -82,8 +82,13 @@ def test_the_readme_and_each_guide_open_with_torchs_own_error(line, page, call):
 
 
 def test_the_api_reference_has_every_public_name():
-    listed = re.findall(r"^::: shapesafe\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(shapesafe.__all__)
+    listed = re.findall(r"^::: shapesafe\.(\S+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(path.rpartition(".")[2] for path in listed) == sorted(shapesafe.__all__)
+    # The site would show a module in place of the function that has its name.
+    for node in ast.parse((ROOT / "shapesafe/__init__.py").read_text()).body:
+        if isinstance(node, ast.ImportFrom) and node.module:
+            modules = ROOT.joinpath("shapesafe", *node.module.split(".")).glob("*.py")
+            assert not {x.stem for x in modules} & {x.name for x in node.names} & set(listed)
 
 
 def test_the_changelog_has_this_version():
