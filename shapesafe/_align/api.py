@@ -34,15 +34,21 @@ def cat(
         dim: The axis to concatenate on.
         like: A tensor whose sizes are the target. With no target, only a gap of one is fixed,
             and the odd size wins.
-        size: The target as one size for each of `dims`, or "min" or "max".
+        size: The target as one size for each of `dims`, one for all of them, "min" or "max".
+            Not with `like`.
         dims: The axes that may change. By default 2 and up, when concatenating on axis 1.
-        anchor: What stays in place: "start", "center" or "end".
-        fill: What a pad holds: a number, "replicate" or "reflect".
-        resize: "nearest" or "linear" resizes, instead of cropping or padding.
+        anchor: What stays in place: "start", "center" or "end". Centring puts `gap // 2` in front.
+        fill: What a pad holds: a number that the dtype can hold, "replicate", or "reflect" as in
+            `numpy.pad`. The default avoids a border of zeros that the net never saw in training.
+            An empty tensor is never padded.
+        resize: Resize instead of cropping or padding. "nearest" takes any dtype, and picks what
+            `F.interpolate` picks in float32. "linear" takes floats of 16 to 64 bits, and
+            interpolates on up to three axes.
         align_corners: As in `F.interpolate`, for resize="linear".
         tolerance: The most that an axis may change. By default 1, and with a target also the crop
-            that valid convolutions need.
-        out: Where to write the result, as in `torch.cat`.
+            that valid convolutions need. `math.inf` lifts it. A resize to a target has no default
+            limit.
+        out: Where to write the result, as in `torch.cat`. It may not lie within an input's memory.
         axis: Another name for `dim`.
 
     Raises:
@@ -172,6 +178,7 @@ def fit(
         like: A tensor whose sizes are the target.
         multiple: The target is the next multiple of this.
         dims: The axes to change. By default 2 and up from rank 4, or the last ones for a tuple.
+            For one size below rank 4, the last axis.
         anchor: What stays in place: "start", "center" or "end".
         fill: What a pad holds: a number, "replicate" or "reflect".
         resize: "nearest" or "linear" resizes, instead of cropping or padding.

@@ -55,9 +55,11 @@ def length_mask(
     """Return a `(batch, size)` mask that is True, or 1, on real tokens.
 
     Args:
-        lengths: One for each sequence: a list, an array or a tensor of integers.
-        size: The width.
-        like: A tensor that gives the width and the device.
+        lengths: One for each sequence: a list, an array or a tensor of integers, or a `range` of
+            up to 4,194,304.
+        size: The width. A zero batch or width gives an empty mask.
+        like: A tensor that gives the width and the device. Its first other axis must be the batch,
+            or 1. Without it, the mask is on the lengths' device.
         dim: The axis of `like` that is the width.
         side: Where the padding is: "right" or "left".
         start: An int, or one for each row. The real tokens are `[start, start + length)`.
@@ -109,21 +111,27 @@ def attention_mask(
     """Describe which keys each query sees. The result has a method for each attention function.
 
     Args:
-        lengths: One for each sequence. With neither this nor `keep`, every token is real.
-        size: The width: the number of keys.
+        lengths: One for each sequence. With neither this nor `keep`, every token is real. The
+            batch size then comes from `like` or from an argument for each row, or else is 1.
+        size: The width: the number of keys. With `like`, its axis must equal this or `q_size`.
         like: A tensor that gives the width, the device and the dtype of `additive()`.
         dim: The axis of `like` that is the width.
         side: Where the padding is: "right" or "left".
         start: An int, or one for each row. The real tokens are `[start, start + length)`.
         keep: A tokenizer's 0/1 mask, in place of `lengths`, `start` and `side`. Its padding may lie
-            between real tokens.
+            between real tokens. Then `window`, `chunk` and `prefix_length` raise, since they could
+            count a hole or not.
         causal: A query sees no later key.
         window: `(left, right)`, the greatest distance seen on each side. None leaves a side open.
-        chunk: A query sees its own chunk of this size, and `left_chunks` before it.
+            The last `n` tokens are `(n - 1, 0)`.
+        chunk: A query sees its own chunk of this size, and `left_chunks` before it. Chunks and
+            prefixes count from a row's first real token.
         left_chunks: By default, all earlier chunks.
-        prefix_length: Every query of a causal mask sees this many first tokens.
+        prefix_length: Every query of a causal mask sees this many first tokens: an int, or one for
+            each row. Not with a chunk or a left window.
         q_size: The number of queries, if it is not the width.
-        q_start: The first query's position among the keys: an int, or one for each row.
+        q_start: The first query's position among the keys: an int, or one for each row. It is
+            required if `q_size` is not the width and position matters, as in a step of generation.
 
     Raises:
         ShapeError: A sequence does not fit in the width, or `like` has another batch.

@@ -92,7 +92,10 @@ class AttentionMask:
         return self._dense(_IGNORES, shape, heads, self._queries)
 
     def key_padding(self) -> Tensor:
-        """Return torch's `key_padding_mask`: bool `(batch, keys)`, and True ignores."""
+        """Return torch's `key_padding_mask`: bool `(batch, keys)`, and True ignores.
+
+        It raises unless all queries see the same keys.
+        """
         if not (self._is_uniform() or known(self._q_size == 1)):
             raise ValueError(
                 "key_padding() gives every query the same keys, so it would drop this mask's "
@@ -111,7 +114,8 @@ class AttentionMask:
         """Return `(cu_seqlens, max_len)`, for variable-length kernels.
 
         The int32 offsets index the real tokens with the padding removed, and `max_len` is the
-        width. Pass `causal` and `window` to the kernel itself.
+        width. Pass `causal` and `window` to the kernel itself. An empty sequence repeats an offset.
+        Chunks, prefixes, `q_size` and `q_start` raise.
         """
         if self._pattern.chunk is not None or _is_set(self._rows.prefix_length):
             raise ValueError(

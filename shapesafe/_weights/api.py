@@ -60,16 +60,23 @@ def materialize(
             list of those. With none, all that is on meta is initialised.
         device: Where the tensors go.
         dtype: For the state dict's floating tensors. None keeps the model's dtypes, and
-            "checkpoint" takes the file's.
+            "checkpoint" takes the file's. Initialised tensors and scaled fp8 weights then get the
+            file's commonest dtype. A module's own fp8 weight and scale keep theirs. The rules of
+            transformers and diffusers come first.
         prefix: Stripped from the keys, or added to them. None infers it; "" means none.
-        rename: A function of each key (None drops it), or a mapping of dotted segments.
-        init: Names, module names or globs of tensors to initialise, whatever `source` holds.
-        mmap: Map the files where possible. Overwriting them then changes the model.
+        rename: A function of each key (None drops it), or a mapping of dotted segments. It runs
+            before the prefix is applied, so it can swap one prefix for another.
+        init: Names, module names or globs of tensors to initialise, whatever `source` holds. A
+            tied tensor is initialised under all its names. A pattern that matches nothing raises.
+        mmap: Map, copy-on-write, each aligned tensor that stays on the CPU with no cast.
+            Overwriting the file then changes the model, or kills the process.
         dry_run: Plan, raise what the plan would, and change nothing.
         progress: Show a progress bar. None shows one for a long load on a terminal.
         convert: A function from a dict of the checkpoint's tensors to another, run after `rename`.
-            The tensors are lazy: views, splits, `cat` and `stack` need no extra memory.
-        ignore: Names, module names or globs of keys that may go unused.
+            The tensors are lazy: views, splits, `cat` and `stack` need no extra memory. Anything
+            else is computed on the CPU, one tensor at a time. An fp8 weight arrives scaled, as
+            float32, unless the model has a tensor for its scale.
+        ignore: Names, module names or globs of keys that may go unused, with or without the prefix.
         strict: By default a tensor with no key raises, and so does an unused key inside the
             prefix. True raises for a key outside it too. False keeps real values and skips unused
             keys, with a `LoadWarning` if the load looks wrong.

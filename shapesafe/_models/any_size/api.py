@@ -36,7 +36,8 @@ def size_rule(
         *args: The call's arguments. Its first tensor is the input.
         dims: The input's axes that may change. The default is axis 2 and up, from rank 4.
         follow: The names of further arguments that grow with the input, or a mapping from each
-            name to its fill.
+            name to its fill. Each is padded at its own scale. One that goes to `*args` is named by
+            its position, as in "1".
         **kwargs: The call's keyword arguments.
 
     Raises:
@@ -74,7 +75,8 @@ def any_size(
         dims: As in `size_rule`.
         follow: As in `size_rule`.
         fill: What the padding holds: a number, "replicate" or "reflect". The default reflects a
-            floating input that has two or more axes in `dims`, and is 0 otherwise.
+            floating input that has two or more axes in `dims`, and is 0 otherwise. An argument in
+            `follow` gets its default in the same way.
         uncropped: The outputs to return as they are: keys, attributes or indices, dotted when
             nested. True stands for all whose shape cannot be cropped.
         **kwargs: That call's keyword arguments.
