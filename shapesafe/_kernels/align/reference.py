@@ -6,7 +6,7 @@ and works out its views once for each plan.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from .plan import AlignPlan, AxisRule, front_of
 from .remap import fold, remap
 
 _SHORT_ROW = 64
+_NARROW_ROW = 8  # Up to here, gathering each element is quicker than copying rows.
+_SMALL_PLANE = 1024  # Up to here a plan keeps its index, which takes as long as the gather to make.
 
 
 class _View:
@@ -40,6 +42,16 @@ class _View:
             if own > size:
                 view = view.narrow(axis, front_of(anchor, own - size), size)
         return view
+
+    def has_dense_planes(self) -> bool:
+        """Return True if the axes from 2 on are one run of memory."""
+        axes = range(2, len(self.shape))
+        return all(self.strides[a] == math.prod(self.shape[a + 1 :]) for a in axes)
+
+    def planes(self) -> "_View":
+        """Return the view with its dense planes flattened."""
+        shape = *self.shape[:2], math.prod(self.shape[2:])
+        return _View(shape, (*self.strides[:2], 1), self.offset)
 
     def of(self, x: Tensor) -> Tensor:
         return x.as_strided(self.shape, self.strides, x.storage_offset() + self.offset)
@@ -80,13 +92,21 @@ def _steps(plan: AlignPlan) -> list[Step]:
             place = _View(plan.shape, plan.strides).narrow(plan.dim, begin, shape[plan.dim])
             begin += shape[plan.dim]
         if plan.writes(i):
-            steps += _steps_for(i, sources[i], place, plan.rule)
+            steps += _steps_for(plan, i, sources[i], place)
     return steps
 
 
-def _steps_for(operand: int, source: _View, place: _View, rule: AxisRule) -> list[Step]:
-    if rule.mode in ("nearest", "reflect") and source.shape != place.shape:
-        return [partial(_remap, operand, place, rule)]
+def _steps_for(plan: AlignPlan, operand: int, source: _View, place: _View) -> list[Step]:
+    rule = plan.rule
+    has_no_runs = rule.mode in ("nearest", "reflect")
+    is_narrow = rule.mode == "replicate" and place.shape[-1] <= _NARROW_ROW
+    if (has_no_runs or is_narrow) and source.shape != place.shape:
+        if plan.device.type == "cpu" and plan.dtype in FLOATS and _gathers_well(source, place):
+            find = partial(_plane_index, source.shape[2:], place.shape[2:], rule)
+            index = cache(find) if math.prod(place.shape[2:]) <= _SMALL_PLANE else find
+            return [partial(_gather, operand, source.planes(), place.planes(), index)]
+        if has_no_runs:
+            return [partial(_remap, operand, place, rule)]
     source = source.cropped(tuple(place.shape), rule.anchor)
     filled = place.cropped(tuple(source.shape), rule.anchor)
     steps: list[Step] = [partial(_copy, operand, source, filled)]
@@ -140,23 +160,39 @@ def _fill(to: _View, rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> 
 
 
 def _remap(operand: int, to: _View, rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> None:
-    x, place = tensors[operand].detach(), to.of(out)
-    if x.is_cpu and x.dim() > 3 and x.shape[:2] == place.shape[:2] and _gathers_well(x, place):
-        order = torch.arange(x[0, 0].numel(), dtype=torch.float32, device=x.device)
-        index = _remapped(order.view(1, 1, *x.shape[2:]), (1, 1, *to.shape[2:]), rule).long()
-        if x.itemsize == 2:  # Torch would gather these through a buffer of float32.
-            x, place = x.view(torch.int16), place.view(torch.int16)
-        shared = index.flatten().expand(*x.shape[:2], -1)
-        torch.gather(x.flatten(2), 2, shared, out=place.flatten(2))
-    else:
-        write_in_pieces(place, x, partial(_remapped, rule=rule))
+    write_in_pieces(to.of(out), tensors[operand].detach(), partial(_remapped, rule=rule))
 
 
-def _gathers_well(x: Tensor, place: Tensor) -> bool:
+def _gathers_well(source: _View, place: _View) -> bool:
     """Return True if many dense planes can share one index, which float32 holds exactly."""
-    planes = x.shape[0] * x.shape[1]
-    is_dense = x.is_contiguous() and place[0, 0].is_contiguous()
-    return is_dense and x.dtype in FLOATS and planes >= 16 and x.numel() < planes << 24
+    return (
+        len(source.shape) > 2
+        and source.shape[:2] == place.shape[:2]
+        and math.prod(source.shape[:2]) >= 16
+        and math.prod(source.shape[2:]) < 1 << 24
+        and source.has_dense_planes()
+        and place.has_dense_planes()
+    )
+
+
+def _plane_index(old: Sequence[int], new: Sequence[int], rule: AxisRule) -> Tensor:
+    """Return the place in an old plane of each element of a new one."""
+    order = torch.arange(math.prod(old), dtype=torch.float32, device="cpu")
+    return _remapped(order.view(1, 1, *old), (1, 1, *new), rule).long().flatten()
+
+
+def _gather(
+    operand: int,
+    source: _View,
+    to: _View,
+    index: Callable[[], Tensor],
+    out: Tensor,
+    tensors: Sequence[Tensor],
+) -> None:
+    x = tensors[operand].detach()
+    if x.itemsize == 2:  # Torch would gather these through a buffer of float32.
+        x, out = x.view(torch.int16), out.view(torch.int16)
+    torch.gather(source.of(x), 2, index().expand(to.shape), out=to.of(out))
 
 
 def _add(rule: AxisRule, out: Tensor, tensors: Sequence[Tensor]) -> None:

@@ -176,11 +176,13 @@ def test_add_rounds_every_16_bit_value_as_torch_does(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float64], ids=str)
-@pytest.mark.parametrize("size", [(2, 3), (7, 7), (5, 33), (3, 5, 7), (2, 125)], ids=str)
+@pytest.mark.parametrize(
+    "size", [(7,), (2, 3), (7, 7), (5, 33), (3, 5, 7), (2, 125), (9, 125)], ids=str
+)
 @pytest.mark.parametrize("layout", ["dense", "cropped"])
 def test_many_small_planes_at_every_alignment(backend, dtype, size, layout):
-    if backend.name != "cpu":
-        pytest.skip("only the CPU has programs for whole planes")
+    if backend.variant not in ("cpu", "cpu-portable", "torch"):
+        pytest.skip("only a CPU has its own code for many planes")
     skip = rand(2, 19, *size, dtype=dtype)
     for gap in (-1, 1, 4):
         up = laid_out((2, 17, *(n + gap for n in size)), layout, dtype, "cpu", 1)
