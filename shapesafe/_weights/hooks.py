@@ -125,7 +125,7 @@ def _join(kept: Slot, dropped: Slot) -> Slot:
     if kept.is_sharded or dropped.is_sharded:
         raise MaterializeError(
             f"tie_weights() makes '{dropped.name}' and '{kept.name}' one tensor, but they were "
-            "sharded as two. InitCall model.tie_weights() before fully_shard."
+            "sharded as two. Call model.tie_weights() before fully_shard."
         )
     slot = slot_for(kept.places + dropped.places)
     for real in (kept, dropped):
