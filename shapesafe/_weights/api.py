@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
 from .report import Report
 
-Part = str | os.PathLike[str] | Mapping[str, Any]
+Part = str | os.PathLike[str] | Mapping[str, object]
 
 
 @contextmanager

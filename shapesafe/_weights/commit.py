@@ -25,8 +25,8 @@ from .._runtime.torch_private.tensor_objects import (
 from .deferred.history import is_dense
 from .deferred.session import original_class
 from .distributed import tell_fsdp
-from .model import ATTRIBUTE, ITEM, Modules, Slot, table_of
-from .plan.load_plan import KEPT, VIEW, Attribute, Choice, LoadPlan
+from .model import ATTRIBUTE, ITEM, Attribute, Modules, Slot, table_of
+from .plan.load_plan import KEPT, VIEW, Choice, LoadPlan
 from .staging import view_of
 
 _ABSENT = object()
@@ -84,13 +84,14 @@ class _Swaps:
         self.carriers: list[Tensor] = []
         self.classes: list[type[Tensor]] = []
         self.identities: list[int] = []
-        self.shards: list[tuple[Tensor, dict[str, object], dict[str, object]]] = []
+        self.shards: list[tuple[Tensor, str, object, object]] = []  # An attribute, old and new.
 
     def add(self, tensor: Tensor, value: Tensor, slot: Slot) -> None:
         carrier = value.detach() if slot.tied else value
         if slot.is_sharded:
             carrier = with_local_shard(tensor, carrier)
-            self.shards.append((tensor, shard_state(tensor), shard_state(carrier)))
+            old, new = shard_state(tensor), shard_state(carrier)
+            self.shards += [(tensor, name, old[name], new[name]) for name in old]
         if tensor.requires_grad:
             carrier.requires_grad_()
         self.tensors.append(tensor)
@@ -106,8 +107,8 @@ class _Swaps:
                 tensor.__class__ = kind
                 if kind is nn.Parameter:
                     vars(tensor).pop(PARAMETER_FLAG, None)
-        for tensor, _, state in self.shards:
-            _set_attributes(tensor, state)
+        for tensor, name, _, value in self.shards:
+            setattr(tensor, name, value)
 
     def undo(self) -> None:
         columns = self.tensors, self.carriers, self.classes, self.identities
@@ -118,13 +119,8 @@ class _Swaps:
                 if type(tensor) is nn.Parameter:
                     setattr(tensor, PARAMETER_FLAG, True)
                 tensor.__class__ = kind
-        for tensor, state, _ in self.shards:
-            _set_attributes(tensor, state)
-
-
-def _set_attributes(tensor: Tensor, state: dict[str, object]) -> None:
-    for name, value in state.items():
-        setattr(tensor, name, value)
+        for tensor, name, value, _ in self.shards:
+            setattr(tensor, name, value)
 
 
 class _SetData:
@@ -166,8 +162,6 @@ class _Rebind:
 class _Overwrite:
     """Writes into shared memory, so that the other processes see the new values too."""
 
-    __slots__ = ("memory", "new", "old")
-
     def __init__(self, tensor: Tensor, value: Tensor) -> None:
         self.memory, self.old, self.new = tensor.data, tensor.data.clone(), value
 
@@ -180,8 +174,6 @@ class _Overwrite:
 
 class _Evaluate:
     """Puts the model in eval mode."""
-
-    __slots__ = ("old",)
 
     def __init__(self, modules: Modules) -> None:
         self.old = [(module, module.training) for _, module in modules]
@@ -211,9 +203,8 @@ def changes_for(
         if (value := values.get(slot)) is None:
             continue
         for place in slot.places:
-            tensor = place.tensor
+            tensor, stays = place.tensor, slot in overwritten
             is_meta = tensor.is_meta
-            stays = slot in overwritten
             if not stays and place.kind != ITEM and tensor.grad_fn is not None:
                 new = _as_computed(plan, choice, value)
                 rebinds.append(_Rebind(table_of(place), place.leaf, new))
@@ -244,25 +235,19 @@ def _keep_shared(plan: LoadPlan, values: dict[Slot, Tensor]) -> set[Slot]:
     shared = [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]
     for slot in sorted(shared, key=bases.__contains__):
         value, base = values[slot], bases.get(slot, slot)
-        fits = (
-            base is slot and value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
-        )
+        fits = value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
         if base in fitting and storage_identity(value) == storage_identity(values[base]):
             del values[slot]  # It is a view, and sees what is written to its base.
-        elif fits and is_dense(slot.shape, slot.tensor.stride()):
+        elif base is slot and fits and is_dense(slot.shape, slot.tensor.stride()):
             fitting.add(slot)
         elif value.is_cpu:
             value.share_memory_()
     return fitting
 
 
-def _is_shared(tensor: Tensor) -> bool:
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not is_wrapper(tensor)
-        and tensor.untyped_storage().is_shared()
-    )
+def _is_shared(x: Tensor) -> bool:
+    is_plain = x.is_cpu and x.layout is torch.strided and not is_wrapper(x)
+    return is_plain and x.untyped_storage().is_shared()
 
 
 def _marks(plan: LoadPlan) -> Iterator[Change]:
@@ -271,12 +256,10 @@ def _marks(plan: LoadPlan) -> Iterator[Change]:
         if (mark := library.mark()) is not None:
             places = [(p, c.origin) for c in plan.choices for p in c.slot.places if p.kind != ITEM]
             places = [(p, origin) for p, origin in places if p.name.startswith(library.prefix)]
-            filled = {
-                id(x): x for p, origin in places if origin != KEPT for x in (p.tensor, p.module)
-            }
             kept = {id(p.module) for p, origin in places if origin == KEPT}
-            marked = [x for key, x in filled.items() if key not in kept]
-            yield from (_Rebind(vars(x), mark, _always(True)) for x in marked)
+            filled = (x for p, origin in places if origin != KEPT for x in (p.tensor, p.module))
+            marked = {id(x): x for x in filled if id(x) not in kept}
+            yield from (_Rebind(vars(x), mark, _always(True)) for x in marked.values())
 
 
 def _as_computed(plan: LoadPlan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:

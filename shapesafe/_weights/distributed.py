@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._runtime.torch_private.dtensor import local_shard
 from .._runtime.torch_private.modules import load_result, post_load_hooks
@@ -30,8 +29,7 @@ class Ranks:
     def join(self, modules: Modules) -> None:
         kind = dtensor_class()
         tensors: list[Any] = own_tensors(modules) if kind else []
-        sharded = {each for each in set(map(type, tensors)) if issubclass(each, kind)}
-        meshes = {id(x.device_mesh): x.device_mesh for x in tensors if type(x) in sharded}
+        meshes = {id(x.device_mesh): x.device_mesh for x in tensors if isinstance(x, kind)}
         for mesh in meshes.values():
             if mesh.get_coordinate() is not None:
                 self.groups += [g for g in mesh.get_all_groups() if g not in self.groups]
@@ -129,31 +127,22 @@ def region_of(slot: Slot) -> Region | None:
     cuts.sort(key=lambda cut: hasattr(cut[0], "split_factor"))
     region = [(0, size) for size in slot.shape]
     pieces = [1] * len(region)
-    is_block = coordinate is not None
-    for placement, at in cuts:
+    for placement, at in cuts if coordinate is not None else ():
         axis = getattr(placement, "dim", None)
         if axis is None or getattr(placement, "split_factor", pieces[axis]) != pieces[axis]:
-            is_block = False
-        if axis is None or not is_block:
             break
         offset, length = region[axis]
         chunk = -(-length // mesh.size(at))
         start = min(chunk * coordinate[at], length)
         region[axis] = (offset + start, min(chunk, length - start))
         pieces[axis] *= mesh.size(at)
-    if not is_block or tuple(length for _, length in region) != local.shape:
-        raise MaterializeError(
-            f"'{slot.name}' has placements {tensor.placements}, under which this rank's part is "
-            "not one block of the tensor. Use Shard and Replicate, on a mesh that has this rank."
-        )
-    return tuple(region)
-
-
-def cut(value: Tensor, region: Region) -> Tensor:
-    """Return a copy of one region, so that the whole can be freed."""
-    for axis, (offset, length) in enumerate(region):
-        value = value.narrow(axis, offset, length)
-    return value.clone(memory_format=torch.contiguous_format)
+    else:
+        if coordinate is not None and tuple(length for _, length in region) == local.shape:
+            return tuple(region)
+    raise MaterializeError(
+        f"'{slot.name}' has placements {tensor.placements}, under which this rank's part is "
+        "not one block of the tensor. Use Shard and Replicate, on a mesh that has this rank."
+    )
 
 
 def recorded_shard(slot: Slot) -> Ref | None:

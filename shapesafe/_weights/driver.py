@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 from torch import nn
 
-from .checkpoint.contents import Checkpoint
+from .checkpoint.contents import NO_SOURCE, Checkpoint
 from .checkpoint.sources import open_checkpoint
 from .commit import Transaction
 from .deferred.session import own_modes_lifted
@@ -25,7 +25,7 @@ from .plan.conversion import (
 from .plan.faults import refuse_faults
 from .plan.from_pretrained import ask_libraries, untie_as_libraries_do
 from .plan.keys import find_extra_state, rename_keys
-from .plan.load_plan import LoadPlan, report_of, reported
+from .plan.load_plan import LoadPlan, report_of
 from .plan.origins import choose_dtypes, choose_origins, first_draft
 from .plan.quantised import refuse_other_formats
 from .report import Report
@@ -41,7 +41,7 @@ def load_model(
     """
     ranks, transaction = Ranks(), Transaction()
     try:
-        with _outside_callers_blocks(), reported(None):
+        with _outside_callers_blocks(), _reporting(Report):
             modules = named_modules(model)
             reshard(modules)
             if not dry_run:  # It involves no other rank, so that one rank may make it alone.
@@ -68,20 +68,20 @@ def _run_stages(
     """List the model's tensors, open the checkpoint, plan, stage the values, and commit them."""
     inventory = join_tied(take_inventory(modules))
     seeds = HookSeeds()
-    with nullcontext() if source is None else open_checkpoint(source) as checkpoint:
+    with nullcontext(NO_SOURCE) if source is None else open_checkpoint(source) as checkpoint:
         plan = make_plan(inventory, checkpoint, options, seeds.generator)
         if plan.libraries and not dry_run:
-            with reported(plan):
+            with _reporting(lambda: report_of(plan)):
                 plan = untie_as_libraries_do(plan)
         report = report_of(plan)
         if plan.warnings:  # Before anything changes, since a filter may make it an error.
             warnings.warn("\n".join(plan.warnings), LoadWarning, stacklevel=4)
         if dry_run:
             return report
-        with reported(plan):
+        with _reporting(lambda: report):
             values = stage(plan, ranks.agree(shard_seeds(plan)))
             attributes = run_post_load_hooks(plan, values)
-    with reported(plan):
+    with _reporting(lambda: report):
         seeds.move_on_if_used(plan)
         transaction.prepare(plan, values, attributes)
         ranks.agree()
@@ -91,15 +91,12 @@ def _run_stages(
 
 
 def make_plan(
-    inventory: Inventory,
-    checkpoint: Checkpoint | None,
-    options: LoadOptions,
-    seeds: torch.Generator,
+    inventory: Inventory, checkpoint: Checkpoint, options: LoadOptions, seeds: torch.Generator
 ) -> LoadPlan:
     """Decide where each value comes from. The model's hooks run on copies, so nothing changes."""
     plan = first_draft(inventory, checkpoint, options)
-    try:
-        if checkpoint is not None:
+    with _reporting(lambda: report_of(plan)):
+        if checkpoint is not NO_SOURCE:
             plan = rename_keys(plan)
             plan = trace_users_conversion(plan, seeds)
             plan = apply_prefix_or_rules(plan)
@@ -111,8 +108,15 @@ def make_plan(
         plan = choose_dtypes(plan)
         plan = refuse_faults(plan)
         return ask_libraries(plan)
+
+
+@contextmanager
+def _reporting(report: Callable[[], Report]) -> Iterator[None]:
+    """Give an error the report of as much as has been planned when it is raised."""
+    try:
+        yield
     except MaterializeError as error:
-        error.report = error.report or report_of(plan)
+        error.report = error.report or report()
         raise
 
 

@@ -3,11 +3,12 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from .._runtime.torch_private.dispatch import (
     no_subclass_function,
@@ -25,24 +26,29 @@ from .._runtime.torch_private.modules import (
     unsaved_buffers,
 )
 from .._runtime.torch_private.tensor_objects import storage_identity
-from .deferred.history import Ref, is_defined, record_of, ref_of, replay
+from .checkpoint.contents import NO_SOURCE
+from .deferred.history import Ref, is_defined, record_of, ref_of
 from .deferred.operators import blank, constant
 from .deferred.session import recording
 from .distributed import own_hooks
-from .errors import MaterializeError
-from .model import Inventory, Modules, Slot, classes_of, recomputed_by, slot_for
+from .errors import MaterializeError, blamed_on
+from .model import Attribute, Inventory, Modules, Slot, classes_of, recomputed_by, slot_for
+from .names import prefixes_of
 from .plan.conversion import lazy_tensor, source_at, source_of
-from .plan.load_plan import DERIVED, KEPT, Attribute, LoadPlan, SourceTensor
-from .read.jobs import Request
-from .read.reader import load_one
-from .shadow import Shadow, blamed_on, stand_in_with_value
+from .plan.load_plan import DERIVED, KEPT, LoadPlan, SourceTensor
+from .shadow import Shadow, stand_in_with_value
 
 # A slot, and its tensor for which a stand-in was made.
 Made = tuple[Slot, Tensor]
 
-ByPrefix = dict[str, nn.Module]
-# The prefix of the module that a method belongs to, its name, and the module that it is given.
-InitCall = tuple[str, str, "nn.Module | None"]
+State = dict[str, object]  # A state dict, as load hooks see it.
+# The prefix of the module that a method belongs to, its name, and its arguments.
+InitCall = tuple[str, str, list[nn.Module]]
+
+
+def _blamed_on(prefix: str, module: nn.Module, method: str) -> AbstractContextManager[None]:
+    where = f"'{prefix[:-1]}'" if prefix else "the model"
+    return blamed_on(f"{method} of {where} ({type(module).__name__})")
 
 
 def join_tied(inventory: Inventory) -> Inventory:
@@ -55,7 +61,7 @@ def join_tied(inventory: Inventory) -> Inventory:
     kinds = {kind for kind in classes_of(modules) if hasattr(kind, "tie_weights")}
     if all(_declares_no_ties(m) for _, m in modules if type(m) in kinds):
         return inventory
-    shadow = Shadow(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    shadow = Shadow()
     owners = [(prefix, m, shadow.of(m)) for prefix, m in modules if type(m) in kinds]
     with no_torch_function():
         # By object too: transformers ties a head's bias, and then gives it new `data`.
@@ -70,7 +76,7 @@ def join_tied(inventory: Inventory) -> Inventory:
     storages = [made.untyped_storage() for made in shadow.stand_ins.values()]
     for prefix, module, copy in reversed(owners):
         # On meta it allocates nothing, and transformers then fetches no adapter.
-        with blamed_on(prefix, module, "tie_weights()"), on_meta_device():
+        with _blamed_on(prefix, module, "tie_weights()"), on_meta_device():
             copy.tie_weights()
 
     joined = {slot: slot for slot in slots}  # What each slot that stays has become.
@@ -134,7 +140,7 @@ def _join(kept: Slot, dropped: Slot) -> Slot:
     return slot
 
 
-def trace_load_hooks(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
+def trace_load_hooks(plan: LoadPlan, seeds: Generator) -> LoadPlan:
     """Run the pre-load hooks on a copy, and plan with the tensors and attributes they leave."""
     modules = plan.inventory.modules
     overriding = {k for k in classes_of(modules) if overrides_loading(k)}
@@ -145,79 +151,71 @@ def trace_load_hooks(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     }
     if not hooked:
         return plan
-    run, sources = _LoadHookTracer(plan, hooked, seeds), {}
-    for name, value in run.descend("", modules[0][1], dict(plan.sources)).items():
-        source = source_of(value) if isinstance(value, Tensor) else value
-        if isinstance(source, SourceTensor):
-            sources[name] = source._replace(name=name)
-    attributes = tuple(run.shadow.changed_attributes())
-    return plan._replace(sources=MappingProxyType(sources), attributes=attributes)
+    shadow = Shadow(stand_in_with_value)
+    on_the_way = {outer for prefix in hooked for outer in prefixes_of(prefix)}
 
-
-class _LoadHookTracer:
-    """Walks a copy of the model as `load_state_dict` would, calling only its pre-load hooks."""
-
-    def __init__(self, plan: LoadPlan, hooked: set[str], seeds: torch.Generator) -> None:
-        self.plan = plan
-        self.hooked = hooked
-        self.seeds = seeds
-        self.shadow = Shadow(stand_in_with_value)
-        self.on_the_way = {
-            prefix[: at + 1] for prefix in hooked for at, c in enumerate(prefix) if c == "."
-        }
-
-    def descend(self, prefix: str, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        """Show each module the keys under its prefix, and return them as its hooks leave them."""
-        if prefix in self.hooked:
-            self.call_hooks(prefix, module, state)
-        groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    def descend(prefix: str, module: nn.Module, state: State) -> State:
+        """Show each module the keys under its prefix, as `load_state_dict` would."""
+        if prefix in hooked:
+            _call_load_hooks(plan, prefix, module, state, shadow, seeds)
+        groups: dict[str, State] = defaultdict(dict)
         for key, value in state.items():
             if key.startswith(prefix):
                 groups[key[len(prefix) :].partition(".")[0]][key] = value
         for name, child in tables_of(module)[2].items():
-            if f"{prefix}{name}." in self.on_the_way:
-                groups[name] = self.descend(f"{prefix}{name}.", child, groups[name])
+            if f"{prefix}{name}." in on_the_way:
+                groups[name] = descend(f"{prefix}{name}.", child, groups[name])
         return {key: value for group in groups.values() for key, value in group.items()}
 
-    def call_hooks(self, prefix: str, module: nn.Module, state: dict[str, Any]) -> None:
-        for key, value in state.items():
-            if isinstance(value, SourceTensor):
-                state[key] = lazy_tensor(value)
-        copy = self.shadow.of(module)
-        bound = [self.shadow.hook(hook) for hook in own_hooks(pre_load_hooks(module))]
-        pre_load_hooks(copy).clear()
-        before = {leaf: _moment(tensor) for leaf, tensor in _saved_tensors(copy).items()}
-        metadata = _metadata(self.plan, prefix)
-        errors: list[str] = []
-        with blamed_on(prefix, module, "A load hook"), recording(self.seeds, watched=False):
-            if overrides_loading(type(module)):
-                pre_load_hooks(copy).update(enumerate(bound))
-                # Extra state is set later, from real values.
-                vars(copy)["set_extra_state"] = lambda state: None
-                errors = load_own_state(copy, state, prefix, metadata)
-                del vars(copy)["set_extra_state"]
-            else:
-                for hook in bound:
-                    hook(state, prefix, metadata, True, [], [], errors)
-        # The plan reports wrong shapes itself, unless `init` makes them harmless.
-        errors = [error for error in errors if not str(error).startswith("size mismatch")]
-        if errors:
+    sources = {}
+    for name, value in descend("", modules[0][1], dict(plan.sources)).items():
+        source = source_of(value) if isinstance(value, Tensor) else value
+        if isinstance(source, SourceTensor):
+            sources[name] = source._replace(name=name)
+    attributes = tuple(shadow.changed_attributes())
+    return plan._replace(sources=MappingProxyType(sources), attributes=attributes)
+
+
+def _call_load_hooks(
+    plan: LoadPlan, prefix: str, module: nn.Module, state: State, shadow: Shadow, seeds: Generator
+) -> None:
+    """Run one module's pre-load hooks on its copy, and add to `state` what they write to it."""
+    for key, value in state.items():
+        if isinstance(value, SourceTensor):
+            state[key] = lazy_tensor(value)
+    copy = shadow.of(module)
+    bound = [shadow.hook(hook) for hook in own_hooks(pre_load_hooks(module))]
+    pre_load_hooks(copy).clear()
+    before = {leaf: _moment(tensor) for leaf, tensor in _saved_tensors(copy).items()}
+    metadata = _metadata(plan, prefix)
+    errors: list[str] = []
+    with _blamed_on(prefix, module, "A load hook"), recording(seeds, watched=False):
+        if overrides_loading(type(module)):
+            pre_load_hooks(copy).update(enumerate(bound))
+            # Extra state is set later, from real values.
+            vars(copy)["set_extra_state"] = lambda state: None
+            errors = load_own_state(copy, state, prefix, metadata)
+            del vars(copy)["set_extra_state"]
+        else:
+            for hook in bound:
+                hook(state, prefix, metadata, True, [], [], errors)
+    # The plan reports wrong shapes itself, unless `init` makes them harmless.
+    if errors := [error for error in errors if not str(error).startswith("size mismatch")]:
+        raise MaterializeError(
+            f"{type(module).__name__} at '{prefix[:-1]}' rejects the checkpoint: {errors[0]}"
+        )
+    for leaf, tensor in _saved_tensors(copy).items():
+        if leaf not in before:
             raise MaterializeError(
-                f"{type(module).__name__} at '{prefix[:-1]}' rejects the checkpoint: {errors[0]}"
+                f"A load hook of {type(module).__name__} creates '{prefix}{leaf}', which the "
+                "model does not have yet. Register it in the constructor, with its shape."
             )
-        for leaf, tensor in _saved_tensors(copy).items():
-            if leaf not in before:
-                raise MaterializeError(
-                    f"A load hook of {type(module).__name__} creates '{prefix}{leaf}', which the "
-                    "model does not have yet. Register it in the constructor, with its shape."
-                )
-            if _moment(tensor) != before[leaf]:
-                state[prefix + leaf] = _copied_into(tensor)
+        if _moment(tensor) != before[leaf]:
+            state[prefix + leaf] = _copied_into(tensor)
 
 
 def _metadata(plan: LoadPlan, prefix: str) -> dict[str, Any]:
     """Return what `state_dict()` noted of the module at `prefix`, such as its version."""
-    assert plan.checkpoint is not None
     text, is_added = plan.prefix
     key = prefix.removeprefix(text) if is_added else text + prefix
     for outer, table in plan.checkpoint.metadata.items():
@@ -255,20 +253,20 @@ def _copied_into(tensor: Tensor) -> Any:
     return tensor
 
 
-def _library_init_calls(modules: ByPrefix, prefix: str) -> Iterator[InitCall]:
+def _library_init_calls(modules: Mapping[str, nn.Module], prefix: str) -> Iterator[InitCall]:
     """Yield the call of the nearest transformers `_init_weights`, and that of timm's hook."""
-    for outer in _outwards(prefix):
+    for outer in reversed([*prefixes_of(prefix)]):
         if _initialises_modules(type(modules[outer])):
-            yield outer, "_init_weights", modules[prefix]
+            yield outer, "_init_weights", [modules[prefix]]
             break
     if hasattr(type(modules[prefix]), "init_non_persistent_buffers"):
-        yield prefix, "init_non_persistent_buffers", None
+        yield prefix, "init_non_persistent_buffers", []
 
 
-def _reset_calls(modules: ByPrefix, prefix: str) -> Iterator[InitCall]:
+def _reset_calls(modules: Mapping[str, nn.Module], prefix: str) -> Iterator[InitCall]:
     for name in ("reset_parameters", "_reset_parameters"):
         if hasattr(type(modules[prefix]), name):
-            yield prefix, name, None
+            yield prefix, name, []
             break
 
 
@@ -283,16 +281,8 @@ def _initialises_modules(kind: type[nn.Module]) -> bool:
     return code.co_argcount - defaults + is_static == 2
 
 
-def _outwards(prefix: str) -> Iterator[str]:
-    """Yield `prefix`, and then the prefix of each module above it."""
-    while prefix:
-        yield prefix
-        prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
-    yield ""
-
-
 def trace_init_hooks(
-    named: Modules, seeds: torch.Generator, slots: list[Slot], use_reset: bool
+    named: Modules, seeds: Generator, slots: list[Slot], use_reset: bool
 ) -> dict[Slot, Ref]:
     """Return the values that the libraries' hooks, or `reset_parameters()`, give these slots.
 
@@ -304,7 +294,7 @@ def trace_init_hooks(
     modules, find = dict(named), _reset_calls if use_reset else _library_init_calls
     prefixes = {id(module): prefix for prefix, module in reversed(named)}
     owners = {prefixes[id(place.module)] for slot in slots for place in slot.places}
-    involved = {outer for prefix in owners for outer in _outwards(prefix)}
+    involved = {outer for prefix in owners for outer in prefixes_of(prefix)}
     # Children first, as in a constructor: a parent may rescale what its children drew.
     order = [prefix for prefix, _ in named if prefix in involved]
     order.sort(key=lambda prefix: -prefix.count("."))
@@ -321,14 +311,11 @@ def trace_init_hooks(
 
     # Untied, since constructors tie last: a head must not overwrite an embedding's padding row.
     shadow = Shadow(stand_in, keep_ties=False)
-    bound = [
-        (prefix, name, shadow.of(modules[prefix]), () if target is None else (shadow.of(target),))
-        for prefix, name, target in calls
-    ]
+    copies = {prefix: shadow.of(modules[prefix]) for prefix, _, _ in calls}  # With their children.
     with recording(seeds, watched=False):
-        for prefix, name, copy, arguments in bound:
-            with blamed_on(prefix, copy, f"{name}()"):
-                getattr(copy, name)(*arguments)
+        for prefix, name, arguments in calls:
+            with _blamed_on(prefix, copies[prefix], f"{name}()"):
+                getattr(copies[prefix], name)(*map(shadow.of, arguments))
 
     values = {}
     with no_torch_function():
@@ -349,7 +336,7 @@ def run_post_load_hooks(plan: LoadPlan, values: dict[Slot, Tensor]) -> list[Attr
     derived = [choice.slot for choice in plan.choices if choice.origin == DERIVED]
     hooked = [
         (prefix, module, hook)
-        for prefix, module in (() if plan.checkpoint is None else modules)
+        for prefix, module in (() if plan.checkpoint is NO_SOURCE else modules)
         if (hooks := post_load_hooks(module))
         for hook in own_hooks(hooks)
     ]
@@ -372,12 +359,13 @@ def run_post_load_hooks(plan: LoadPlan, values: dict[Slot, Tensor]) -> list[Attr
     shadow = Shadow(stand_in)
     for prefix, module in modules:
         if prefix in extra_state:
-            state = _read(extra_state[prefix])
-            with blamed_on(prefix, module, "set_extra_state()"):
+            saved = extra_state[prefix]
+            state = saved.read() if isinstance(saved, SourceTensor) else saved
+            with _blamed_on(prefix, module, "set_extra_state()"):
                 shadow.of(module).set_extra_state(state)
     # Children first, as in `load_state_dict`.
     for prefix, module, hook in sorted(hooked, key=lambda item: -item[0].count(".")):
-        with blamed_on(prefix, module, "A post-load hook"):
+        with _blamed_on(prefix, module, "A post-load hook"):
             shadow.hook(hook)(shadow.of(module), load_result(list(plan.unused)))
     with no_subclass_function():
         for slot, origin in origins.items():
@@ -399,11 +387,3 @@ def _adopt(slot: Slot, now: Tensor, values: dict[Slot, Tensor]) -> None:
         now, old = local_shard(now), local_shard(old)
     if slot in values or now.layout is not torch.strided or not torch.equal(now, old):
         values[slot] = now.detach()
-
-
-def _read(state: Any) -> Any:
-    if not isinstance(state, SourceTensor):
-        return state
-    if state.computed is not None:
-        return replay(state.computed)
-    return load_one(Request(state.name, state.entry, state.entry.dtype))

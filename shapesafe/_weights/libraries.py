@@ -11,7 +11,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,7 +22,9 @@ from .._runtime.text import printable, some
 from .checkpoint.folders import CONFIG, GENERATION_CONFIG, read_config
 from .default_dtype import dtypes_when_built_in
 from .errors import MaterializeError
-from .model import Modules, Slot, class_if_imported
+from .model import Attribute, Modules, Slot, class_if_imported
+from .names import unwrapped
+from .options import Convert
 from .shadow import Shadow
 
 # What a file may hold at the top of a model, for a task that the model does not have.
@@ -38,24 +40,30 @@ class KeyRule(NamedTuple):
 
     keys: list[str]
     targets: int = 1
-    # From their tensors, in that order, to the model's by name. None if one key is only renamed.
-    convert: Callable[[list[Tensor]], dict[str, Tensor]] | None = None
+    # From their tensors, in that order, to the whole model's. None if one key is only renamed.
+    convert: Convert | None = None
 
 
 class Library:
-    """Answers a load's questions about one library's module. The defaults here add no rule."""
+    """Answers a load's questions about one library's module. The defaults are what both share."""
 
     package = ""
 
     def __init__(self, prefix: str, module: Any) -> None:
         self.prefix, self.module = prefix, module
+        self.scope = unwrapped(prefix)  # The prefix as a checkpoint spells it.
+        self._version = str(sys.modules[self.package].__version__)
+
+    def inside(self, keys: Iterable[str]) -> list[str]:
+        """Return those of the whole model's keys that lie in this module, without its scope."""
+        return [key[len(self.scope) :] for key in keys if key.startswith(self.scope)]
+
+    def own_name(self, name: str) -> str:
+        """Return the library's name for a tensor that the whole model calls `name`."""
+        return unwrapped(name.removeprefix(self.prefix))
 
     def is_at_least(self, *version: int) -> bool:
         return tuple(map(int, re.findall(r"\d+", self._version)[:2])) >= version
-
-    @property
-    def _version(self) -> str:
-        return str(sys.modules[self.package].__version__)
 
     def need(self, owner: Any, name: str) -> Any:
         """Return `owner.name`. Loading without it would silently differ from `from_pretrained`."""
@@ -80,7 +88,10 @@ class Library:
 
     def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Return the dtypes that the library would give these tensors, where it has a say."""
-        return {}
+        kept = self.need(self.module, "_keep_in_fp32_modules") or ()
+        kept = {kept} if isinstance(kept, str) else set(kept)
+        names = [name for name, slot in slots.items() if slot.is_saved]
+        return {name: torch.float32 for name in names if not kept.isdisjoint(name.split("."))}
 
     def may_be_missing(self, names: Collection[str]) -> set[str]:
         return set()
@@ -88,20 +99,20 @@ class Library:
     def may_be_unused(self, names: Collection[str]) -> set[str]:
         return matching(self.need(self.module, "_keys_to_ignore_on_load_unexpected"), names)
 
-    def other_tasks(self, scope: str, unused: Collection[str], keys: Sequence[str]) -> set[str]:
+    def other_tasks(self, unused: Collection[str], keys: Sequence[str]) -> set[str]:
         """Return those of the `unused` among `keys` that belong to a pooler or another task.
 
-        These names are the whole model's, in which this module is at `scope`.
+        These names are the whole model's.
         """
         return set()
 
-    def untying(self, names: Collection[str]) -> dict[str, Any] | None:
-        """Return the attributes to set if the library would untie these tensors, or else None."""
-        return None
+    def untying(self, name: str) -> list[Attribute]:
+        """Return the attributes to set if the library would untie this tensor, or else none."""
+        return []
 
-    def settings_in(self, folders: Sequence[str]) -> dict[str, Any]:
+    def settings_in(self, folders: Sequence[str]) -> list[Attribute]:
         """Return the attributes that the module gets from the other files of its checkpoint."""
-        return {}
+        return []
 
 
 def matching(patterns: Iterable[str] | None, names: Iterable[str]) -> set[str]:
@@ -136,12 +147,7 @@ class Diffusers(Library):
         return {name: KeyRule([key]) for name, key in renamed.items() if name in names}
 
     def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        if not self.is_at_least(0, 33):
-            return {}
-        kept = self.need(self.module, "_keep_in_fp32_modules") or ()
-        kept = {kept} if isinstance(kept, str) else set(kept)
-        names = [name for name, slot in slots.items() if slot.is_saved]
-        return {name: torch.float32 for name in names if not kept.isdisjoint(name.split("."))}
+        return super().dtypes(slots, dtype) if self.is_at_least(0, 33) else {}
 
 
 class Transformers(Library):
@@ -164,7 +170,7 @@ class Transformers(Library):
         sharded = class_if_imported("torch.distributed.fsdp", "FSDPModule")
         if not (sharded and any(isinstance(module, sharded) for module in self.module.modules())):
             return self.module
-        model = Shadow(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta")).of(self.module)
+        model = Shadow().of(self.module)
         for module in model.modules():
             if isinstance(module, sharded):
                 object.__setattr__(module, "__class__", type(module).__bases__[-1])
@@ -196,29 +202,30 @@ class Transformers(Library):
             if is_repeated or (len(own) > 1 and (name, None) in group):
                 rules[name] = KeyRule(own, 1, functools.partial(_refuse_twice, name, own))
             elif group[0][1] is None:
-                rules[name] = KeyRule([group[0][0]])
+                rules[name] = KeyRule(own[:1])
             else:
                 group, converter = [x for x in group if x[1] is not None], by_pattern[group[0][1]]
                 convert = functools.partial(self._convert, converter, name, group)
-                rules[name] = KeyRule(
-                    [key for key, _ in group], len(converter.target_patterns), convert
-                )
+                own = [key for key, _ in group]
+                rules[name] = KeyRule(own, len(converter.target_patterns), convert)
         return rules
 
     def _convert(
-        self, converter: Any, name: str, group: list[tuple[str, str]], tensors: list[Tensor]
+        self, converter: Any, name: str, group: list[tuple[str, str]], tensors: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         _check_is_complete(converter.source_patterns, group)
         converter = copy.deepcopy(converter)
-        for (key, pattern), tensor in zip(group, tensors, strict=True):
+        for (key, pattern), tensor in zip(group, tensors.values(), strict=True):
             converter.add_tensor(name, key, pattern, tensor)
         made = converter.convert(name, model=self._unsharded, config=self.module.config)
-        return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
+        return {self.scope + key: x[0] if isinstance(x, list) else x for key, x in made.items()}
 
     def dtypes(self, slots: Mapping[str, Slot], dtype: torch.dtype) -> dict[str, torch.dtype]:
         built = self._as_built_in(dtype)
         found = {name: built[name] for name in slots if name in built}
-        return found | self._kept_wide([name for name in slots if slots[name].is_saved], dtype)
+        if self.is_at_least(5):
+            return found | self._kept_wide([name for name in slots if slots[name].is_saved], dtype)
+        return found | super().dtypes(slots, dtype) if dtype == torch.float16 else found
 
     def _as_built_in(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Return the dtypes that the model's tensors get when it is built in `dtype`.
@@ -235,10 +242,6 @@ class Transformers(Library):
         return dtypes_when_built_in(dtype, lambda: kind(config))
 
     def _kept_wide(self, names: list[str], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        if not self.is_at_least(5):
-            kept = set(self.need(self.module, "_keep_in_fp32_modules") or ())
-            wide = [name for name in names if not kept.isdisjoint(name.split("."))]
-            return dict.fromkeys(wide, torch.float32) if dtype == torch.float16 else {}
         plan = vars(self.module).get("dtype_plan")  # The first releases of version 5 store it.
         if plan is None:
             plan = self.need(self.module, "_get_dtype_plan")(dtype)
@@ -260,8 +263,8 @@ class Transformers(Library):
                 return set(names) - info.unexpected_keys
         return super().may_be_unused(names) | matching([r"rotary_emb\.inv_freq$"], names)
 
-    def other_tasks(self, scope: str, unused: Collection[str], keys: Sequence[str]) -> set[str]:
-        base = f"{self.module.base_model_prefix}."
+    def other_tasks(self, unused: Collection[str], keys: Sequence[str]) -> set[str]:
+        scope, base = self.scope, f"{self.module.base_model_prefix}."
         top = rf"^{re.escape(scope)}({re.escape(base)})?"
         # A tower that the model has is not another task's, whatever it lacks inside.
         children = [name for name, _ in self.module.named_children()]
@@ -271,7 +274,7 @@ class Transformers(Library):
         found |= matching([rf"{top}(.*\.)?(pooler\.|embeddings\.mask_token$)"], unused)
         if not any(name.endswith("lm_head") for name, _ in self.module.named_modules()):
             found |= matching([rf"{top}language_model\.lm_head\."], unused)  # Its older place.
-        beside = [name[len(scope) :] for name in unused if name.startswith(scope)]
+        beside = self.inside(unused)
         for body in [base, f"{children[0]}."] if len(children) == 1 else [base]:
             if any(key.startswith(scope + body) for key in keys):
                 found.update(scope + name for name in self._heads_in_family(body, beside))
@@ -302,18 +305,17 @@ class Transformers(Library):
         renamings = [x for x in transforms if isinstance(x, core.WeightRenaming)]
         return [core.rename_source_key(key, renamings, [])[0] for key in keys]
 
-    def untying(self, names: Collection[str]) -> dict[str, Any] | None:
+    def untying(self, name: str) -> list[Attribute]:
         listed = vars(self.module).get("all_tied_weights_keys", {})
-        if not listed.keys() >= set(names):
-            return None
-        return {"all_tied_weights_keys": {k: v for k, v in listed.items() if k not in names}}
+        rest = {key: value for key, value in listed.items() if key != name}
+        return [(self.module, "all_tied_weights_keys", rest)] if name in listed else []
 
-    def settings_in(self, folders: Sequence[str]) -> dict[str, Any]:
+    def settings_in(self, folders: Sequence[str]) -> list[Attribute]:
         present = getattr(self.module, "generation_config", None)
         for folder in folders if present is not None else ():
             if (saved := self._generation_config_in(folder, present)) is not None:
-                return {"generation_config": saved}
-        return {}
+                return [(self.module, "generation_config", saved)]
+        return []
 
     def _generation_config_in(self, folder: str, present: Any) -> Any:
         """Return the folder's settings, under those that the user gave the model beforehand."""
@@ -388,7 +390,7 @@ def _names_used_by(kind: type) -> set[Any]:
     return {name for code in codes for name in code.co_names + code.co_consts}
 
 
-def _refuse_twice(name: str, keys: list[str], tensors: list[Tensor]) -> NoReturn:
+def _refuse_twice(name: str, keys: list[str], tensors: dict[str, Tensor]) -> NoReturn:
     raise MaterializeError(
         f"The checkpoint gives '{name}' more than once, among {some(keys)}. Pass only the files "
         "that you mean, or drop some keys with a rename= function that returns None for them."

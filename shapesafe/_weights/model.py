@@ -33,6 +33,9 @@ from .errors import MaterializeError
 # Each module under each of its names, parents first, with the prefix of its keys.
 Modules = Sequence[tuple[str, nn.Module]]
 
+# A module, the name of an attribute, and the value that a hook or a library gives it.
+Attribute = tuple[nn.Module, str, object]
+
 # How a module holds a tensor. The first two are saved in the state dict. An item is inside a
 # container, object or closure.
 PARAMETER, BUFFER, UNSAVED_BUFFER, ATTRIBUTE, ITEM = range(5)
@@ -88,6 +91,9 @@ class Inventory(NamedTuple):
     bases: Mapping[Slot, Slot]  # For each view of another slot's memory, that slot.
     outsiders: tuple[str, ...]  # Modules that are held but not registered, and are on meta.
     ties: tuple[tuple[Place | Slot, Tensor], ...] = ()  # Where `tie_weights()` puts a tensor.
+
+    def count_saved(self) -> int:
+        return sum(slot.is_saved for slot in self.slots)
 
 
 def slot_for(places: Sequence[Place | Slot], is_sharded: bool = False) -> Slot:
@@ -166,7 +172,7 @@ def take_inventory(modules: Modules) -> Inventory:
     has_scripts = any(issubclass(kind, torch.jit.ScriptModule) for kind in classes_of(modules))
     with no_subclass_function():
         for place in _places(modules, held):
-            name, module, leaf, kind, x = place
+            _, _, _, kind, x = place
             index = len(slots)
             if (known := by_tensor.setdefault(id(x), index)) != index:
                 if kind != ITEM:
@@ -184,10 +190,8 @@ def take_inventory(modules: Modules) -> Inventory:
                         further[same].append(Place(*place))
                         continue
             shape = shapes.setdefault(shape := x.shape, shape)
-            is_saved, is_sharded = kind <= BUFFER, not is_usual and isinstance(x, dtensor_class())
-            slots.append(
-                Slot(name, module, leaf, kind, x, shape, x.dtype, x.is_meta, is_saved, is_sharded)
-            )
+            is_sharded = not is_usual and isinstance(x, dtensor_class())
+            slots.append(Slot(*place, shape, x.dtype, x.is_meta, kind <= BUFFER, is_sharded))
         for index, places in further.items():
             slots[index] = slot_for([slots[index], *places], slots[index].is_sharded)
         bases: dict[Slot, Slot] = {}
@@ -277,7 +281,7 @@ def _places(
             elif isinstance(value, nn.Module):
                 held.append((prefix + leaf, value))
             elif leaf not in RNN_CACHES:
-                for path, item in holdings.under(value):
+                for path, item in holdings.under(value, _MAX_NESTING):
                     if isinstance(item, Tensor):
                         items.append(Place(prefix + leaf + path, module, leaf, ITEM, item))
                     else:
@@ -290,9 +294,8 @@ def _places(
             continue
         for base in [base for base in type(module).__mro__ if base not in kinds]:
             kinds.add(base)
-            items += [
-                Place(prefix + name, module, name, ITEM, x) for name, x in shared_by_class(base)
-            ]
+            for leaf, tensor in shared_by_class(base):
+                items.append(Place(prefix + leaf, module, leaf, ITEM, tensor))
     # A trainer's parameters may be another model's, which has its own checkpoint.
     borrowed = holdings.borrowed and holdings.borrowed - set(map(id, own_tensors(modules)))
     others = borrowed and borrowed & registered_anywhere()
@@ -307,11 +310,8 @@ class Holdings:
         # The ids of the parameters that were found inside objects. They may be another model's.
         self.borrowed: set[int] = set()
 
-    def under(self, value: Any, depth: int = _MAX_NESTING) -> list[tuple[str, Tensor | nn.Module]]:
+    def under(self, value: Any, depth: int, is_direct: bool = True) -> list[tuple[str, Any]]:
         """Return the meta tensors and the modules in `value`, each with its dotted path."""
-        return self._search(value, depth, is_direct=True)
-
-    def _search(self, value: Any, depth: int, is_direct: bool) -> list[tuple[str, Any]]:
         kind = type(value)
         pairs: Any
         if issubclass(kind, (list, tuple, deque, set, frozenset)):
@@ -334,24 +334,21 @@ class Holdings:
                 found.append((f".{key}", item))
             elif self._depths.get(id(item), 0) < depth:
                 self._depths[id(item)] = depth
-                inner = self._search(item, depth - 1, is_direct)
+                inner = self.under(item, depth - 1, is_direct)
                 found += [(f".{key}{path}", each) for path, each in inner]
         return found
 
 
-def shared_by_class(kind: type) -> Iterator[tuple[str, Tensor]]:
-    """Yield the meta tensors among a class's own attributes, and among its `forward`'s globals."""
-    if not _is_searched(kind.__module__):
-        return
-    own = vars(kind).copy()
-    yield from ((name, x) for name, x in own.items() if _is_meta_tensor(x))
+def shared_by_class(kind: type) -> list[tuple[str, Tensor]]:
+    """Return the meta tensors among a class's own attributes, and among its `forward`'s globals."""
+    own = vars(kind).copy() if _is_searched(kind.__module__) else {}
+    found = [(name, x) for name, x in own.items() if _is_meta_tensor(x)]
     if type(forward := own.get("forward")) is types.FunctionType:
         scope = forward.__globals__
-        if found := [
-            name for name in forward.__code__.co_names if _is_meta_tensor(scope.get(name))
-        ]:
+        if names := [x for x in forward.__code__.co_names if _is_meta_tensor(scope.get(x))]:
             read = {x.argval for x in dis.get_instructions(forward) if x.opname == "LOAD_GLOBAL"}
-            yield from ((name, scope[name]) for name in found if name in read)
+            found += [(name, scope[name]) for name in names if name in read]
+    return found
 
 
 def _is_meta_tensor(value: Any) -> bool:

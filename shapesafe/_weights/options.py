@@ -19,9 +19,9 @@ class LoadOptions(NamedTuple):
     init: tuple[str, ...]
     mmap: bool
     progress: bool | None
-    convert: Convert | None = None
-    strict: bool | None = None
-    ignore: tuple[str, ...] = ()
+    convert: Convert | None
+    strict: bool | None
+    ignore: tuple[str, ...]
 
 
 def check_options(
@@ -44,6 +44,11 @@ def check_options(
     for name, flag in ("progress", progress), ("strict", strict):
         if flag is not None and not isinstance(flag, bool):
             raise TypeError(f"{name} must be True, False or None; got {flag!r}.")
+    if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
+        raise TypeError(
+            "rename must be a function of the key, or a mapping of dotted segments; got "
+            f"{type(rename).__name__}."
+        )
     if convert is not None and not callable(convert):
         raise TypeError(
             "convert must be a function from a dict of tensors to another; got a "
@@ -53,7 +58,7 @@ def check_options(
         _device(device),
         _dtype(dtype),
         prefix,
-        _rename(rename),
+        _segment_replacer(rename) if isinstance(rename, Mapping) else rename,
         _patterns("init", init),
         mmap,
         progress,
@@ -103,17 +108,6 @@ def _patterns(option: str, given: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _rename(rename: object) -> Rename | None:
-    if isinstance(rename, Mapping):
-        return _segment_replacer(rename)
-    if rename is not None and not callable(rename):
-        raise TypeError(
-            "rename must be a function of the key, or a mapping of dotted segments; got "
-            f"{type(rename).__name__}."
-        )
-    return rename
-
-
 def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
     """Return a function that replaces runs of whole segments, longest first, in one pass."""
     runs: dict[tuple[str, ...], str] = {}
@@ -128,9 +122,7 @@ def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
     def replace(key: str) -> str:
         segments, result, at = tuple(key.split(".")), [], 0
         while at < len(segments):
-            run = next(
-                (segments[at : at + n] for n in lengths if segments[at : at + n] in runs), ()
-            )
+            run = next(filter(runs.__contains__, (segments[at : at + n] for n in lengths)), ())
             result.append(runs[run] if run else segments[at])
             at += len(run) or 1
         return ".".join(filter(None, result))

@@ -1,10 +1,7 @@
 """Reports what a load did, or would do."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import takewhile
-
 from .._runtime.text import printable, some
+from .names import components
 
 
 class Report:
@@ -45,25 +42,3 @@ class Report:
 
     def __eq__(self, other: object) -> bool:
         return vars(self) == vars(other) if isinstance(other, Report) else NotImplemented
-
-
-def components(names: Sequence[str]) -> Sequence[str]:
-    """Return a few names as they are, and many as the modules that they share, with counts."""
-    if len(names) <= 4:
-        return names
-    shown = []
-    for group in _grouped(names, lambda name: name.partition(".")[0]):
-        modules = _grouped(group, lambda name: name.rpartition(".")[0])
-        is_numbered = all(name.partition(".")[2][:1].isdigit() for name in group)
-        for each in [group] if is_numbered or len(modules) > 3 else modules:
-            columns = zip(*(name.split(".")[:-1] for name in each), strict=False)
-            shared = ".".join(x[0] for x in takewhile(lambda x: len(set(x)) == 1, columns))
-            shown.append(each[0] if len(each) == 1 else f"{shared}.* ({len(each)})".lstrip("."))
-    return shown
-
-
-def _grouped(names: Sequence[str], key: Callable[[str], str]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for name in names:
-        groups[key(name)].append(name)
-    return list(groups.values())

@@ -3,7 +3,6 @@
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,12 +14,15 @@ from .._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, 
 from .deferred.history import has_record
 from .deferred.operators import blank, copy_of, produced_by
 from .deferred.session import original_class
-from .errors import MaterializeError
-from .model import ITEM, Place, Slot
+from .model import ITEM, Attribute, Place, Slot
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 # transformers' initialisers skip a tensor that has this attribute.
 _STALE_MARKS = ("_is_hf_initialized", PARAMETER_FLAG)
+
+
+def _empty_on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 class Shadow:
@@ -29,7 +31,9 @@ class Shadow:
     With `keep_ties`, places that share a tensor share its stand-in.
     """
 
-    def __init__(self, stand_in: Callable[[Tensor], Tensor], *, keep_ties: bool = True) -> None:
+    def __init__(
+        self, stand_in: Callable[[Tensor], Tensor] = _empty_on_meta, *, keep_ties: bool = True
+    ) -> None:
         self._make = stand_in
         self._keep_ties = keep_ties
         self._copies: dict[int, tuple[nn.Module, nn.Module]] = {}
@@ -99,7 +103,7 @@ class Shadow:
                 return value if isinstance(value, Tensor) else None
         return None
 
-    def changed_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
+    def changed_attributes(self) -> Iterator[Attribute]:
         """Yield the attributes that hooks set on the copies, other than those that hold tensors."""
         for module, copy in self._copies.values():
             old = vars(module)
@@ -141,17 +145,3 @@ def stand_in_with_value(tensor: Tensor) -> Tensor:
     if not tensor.is_meta:
         return produced_by(lambda: tensor.detach().to("cpu", copy=True), shape, dtype)
     return copy_of(tensor) if has_record(tensor) else blank(shape, dtype)
-
-
-@contextmanager
-def blamed_on(prefix: str, module: nn.Module, what: str) -> Iterator[None]:
-    """Say whose code failed."""
-    try:
-        yield
-    except (MaterializeError, MemoryError):
-        raise
-    except Exception as error:
-        where = f"'{prefix[:-1]}'" if prefix else "the model"
-        raise MaterializeError(
-            f"{what} of {where} ({type(module).__name__}) raised {type(error).__name__}: {error}"
-        ) from error

@@ -12,8 +12,8 @@ from .._runtime.torch_private.tensor_objects import is_wrapper
 from .checkpoint.contents import Entry
 from .deferred.history import Ref, have_same_bits, is_dense, now, replay, steps_of
 from .deferred.recorder import draw_seed
-from .distributed import cut, region_of
-from .errors import MaterializeError
+from .distributed import region_of
+from .errors import MaterializeError, blamed_on
 from .model import Slot
 from .options import LoadOptions
 from .plan.load_plan import INITIALIZED, KEPT, LOADED, VIEW, Choice, LoadPlan, SourceTensor
@@ -26,7 +26,7 @@ def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
 
     Each is a tensor object of its own, and no view to autograd, so the commit can take it over.
     """
-    options = plan.options
+    device, mmap, progress = plan.options.device, plan.options.mmap, plan.options.progress
     values: dict[Slot, Tensor] = {}
     kept: dict[Slot, Tensor] = {}
     requests: dict[Slot, Request] = {}
@@ -36,14 +36,13 @@ def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
         if origin == LOADED and source and source.computed is None and not choice.other_sources:
             requests[slot] = _request(choice, source)
         elif origin == LOADED:
-            values[slot] = _agreed_value(choice, options)
+            values[slot] = _agreed_value(choice, plan.options)
         elif origin == INITIALIZED:
-            values[slot] = _computed(choice, choice.ref, options.device, seeds)
-        elif origin == KEPT and (value := _kept(choice, options.device)) is not None:
+            values[slot] = _computed(choice, choice.ref, device, seeds)
+        elif origin == KEPT and (value := _kept(choice, device)) is not None:
             kept[slot] = value
     if requests:
-        device, mmap, progress = options.device, options.mmap, options.progress
-        loaded = load(list(requests.values()), device=device, mmap=mmap, progress=progress)
+        loaded = load([*requests.values()], device=device, mmap=mmap, progress=progress)
         values.update(zip(requests, loaded, strict=True))
         del loaded  # Or a value that gets other strides would be held twice.
     with no_subclass_function():
@@ -52,18 +51,17 @@ def stage(plan: LoadPlan, seeds: Mapping[int, int]) -> dict[Slot, Tensor]:
             if old.layout is not torch.strided or value.stride() != old.stride():
                 values[slot] = _laid_out_as(slot, value)
         values |= kept
-        if plan.inventory.bases:
-            _share_memory(plan, values)
+        _share_memory(plan, values)
     return values
 
 
 def _share_memory(plan: LoadPlan, values: dict[Slot, Tensor]) -> None:
     """Keep each view a view of its base, unless it has been given other values."""
-    for choice in plan.choices:
-        slot, base = choice.slot, plan.inventory.bases.get(choice.slot)
-        if base in values:
+    bases = plan.inventory.bases
+    for slot, origin, *_ in plan.choices if bases else ():
+        if (base := bases.get(slot)) in values:
             view = view_of(values[base], slot)
-            if choice.origin == VIEW or (slot in values and have_same_bits(view, values[slot])):
+            if origin == VIEW or (slot in values and have_same_bits(view, values[slot])):
                 values[slot] = view.detach()
 
 
@@ -91,12 +89,11 @@ def _agreed_value(choice: Choice, options: LoadOptions) -> Tensor:
     value = value_of(first)
     for other in others:
         if not have_same_bits(value, value_of(other)):
-            key = other.keys[0] if other.keys else other.name
             raise MaterializeError(
                 f"'{first.name}' and '{other.name}' are one tensor in the model, but the "
                 "checkpoint gives them different values, so it was trained untied. Build the model "
                 "untied (tie_word_embeddings=False in transformers), or drop one key with a "
-                f"rename= function that returns None for '{printable(key)}'."
+                f"rename= function that returns None for '{printable(other.key)}'."
             )
     return value
 
@@ -105,17 +102,12 @@ def _computed(
     choice: Choice, ref: Ref | None, device: torch.device, seeds: Mapping[int, int]
 ) -> Tensor:
     slot = choice.slot
-    try:
+    with blamed_on(f"Computing '{slot.name}' from its record"):
         value = torch.zeros(slot.shape, dtype=slot.dtype) if ref is None else replay(ref, seeds)
-    except (MaterializeError, MemoryError):
-        raise
-    except Exception as error:
-        raise MaterializeError(
-            f"Computing '{slot.name}' from its record raised {type(error).__name__}: {error}"
-        ) from error
     region = region_of(slot)
     if region is not None and value.shape == slot.shape:
-        value = cut(value, region)
+        part = value[tuple(slice(offset, offset + length) for offset, length in region)]
+        value = part.clone(memory_format=torch.contiguous_format)  # So the whole can be freed.
     elif region is None and value.untyped_storage().nbytes() > value.nbytes:
         value = value.clone()  # A slice would keep all of its parent alive.
     return _converted(choice, value, device)

@@ -196,7 +196,8 @@ def a_lost_tie_is_refused(folder):
     model = built(on_meta, Net)
     model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
     sharded(model)
-    assert "before fully_shard" in str(error_of(model, folder / "net.safetensors"))
+    message = str(error_of(model, folder / "net.safetensors"))
+    assert ". Call model.tie_weights() before fully_shard" in message
 
 
 @scenario

@@ -244,6 +244,9 @@ class Checkpoint(NamedTuple):
     folders: tuple[str, ...] = ()  # Where its configs would be.
 
 
+NO_SOURCE = Checkpoint("", (), EMPTY)  # Stands for the checkpoint of a load that has none.
+
+
 def flatten(
     root: Mapping[Any, Any],
     origin: str,

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import BlockSizes, Checkpoint, Entry
@@ -29,6 +31,10 @@ _MARKS = {
 _REFUSED = ("bitsandbytes", "quanto")
 
 _BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype.is_floating_point
 
 
 def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
@@ -112,7 +118,7 @@ def pair_scales(entries: Mapping[str, Entry]) -> dict[str, str]:
     """
     pairs = {}
     for key, entry in entries.items():
-        if entry.dtype.itemsize != 1 or not entry.dtype.is_floating_point:
+        if not is_fp8(entry.dtype):
             continue
         names = [f"{key}_scale", f"{key}_scale_inv"]
         if key == "weight" or key.endswith(".weight"):

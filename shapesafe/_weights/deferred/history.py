@@ -47,6 +47,11 @@ class Ref:
         self.offset = int(tensor.storage_offset())
         self.bits = (tensor.is_conj(), tensor.is_neg())
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Return all that tells two views of one record apart."""
+        return self.dtype, self.shape, self.stride, self.offset, self.bits
+
     def view(self, storage: torch.UntypedStorage) -> Tensor:
         """Return this view of `storage`, which holds the record's bytes."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -238,13 +243,8 @@ def _refs_in(step: Step) -> list[Ref]:
 
 
 def _has_layout(value: Tensor, ref: Ref) -> bool:
-    return bool(
-        value.is_cpu
-        and (value.dtype, value.shape, value.stride()) == (ref.dtype, ref.shape, ref.stride)
-        and (value.is_conj(), value.is_neg()) == ref.bits
-        and value.storage_offset() == ref.offset
-        and value.untyped_storage().nbytes() == ref.record.nbytes
-    )
+    is_alike = value.is_cpu and Ref(ref.record, value).form == ref.form
+    return is_alike and value.untyped_storage().nbytes() == ref.record.nbytes
 
 
 def _run(step: Step, args: Any, kwargs: dict[str, Any], seeds: Mapping[int, int]) -> list[Tensor]:

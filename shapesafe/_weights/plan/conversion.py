@@ -6,8 +6,9 @@ that it computes is computed later, from its recorded steps.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -17,26 +18,17 @@ from torch import Tensor
 from ..._runtime.text import printable, some
 from ..._runtime.torch_private.dispatch import no_torch_function
 from ..checkpoint.contents import Assembly, ByteRun, Entry, overlaps
-from ..deferred.history import Ref, Step, is_defined, ref_of, replay, steps_of
+from ..deferred.history import Ref, Step, is_defined, ref_of, steps_of
 from ..deferred.operators import produced_by
 from ..deferred.session import recording
-from ..errors import MaterializeError
+from ..errors import MaterializeError, blamed_on
 from ..model import Slot
+from ..names import prefixes_of, unwrapped
 from ..options import Convert
-from ..read.jobs import Request
-from ..read.reader import load_one
-from .keys import (
-    RIVAL_SHARE,
-    apply_prefix,
-    count_filled,
-    refuse_rivals,
-    scales_of,
-    unwrapped,
-    with_scales,
-)
+from .keys import RIVAL_SHARE, apply_prefix, count_filled, refuse_rivals, sources_under, with_scales
 from .load_plan import LoadPlan, Prefix, SourceTensor
 
-_DEEPEST_PREFIX, _MOST_PREFIXES = 4, 12
+_DEEPEST, _MOST_PREFIXES = 4, 12
 
 # Many short reads would be slower than computing the value.
 _FEW_RUNS, _SHORT_RUN, _MOST_RUNS = 256, 64, 1 << 18
@@ -44,19 +36,12 @@ _aten = torch.ops.aten
 _COPIES = (torch.clone, _aten.clone.default, _aten._unsafe_view.default)
 
 
-class Conversion(NamedTuple):
-    """Says how a library makes one of the model's tensors from some of the checkpoint's."""
-
-    target: str
-    inputs: list[SourceTensor]
-    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None
-
-
 class Conversions(NamedTuple):
     """Holds all that the libraries' rules would make of the checkpoint under one prefix."""
 
     prefix: Prefix
-    conversions: list[Conversion]
+    # By the tensor that each fills: its inputs, and a function unless the one input is renamed.
+    rules: dict[str, tuple[list[SourceTensor], Convert | None]]
     others: dict[str, SourceTensor]  # What no rule took.
     filled: int  # How many slots get a value.
 
@@ -70,27 +55,23 @@ def trace_users_conversion(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     fp8 = {name.rpartition(".")[0] for name, slot in names.items() if slot.dtype.itemsize == 1}
     leaves = {name.rpartition(".")[2] for name in names if name.rpartition(".")[0] in fp8}
     apart = {name for name in plan.renamed if name.rpartition(".")[2] in leaves}
-    sources = with_scales(plan.renamed, scales_of(plan), apart)
+    sources = with_scales(plan, plan.renamed, apart)
     return plan._replace(renamed=MappingProxyType(_traced("convert", convert, sources, seeds)))
 
 
 def trace_library_conversions(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     """Apply the libraries' own renames and conversions, if they fill more than the keys do."""
-    if not plan.libraries:
+    if not plan.libraries or (filled := count_filled(plan)) == plan.inventory.count_saved():
         return plan
-    filled, saved = count_filled(plan), sum(slot.is_saved for slot in plan.inventory.slots)
-    if filled == saved or (found := _find_conversions(plan, filled)) is None:
+    if (found := _find_conversions(plan, filled)) is None:
         return plan
     sources = dict(found.others)
-    for conversion in found.conversions:
-        if conversion.convert is None:
-            new = {conversion.target: conversion.inputs[0]}
+    for target, (inputs, convert) in found.rules.items():
+        if convert is None:
+            sources[target] = inputs[0]._replace(name=target)
         else:
-            inputs = {source.name: source for source in conversion.inputs}
-            new = _traced(
-                f"The conversion of {some(list(inputs), 2)}", conversion.convert, inputs, seeds
-            )
-        sources |= {name: source._replace(name=name) for name, source in new.items()}
+            named = {source.name: source for source in inputs}
+            sources |= _traced(f"The conversion of {some(list(named), 2)}", convert, named, seeds)
     return plan._replace(prefix=found.prefix, sources=MappingProxyType(sources))
 
 
@@ -98,13 +79,8 @@ def _traced(
     what: str, convert: Convert, sources: Mapping[str, SourceTensor], seeds: torch.Generator
 ) -> dict[str, SourceTensor]:
     tensors = {name: lazy_tensor(source) for name, source in sources.items()}
-    try:
-        with recording(seeds, watched=False):
-            result = convert(tensors)
-    except (MaterializeError, MemoryError):
-        raise
-    except Exception as error:
-        raise MaterializeError(f"{what} raised {type(error).__name__}: {error}") from error
+    with blamed_on(what), recording(seeds, watched=False):
+        result = convert(tensors)
     if not isinstance(result, Mapping):
         raise TypeError(f"{what} must return a dict of tensors, not {type(result).__name__}.")
     converted = {}
@@ -125,19 +101,19 @@ def _traced(
 
 def _find_conversions(plan: LoadPlan, filled: int) -> Conversions | None:
     """Return the conversions under the best prefix, or None unless they beat `filled` slots."""
-    saved = [slot for slot in plan.inventory.slots if slot.is_saved]
+    saved = plan.inventory.count_saved()
     names = {unwrapped(name): slot for name, slot in plan.names.items()}
     found = []
-    for prefix in _candidates(plan, len(saved)):
+    for prefix in _candidates(plan, saved):
         found.append(_conversions_under(plan, prefix, names))
-        if not prefix.text and found[-1].filled >= len(saved):
+        if not prefix.text and found[-1].filled >= saved:
             break
     best = max(found, key=lambda each: each.filled)
     if best.filled <= filled:
         return None
     rivals = [x for x in found if x.filled >= RIVAL_SHARE * best.filled and _are_apart(x, best)]
     if best.prefix.text and rivals:
-        refuse_rivals({x.prefix: x.filled for x in (best, *rivals)}, best.prefix, len(saved))
+        refuse_rivals({x.prefix: x.filled for x in (best, *rivals)}, best.prefix, saved)
     return best
 
 
@@ -150,11 +126,11 @@ def apply_prefix_or_rules(plan: LoadPlan) -> LoadPlan:
             raise
         bare = plan._replace(options=plan.options._replace(prefix=""))
         found = _find_conversions(bare, 0)
-        if found is None or found.filled < sum(x.is_saved for x in plan.inventory.slots):
+        if found is None or found.filled < plan.inventory.count_saved():
             raise
         rest = set(found.others)
         for library in plan.libraries:
-            rest -= library.other_tasks(unwrapped(library.prefix), rest, ())
+            rest -= library.other_tasks(rest, ())
             rest -= library.may_be_unused(rest)
         if rest:  # It is a second copy of the model, and not another tower.
             raise
@@ -162,123 +138,77 @@ def apply_prefix_or_rules(plan: LoadPlan) -> LoadPlan:
 
 
 def _are_apart(a: Conversions, b: Conversions) -> bool:
-    keys = [
-        {key for conversion in x.conversions for key in conversion.inputs[0].keys} for x in (a, b)
-    ]
-    targets = [{conversion.target for conversion in x.conversions} for x in (a, b)]
-    return keys[0].isdisjoint(keys[1]) or targets[0].isdisjoint(targets[1])
+    keys = [{key for inputs, _ in x.rules.values() for key in inputs[0].keys} for x in (a, b)]
+    return keys[0].isdisjoint(keys[1]) or a.rules.keys().isdisjoint(b.rules)
 
 
-def _candidates(plan: LoadPlan, slots: int) -> Iterator[Prefix]:
-    """Yield the prefixes that are worth trying, the shortest first."""
+def _candidates(plan: LoadPlan, slots: int) -> list[Prefix]:
+    """Return the prefixes that are worth trying, the shortest first."""
     if (given := plan.options.prefix) is not None:
         text = given.removesuffix(".") + "." if given else ""
-        yield Prefix(text, bool(text) and not any(key.startswith(text) for key in plan.renamed))
-        return
-    counts: Counter[str] = Counter()
-    for key in plan.renamed:
-        segments = key.split(".", _DEEPEST_PREFIX)[:-1]
-        counts.update(".".join(segments[: n + 1]) + "." for n in range(len(segments)))
+        return [Prefix(text, bool(text) and not any(key.startswith(text) for key in plan.renamed))]
+    counts = Counter(x for key in plan.renamed for x in islice(prefixes_of(key), 1, _DEEPEST + 1))
     least = min(slots, len(plan.renamed)) / 2
     stripped = [text for text, count in counts.items() if count >= least]
     stripped = sorted(stripped, key=lambda text: text.count("."))[:_MOST_PREFIXES]
-    added = [unwrapped(library.prefix) for library in plan.libraries]
-    prefixes = [
-        Prefix(),
-        *map(Prefix, stripped),
-        *(Prefix(x, True) for x in added if x),
-        plan.prefix,
-    ]
-    yield from dict.fromkeys(prefixes)
+    added = [Prefix(library.scope, is_added=True) for library in plan.libraries if library.scope]
+    return list(dict.fromkeys([Prefix(), *map(Prefix, stripped), *added, plan.prefix]))
 
 
 def _conversions_under(plan: LoadPlan, prefix: Prefix, names: dict[str, Slot]) -> Conversions:
-    named = ((prefix.apply(key), source) for key, source in plan.renamed.items())
-    others = {name: source._replace(name=name) for name, source in named if name is not None}
-    others = with_scales(others, scales_of(plan), names)
-    conversions, expected, further = [], {}, 0
+    others = dict(with_scales(plan, sources_under(plan, prefix), names))
+    rules, expected, further = {}, {}, 0
     for library in plan.libraries:
-        scope = unwrapped(library.prefix)
-        keys = [key[len(scope) :] for key in others if key.startswith(scope)]
-        own = {name[len(scope) :]: slot for name, slot in names.items() if name.startswith(scope)}
-        for name, rule in library.rules(keys, own).items():
-            inputs = [others.pop(scope + key) for key in rule.keys]
-            convert = rule.convert and partial(_scoped, scope, rule.convert)
-            conversions.append(Conversion(scope + name, inputs, convert))
-            entry = inputs[0].entry._replace(shape=own[name].shape) if convert else inputs[0].entry
-            expected[scope + name], further = (
-                inputs[0]._replace(entry=entry),
-                further + rule.targets - 1,
-            )
-    return Conversions(
-        prefix,
-        conversions,
-        others,
-        count_filled(plan._replace(sources=others | expected)) + further,
-    )
-
-
-def _scoped(
-    scope: str, convert: Callable[[list[Tensor]], dict[str, Tensor]], tensors: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    return {scope + name: tensor for name, tensor in convert(list(tensors.values())).items()}
-
-
-class _Read:
-    """Reads a checkpoint's tensor, as the first step of a lazy tensor's history."""
-
-    def __init__(self, source: SourceTensor) -> None:
-        self.source = source
-        self.dtype = source.entry.dtype if source.scale is None else torch.float32
-
-    def __call__(self) -> Tensor:
-        source = self.source
-        if source.computed is not None:
-            return replay(source.computed)
-        return load_one(
-            Request((*source.keys, source.name)[0], source.entry, self.dtype, source.scale)
-        )
+        scope = library.scope
+        own = {name: names[scope + name] for name in library.inside(names)}
+        for name, rule in library.rules(library.inside(others), own).items():
+            first, *_ = inputs = [others.pop(scope + key) for key in rule.keys]
+            rules[scope + name] = inputs, rule.convert
+            entry = first.entry._replace(shape=own[name].shape) if rule.convert else first.entry
+            expected[scope + name] = first._replace(entry=entry)
+            further += rule.targets - 1
+    filled = count_filled(plan._replace(sources=others | expected)) + further
+    return Conversions(prefix, rules, others, filled)
 
 
 def lazy_tensor(source: SourceTensor) -> Tensor:
     """Return a deferred tensor that reads `source` if its value is ever needed."""
-    read = _Read(source)
-    return produced_by(read, source.entry.shape, read.dtype)
+    return produced_by(source.read, source.entry.shape, source.dtype)
+
+
+def _read_by(step: Step) -> SourceTensor | None:
+    """Return what `step` reads, if it is the first step of a lazy tensor."""
+    source = getattr(step.func, "__self__", None)
+    return source if isinstance(source, SourceTensor) else None
 
 
 def source_of(tensor: Tensor) -> SourceTensor | None:
     """Describe a traced tensor as an unnamed `SourceTensor`. Return None if it has no value."""
     with no_torch_function():
-        return (
-            source_at(ref_of(tensor)) if tensor.is_meta else SourceTensor("", (), Entry.of(tensor))
-        )
+        if tensor.is_meta:
+            return source_at(ref_of(tensor))
+        return SourceTensor("", (), Entry.of(tensor))
 
 
 def source_at(ref: Ref) -> SourceTensor | None:
     """Describe a recorded value as a whole entry, as byte ranges, or else as steps to compute."""
     steps = steps_of(ref)
-    reads = [step.func for step in steps if isinstance(step.func, _Read)]
-    if len(steps) == len(reads) == 1:
-        whole = steps[0].made[0]
-        if whole is not None and all(
-            getattr(ref, name) == getattr(whole, name)
-            for name in ("shape", "stride", "offset", "dtype", "bits")
-        ):
-            return reads[0].source
-    keys = tuple(dict.fromkeys(key for read in reads for key in read.source.keys))
-    if runs := runs_of(ref):
-        return SourceTensor("", keys, _entry_for(runs, tuple(ref.shape), ref.dtype))
-    if not is_defined(ref):
-        return None
-    return SourceTensor("", keys, Entry(tuple(ref.shape), ref.dtype), computed=ref)
+    reads = list(filter(None, map(_read_by, steps)))
+    if len(steps) == len(reads) == 1 and (whole := steps[0].made[0]) and whole.form == ref.form:
+        return reads[0]
+    keys = tuple(dict.fromkeys(key for source in reads for key in source.keys))
+    with suppress(_Computed, RecursionError):
+        return SourceTensor("", keys, _entry_for(_runs(ref), tuple(ref.shape), ref.dtype))
+    entry = Entry(tuple(ref.shape), ref.dtype)
+    return SourceTensor("", keys, entry, computed=ref) if is_defined(ref) else None
 
 
 def _runs_read_by(step: Step) -> list[ByteRun] | None:
-    if not isinstance(step.func, _Read) or step.func.source.computed is not None:
+    if (source := _read_by(step)) is None or source.computed is not None:
         return None
-    entry, scale = step.func.source.entry, step.func.source.scale
+    entry, scale = source.entry, source.scale
     if entry.assembly is None:
-        return [ByteRun(0, entry.nbytes // entry.dtype.itemsize, entry, 0, scale)]
+        return [ByteRun(0, math.prod(entry.shape), entry, 0, scale)]
     return sorted(entry.assembly.runs(), key=lambda run: run.start) if scale is None else None
 
 
@@ -295,15 +225,8 @@ class _Computed(Exception):
     """Signals that a value cannot be read as byte ranges."""
 
 
-def runs_of(ref: Ref) -> list[ByteRun] | None:
-    """Return the byte ranges of a value that was only moved, in order. Otherwise return None."""
-    try:
-        return _runs(ref)
-    except (_Computed, RecursionError):
-        return None
-
-
 def _runs(ref: Ref) -> list[ByteRun]:
+    """Return the byte ranges of a value that was only moved, in order. Raise for any other."""
     step = ref.record.writes[ref.count - 1][0] if ref.count else None
     made = step.made[0] if step is not None and len(step.made) == 1 else None
     if step is None or made is None or made.dtype != ref.dtype or any(ref.bits):

@@ -1,32 +1,34 @@
 """Raises for missing tensors and unused keys, and says what fixes each fault."""
 
-import fnmatch
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from torch import nn
-
 from ..._runtime.text import printable, some
-from ..checkpoint.contents import Unreadable
+from ..checkpoint.contents import NO_SOURCE, Unreadable
+from ..checkpoint.quantisation import is_fp8
 from ..errors import MaterializeError
 from ..model import PARAMETER
-from ..report import components
+from ..names import by_outermost_module, components, grouped, is_named_by, prefixes_of, unwrapped
 from .from_pretrained import is_for_inference
-from .keys import unwrapped
-from .load_plan import KEPT, LOADED, MISSING, Choice, LoadPlan, report_of
+from .load_plan import KEPT, LOADED, MISSING, Choice, LoadPlan, Problem, report_of
 from .quantised import refuse_stray_scales
 
-NOT_IN_CHECKPOINT = "not in the checkpoint"
-WRONG_SHAPE = "of another shape in the checkpoint"
-EMPTY_SHAPE = "empty, of shape (0,), in the checkpoint or in the model"
-WRONG_KIND = "of another kind of number in the checkpoint"
-WRAPPED = "held by a tensor subclass that only its own library can fill"
-NO_RECORD = "on the meta device with no record of how they were made, and no hook sets them"
-NEVER_WRITTEN = "left wholly or partly uninitialised by their constructor, and no hook sets them"
-
 _SHOWN = 8
+
+# The fixes that do not depend on the load.
+_FIXES = {
+    Problem.EMPTY_SHAPE: (
+        "DeepSpeed's ZeRO-3 leaves such weights where it has not gathered them. Make the "
+        "checkpoint with its zero_to_fp32.py, and load it before DeepSpeed shards the model."
+    ),
+    Problem.WRONG_KIND: (
+        "Integer weights are usually quantised; load them with the library that wrote them."
+    ),
+    Problem.WRAPPED: "Load the original model first, then convert or quantise it.",
+    Problem.NEVER_WRITTEN: "Initialise them in the constructor, or load them from a checkpoint.",
+}
 
 _ADAPTER = re.compile(r"(?i)(^|[._])(lora|lokr|hada|ia3)[._]")
 _CAUSES = {
@@ -73,9 +75,12 @@ def refuse_faults(plan: LoadPlan) -> LoadPlan:
         lines.append(explain_unused(plan, unused, keys or unused.inside, absent))
     if keys and not (is_most or has_peft_layers([*keys, *absent])):
         lines.append(advise_ignore(plan, keys))
-    if strict is not False and (signs := [*_outside_the_keys(plan), *_absent_extra_state(plan)]):
+    signs = [] if strict is False else list(_outside_the_keys(plan))
+    if strict is not False and plan.absent_extra_state:
+        signs.append(f"This extra state is not in the checkpoint: {some(plan.absent_extra_state)}.")
+    if signs:
         lines += [*signs, "To load all the same, pass strict=False."]
-    if strict and plan.checkpoint is None and (kept := _kept_parameters(plan)):
+    if strict and plan.checkpoint is NO_SOURCE and (kept := _kept_parameters(plan)):
         lines.append(_explain_kept(kept))
     if lines:
         opening = ["With strict=True, nothing was loaded."] if strict else []
@@ -106,20 +111,20 @@ def _explain_kept(names: list[str]) -> str:
     return f"These parameters keep their old values: {some(components(names), 6)}."
 
 
-def _absent_extra_state(plan: LoadPlan) -> Iterator[str]:
-    if plan.absent_extra_state:
-        yield f"This extra state is not in the checkpoint: {some(plan.absent_extra_state)}."
-
-
 def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
-    if plan.checkpoint is not None and plan.checkpoint.beside:
+    if plan.checkpoint.beside:
         yield (
             f"The folder also holds {some(plan.checkpoint.beside)}, which is not loaded with "
             f"{plan.checkpoint.name}: an adapter, or a second model. Merge an adapter first, or "
             "pass the file that you mean."
         )
-    hooked = [pair for pair in plan.inventory.modules if "_hf_hook" in vars(pair[1])]
-    if offloaded := [prefix[:-1] or "the model" for prefix, m in hooked if _offloads(m)]:
+    offloaded = [
+        prefix[:-1] or "the model"
+        for prefix, module in plan.inventory.modules
+        if (hook := vars(module).get("_hf_hook")) is not None
+        and any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
+    ]
+    if offloaded:
         yield (
             f"accelerate's offload hooks, on {some(offloaded)}, will replace these weights and put "
             "them back on the meta device in the next forward pass. First call "
@@ -127,15 +132,10 @@ def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
         )
 
 
-def _offloads(module: nn.Module) -> bool:
-    hook = vars(module)["_hf_hook"]
-    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
-
-
 def refuse_no_match(plan: LoadPlan) -> None:
     """Raise because no key names a tensor of the model, unless none was to be expected."""
     names = list(plan.names)
-    if plan.checkpoint is None or plan.extra_state or not (names or plan.checkpoint.entries):
+    if plan.checkpoint is NO_SOURCE or plan.extra_state or not (names or plan.checkpoint.entries):
         return
     report = report_of(plan)
     report.missing = [s.name for s in plan.inventory.slots if s.is_saved and s.is_meta]
@@ -162,7 +162,7 @@ def absent_names(plan: LoadPlan) -> list[str]:
     return [
         c.slot.name
         for c in plan.choices
-        if c.problem == NOT_IN_CHECKPOINT
+        if c.problem is Problem.NOT_IN_CHECKPOINT
         or (c.origin == KEPT and c.slot.is_saved and c.slot not in plan.fresh)
     ]
 
@@ -172,38 +172,34 @@ def has_peft_layers(names: Iterable[str]) -> bool:
 
 
 def is_most_of_model(plan: LoadPlan, names: list[str]) -> bool:
-    return 2 * len(names) > sum(slot.is_saved for slot in plan.inventory.slots)
+    return 2 * len(names) > plan.inventory.count_saved()
 
 
 def explain_missing(plan: LoadPlan) -> list[str]:
     """Return the lines that name the tensors with no value, by cause, each with its fix."""
     missing = [choice for choice in plan.choices if choice.origin == MISSING]
     lines = [f"No value for {len(missing)} of the model's {len(plan.choices)} tensors."]
-    reasons = dict.fromkeys(choice.problem for choice in missing)
-    for reason in sorted(reasons, key=lambda reason: reason in (NO_RECORD, NEVER_WRITTEN)):
-        group = [choice for choice in missing if choice.problem == reason]
-        if reason in (WRONG_SHAPE, WRONG_KIND):
+    missing.sort(key=lambda choice: choice.problem in (Problem.NO_RECORD, Problem.NEVER_WRITTEN))
+    for problem, group in grouped(missing, lambda choice: Problem(choice.problem)).items():
+        if problem in (Problem.WRONG_SHAPE, Problem.WRONG_KIND):
             shown = [_difference(choice) for choice in group]
         else:
             names = [choice.slot.name for choice in group]
-            gathered = by_outermost_module(names, _other_names(plan, names))
-            shown = [_with_members(name, members) for name, members in gathered.items()]
+            modules = by_outermost_module(names, _other_names(plan, names)).items()
+            shown = [f"all of {name}: {some(x)}" if x[1:] else x[0] for name, x in modules]
         if len(shown) > _SHOWN:
             shown[_SHOWN:] = [f"and {len(shown) - _SHOWN} more; see the error's .report.missing"]
-        lines += [f"These {len(group)} are {reason}:" if group[4:] else f"These are {reason}:"]
-        lines += [*(f"  {line}" for line in shown), _fix(plan, reason, group)]
+        these = f"These {len(group)}" if len(group) > 4 else "These"
+        lines += [f"{these} are {problem.value}:", *(f"  {line}" for line in shown)]
+        lines.append(_FIXES.get(problem) or _fix(plan, problem, group))
     return lines
 
 
 def _difference(choice: Choice) -> str:
     slot, entry = choice.slot, choice.sources[0].entry
     shapes, dtypes = (tuple(slot.shape), entry.shape), (slot.dtype, entry.dtype)
-    ours, theirs = shapes if choice.problem == WRONG_SHAPE else dtypes
+    ours, theirs = shapes if choice.problem is Problem.WRONG_SHAPE else dtypes
     return f"{slot.name}: {ours} in the model, {theirs} in the checkpoint"
-
-
-def _with_members(name: str, members: list[str]) -> str:
-    return members[0] if len(members) == 1 else f"all of {name}: {some(members)}"
 
 
 def _other_names(plan: LoadPlan, names: list[str]) -> set[str]:
@@ -217,24 +213,13 @@ def _init_for(plan: LoadPlan, group: list[Choice]) -> str:
     return option_for("init", plan.options.init, names, _other_names(plan, tied))
 
 
-def _fix(plan: LoadPlan, reason: str, group: list[Choice]) -> str:
-    if reason == NOT_IN_CHECKPOINT:
+def _fix(plan: LoadPlan, problem: Problem, group: list[Choice]) -> str:
+    if problem is Problem.NOT_IN_CHECKPOINT:
         return _fix_absent(plan, group)
-    if reason == WRONG_SHAPE:
+    if problem is Problem.WRONG_SHAPE:
         if init := _init_for_new_layers(plan):
             return f"Build the model with the checkpoint's sizes or, for a new head, pass {init}."
         return "Build the model with the checkpoint's config."
-    if reason == EMPTY_SHAPE:
-        return (
-            "DeepSpeed's ZeRO-3 leaves such weights where it has not gathered them. Make the "
-            "checkpoint with its zero_to_fp32.py, and load it before DeepSpeed shards the model."
-        )
-    if reason == WRONG_KIND:
-        return "Integer weights are usually quantised; load them with the library that wrote them."
-    if reason == WRAPPED:
-        return "Load the original model first, then convert or quantise it."
-    if reason == NEVER_WRITTEN:
-        return "Initialise them in the constructor, or load them from a checkpoint."
     fix = "Build the model under shapesafe.deferred_init(), which records that."
     if group := [choice for choice in group if choice.slot not in plan.fresh]:
         fix += (
@@ -246,18 +231,15 @@ def _fix(plan: LoadPlan, reason: str, group: list[Choice]) -> str:
 
 def _init_for_new_layers(plan: LoadPlan) -> str:
     """Return the `init=` that gives a value to all that lack one, or "" if it is poor advice."""
-    group = [c for c in plan.choices if c.problem in (NOT_IN_CHECKPOINT, WRONG_SHAPE)]
-    lacking = {*absent_names(plan), *(choice.slot.name for choice in group)}
-    if is_most_of_model(plan, list(lacking)) or (
-        any(choice.problem == NOT_IN_CHECKPOINT and not choice.slot.is_meta for choice in group)
-    ):
+    absent = Problem.NOT_IN_CHECKPOINT
+    group = [choice for choice in plan.choices if choice.problem in (absent, Problem.WRONG_SHAPE)]
+    lacking = list({*absent_names(plan), *(choice.slot.name for choice in group)})
+    has_values = any(choice.problem is absent and not choice.slot.is_meta for choice in group)
+    # `init=` would make the pretrained weights inside PEFT's layers random.
+    if has_values or is_most_of_model(plan, lacking) or has_peft_layers([*lacking, *plan.unused]):
         return ""
-    # `init=` would make the pretrained weights inside them random.
-    if has_peft_layers([*lacking, *plan.unused]):
-        return ""
-    if is_for_inference(plan):
-        return f"{_init_for(plan, group)}. For inference, then call model.eval()"
-    return _init_for(plan, group)
+    reminder = ". For inference, then call model.eval()" if is_for_inference(plan) else ""
+    return _init_for(plan, group) + reminder
 
 
 def _fix_absent(plan: LoadPlan, group: list[Choice]) -> str:
@@ -295,31 +277,25 @@ def find_unused(plan: LoadPlan) -> UnusedKeys:
         if source.keys and id(source.entry) not in taken
     }
     harmless = _harmless(plan, inside)
-    inside = {
-        name: key
-        for name, key in inside.items()
-        if not (name in harmless or is_named_by(ignore, name) or is_named_by(ignore, key))
-    }
+    inside = {n: k for n, k in inside.items() if not (n in harmless or is_named_by(ignore, n, k))}
     outside = [
         key
         for name, source in plan.renamed.items()
         if plan.prefix.apply(name) is None and not _BOOKKEEPING.search(name)
         for key in source.keys
-        if key in unused and not (is_named_by(ignore, name) or is_named_by(ignore, key))
+        if key in unused and not is_named_by(ignore, name, key)
     ]
     return UnusedKeys(inside, outside, *_in_loaded_layers(plan, inside))
 
 
 def _harmless(plan: LoadPlan, unused: dict[str, str]) -> set[str]:
     """Return the names of the unused keys that are never a fault."""
-    assert plan.checkpoint is not None
     # A tensor that `init` names displaces its key, and old versions saved what is now computed.
     held = {unwrapped(place.name) for slot in plan.inventory.slots for place in slot.places}
     fresh = tuple(f"{pattern.removesuffix('.')}." for pattern in plan.options.init)
     found = {n for n in unused if unwrapped(n) in held or n.startswith(fresh)}
     found.update(filter(_BOOKKEEPING.search, unused))
-    dtypes = {key: entry.dtype for key, entry in plan.checkpoint.entries.items()}
-    fp8 = [key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype.is_floating_point]
+    fp8 = [key for key, entry in plan.checkpoint.entries.items() if is_fp8(entry.dtype)]
     if scaled := {key.rpartition(".")[0] for key in fp8 if not _BOOKKEEPING.search(key)}:
         for name, key in unused.items():
             module, _, leaf = key.rpartition(".")
@@ -327,9 +303,7 @@ def _harmless(plan: LoadPlan, unused: dict[str, str]) -> set[str]:
             if (owner in scaled and _BESIDE_FP8.search(leaf)) or _OF_FP8_ATTENTION.search(key):
                 found.add(name)
     for library in plan.libraries:
-        scope = unwrapped(library.prefix)
-        own = [name[len(scope) :] for name in unused if name.startswith(scope)]
-        found.update(scope + name for name in library.may_be_unused(own))
+        found.update(library.scope + name for name in library.may_be_unused(library.inside(unused)))
     return found
 
 
@@ -340,14 +314,10 @@ def _in_loaded_layers(plan: LoadPlan, unused: Collection[str]) -> tuple[list[str
     modules = {unwrapped(prefix) for prefix, _ in plan.inventory.modules}
     parents = {prefix[: prefix.rfind(".", 0, -1) + 1] for prefix in modules if prefix}
     loaded = {unwrapped(p.name) for c in plan.choices if c.origin == LOADED for p in c.slot.places}
-    loaded = {name[: at + 1] for name in loaded for at, c in enumerate(name) if c == "."} | {""}
+    loaded = {prefix for name in (*loaded, "") for prefix in prefixes_of(name)}
     names, has_more_layers = [], False
     for name in unused:
-        module = ""
-        for segment in unwrapped(name).split(".")[:-1]:
-            if f"{module}{segment}." not in modules:
-                break
-            module += f"{segment}."
+        *_, module = takewhile(modules.__contains__, prefixes_of(unwrapped(name)))
         first, dot, _ = unwrapped(name)[len(module) :].partition(".")
         is_layer = module not in parents and bool(module or not dot)
         is_next = first.isdigit() and f"{module}0." in modules
@@ -365,7 +335,7 @@ def unused_faults(plan: LoadPlan, unused: UnusedKeys) -> dict[str, str]:
     if candidates := unused.inside.keys() - unused.in_layers:
         keys = [name for name in map(plan.prefix.apply, plan.renamed) if name is not None]
         for library in plan.libraries:
-            heads |= library.other_tasks(unwrapped(library.prefix), candidates, keys)
+            heads |= library.other_tasks(candidates, keys)
     return {n: key for n, key in unused.inside.items() if n not in heads} | unused.adapters()
 
 
@@ -403,38 +373,13 @@ def advise_ignore(plan: LoadPlan, keys: dict[str, str]) -> str:
     return f"If the model is meant to do without them, pass {option}."
 
 
-def enclosing(name: str) -> Iterator[str]:
-    """Yield the names of the modules that hold `name`, outermost first, and then `name`."""
-    yield from (name[: dot.start()] for dot in re.finditer(r"\.", name[:4096]))
-    yield name
-
-
-def is_named_by(patterns: Sequence[str], name: str) -> bool:
-    """Return True if a pattern is `name` or a module that holds it, or is a glob of either."""
-    return any(
-        outer == pattern.removesuffix(".") or fnmatch.fnmatchcase(outer, pattern)
-        for pattern in patterns
-        for outer in enclosing(name)
-    )
-
-
-def by_outermost_module(names: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
-    """Group `names` under the outermost modules that hold none of `others`."""
-    mixed = {outer for name in others for outer in enclosing(name)}
-    groups = defaultdict(list)
-    for name in names:
-        groups[next((x for x in enclosing(name) if x not in mixed), name)].append(name)
-    return groups
-
-
 def option_for(option: str, given: Sequence[str], names: list[str], others: Collection[str]) -> str:
     """Write the keyword argument that keeps the `given` patterns, and adds `names` but no other."""
-    alike = defaultdict(list)
-    for name in by_outermost_module(names, others):
-        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    modules = by_outermost_module(names, others)
+    alike = grouped(modules, lambda name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name))
     patterns = list(given)
     for glob, group in alike.items():
         is_exact = len(group) > 2 and is_named_by([glob], group[0])
-        is_exact = is_exact and not any(is_named_by([glob], other) for other in others)
+        is_exact = is_exact and not is_named_by([glob], *others)
         patterns += [glob] if is_exact else group
     return f"{option}={patterns[0] if len(patterns) == 1 else patterns!r}"

@@ -6,33 +6,30 @@ import torch
 from torch import nn
 
 from ..._runtime.torch_private.modules import post_load_hooks
+from ..checkpoint.contents import NO_SOURCE
 from ..deferred.history import have_same_bits
 from ..model import PARAMETER, Place, Slot, slot_for
 from ..read.jobs import Request
 from ..read.reader import load_one
-from .keys import unwrapped
 from .load_plan import LOADED, Choice, LoadPlan, SourceTensor
 
 
 def ask_libraries(plan: LoadPlan) -> LoadPlan:
     """Add the folder's generation settings to the plan, and decide on eval mode."""
-    if plan.checkpoint is None or not plan.libraries:
+    if plan.checkpoint is NO_SOURCE or not plan.libraries:
         return plan
     loaded = [choice.slot.name for choice in plan.choices if choice.origin == LOADED]
     filled = [x for x in plan.libraries if any(name.startswith(x.prefix) for name in loaded)]
     # A folder's settings describe one model.
-    settings = [(x.module, x.settings_in(plan.checkpoint.folders)) for x in filled]
-    settings = [(module, found) for module, found in settings if found]
+    settings = [each for library in filled for each in library.settings_in(plan.checkpoint.folders)]
     if len(settings) == 1:
-        module, found = settings[0]
-        new = [(module, name, value) for name, value in found.items()]
-        plan = plan._replace(attributes=(*plan.attributes, *new))
+        plan = plan._replace(attributes=(*plan.attributes, *settings))
     return plan._replace(ends_in_eval_mode=is_for_inference(plan))
 
 
 def is_for_inference(plan: LoadPlan) -> bool:
     """Return True for a library's meta model, unless `init` or checkpointing shows training."""
-    if not plan.libraries or unwrapped(plan.libraries[0].prefix) or plan.options.init:
+    if not plan.libraries or plan.libraries[0].scope or plan.options.init:
         return False
     on_meta = [slot.is_meta for slot in plan.inventory.slots if slot.kind == PARAMETER]
     return 2 * sum(on_meta) > len(on_meta) and not any(
@@ -77,7 +74,7 @@ def _must_stay_one(plan: LoadPlan, slot: Slot) -> bool:
 def _untied(plan: LoadPlan, slot: Slot, source: SourceTensor) -> LoadPlan:
     place = next(place for place in slot.places if place.name == source.name)
     for library in [x for x in plan.libraries if place.name.startswith(x.prefix)]:
-        if (settings := library.untying([unwrapped(place.name[len(library.prefix) :])])) is None:
+        if not (settings := library.untying(library.own_name(place.name))):
             continue
         empty = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         new = Place(*place[:4], nn.Parameter(empty, place.tensor.requires_grad))
@@ -94,6 +91,6 @@ def _untied(plan: LoadPlan, slot: Slot, source: SourceTensor) -> LoadPlan:
             bases={view: rest if x is slot else x for view, x in plan.inventory.bases.items()},
             ties=(*plan.inventory.ties, (new, new.tensor)),
         )
-        attributes = (*plan.attributes, *((library.module, *each) for each in settings.items()))
+        attributes = (*plan.attributes, *settings)
         return plan._replace(inventory=inventory, choices=tuple(choices), attributes=attributes)
     return plan

@@ -9,10 +9,11 @@ from typing import NoReturn
 from torch import nn
 
 from ..._runtime.text import printable, some
-from ..checkpoint.contents import Entry, Unreadable
+from ..checkpoint.contents import Unreadable
 from ..checkpoint.quantisation import pair_scales, with_block_sizes
 from ..errors import MaterializeError
 from ..model import BUFFER, PARAMETER, Slot, classes_of
+from ..names import unwrapped, without_inner_wrappers
 from ..options import Rename
 from .load_plan import LoadPlan, Prefix, SourceTensor
 
@@ -20,15 +21,12 @@ from .load_plan import LoadPlan, Prefix, SourceTensor
 # lacks the buffers and frozen layers, so asking for all of them would choose silently.
 RIVAL_SHARE = 0.75
 
-# torch.compile and activation checkpointing put these between a module and its parent.
-_WRAPPER = r"(?:_orig_mod|_checkpoint_wrapped_module)\."
 _PARAMETRIZED = r"(.*)parametrizations\.(\w+)\.original([01])"
 _OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
 
 
 def rename_keys(plan: LoadPlan) -> LoadPlan:
     """Add the checkpoint's tensors to the plan, under the names that `rename` gives them."""
-    assert plan.checkpoint is not None
     entries = plan.checkpoint.entries
     pairs = _renamed(entries, plan.options.rename)
     renamed = {new: SourceTensor(new, (key,), entries[key]) for new, key in pairs}
@@ -37,67 +35,53 @@ def rename_keys(plan: LoadPlan) -> LoadPlan:
 
 def apply_prefix(plan: LoadPlan) -> LoadPlan:
     """Choose the prefix, give each tensor the model's name, and pair fp8 weights with scales."""
-    names = plan.names
-    prefix = choose_prefix(plan.options.prefix, plan.renamed, names)
-    sources = plan.renamed
-    if prefix.text:
-        sources = {
-            name: SourceTensor(name, source.keys, source.entry, source.scale, source.computed)
-            for key, source in sources.items()
-            if (name := prefix.apply(key)) is not None
-        }
-    if scales := scales_of(plan):
-        sources = with_scales(sources, scales, names)
-    frozen = sources if sources is plan.renamed else MappingProxyType(sources)
-    return plan._replace(prefix=prefix, sources=frozen)
+    prefix = choose_prefix(plan.options.prefix, plan.renamed, plan.names)
+    sources = with_scales(plan, sources_under(plan, prefix), plan.names)
+    return plan._replace(prefix=prefix, sources=MappingProxyType(sources))
 
 
-def scales_of(plan: LoadPlan) -> dict[str, tuple[str, Entry, Entry]]:
-    """Return each fp8 weight's scale key, scale entry and own entry, by the weight's key."""
-    assert plan.checkpoint is not None
-    keys = plan.checkpoint.scales
-    if plan.options.rename is not None:
-        entries = {n: s.entry for n, s in plan.renamed.items() if _is_as_saved(plan, s)}
-        pairs = pair_scales(entries).items()
-        keys = {**{plan.renamed[w].keys[0]: plan.renamed[s].keys[0] for w, s in pairs}, **keys}
-    saved = plan.checkpoint.entries
-    if len(keys) > len(plan.checkpoint.scales):
-        saved = {**saved, **with_block_sizes(saved, keys, plan.checkpoint.folders)}
-    return {weight: (scale, saved[scale], saved[weight]) for weight, scale in keys.items()}
-
-
-def _is_as_saved(plan: LoadPlan, source: SourceTensor) -> bool:
-    assert plan.checkpoint is not None
-    return len(source.keys) == 1 and source.entry is plan.checkpoint.entries[source.keys[0]]
+def sources_under(plan: LoadPlan, prefix: Prefix) -> Mapping[str, SourceTensor]:
+    """Return the checkpoint's tensors that lie inside `prefix`, by the names that it gives them."""
+    if not prefix.text:
+        return plan.renamed
+    return {
+        name: SourceTensor(name, source.keys, source.entry, source.scale, source.computed)
+        for key, source in plan.renamed.items()
+        if (name := prefix.apply(key)) is not None
+    }
 
 
 def with_scales(
-    sources: Mapping[str, SourceTensor],
-    scales: dict[str, tuple[str, Entry, Entry]],
-    names: Collection[str],
-) -> dict[str, SourceTensor]:
-    """Multiply each scale into its weight, unless the model has a place for the scale."""
+    plan: LoadPlan, sources: Mapping[str, SourceTensor], names: Collection[str]
+) -> Mapping[str, SourceTensor]:
+    """Multiply each scale into its weight, unless the scale is one of `names`."""
+    saved, pairs = plan.checkpoint.entries, plan.checkpoint.scales
+    if plan.options.rename is not None:  # A scale may be spelt as one only under its new name.
+        key_of = {name: s.keys[0] for name, s in plan.renamed.items() if len(s.keys) == 1}
+        entries = {
+            n: saved[key] for n, key in key_of.items() if plan.renamed[n].entry is saved[key]
+        }
+        pairs = {**{key_of[w]: key_of[s] for w, s in pair_scales(entries).items()}, **pairs}
+    if not pairs:
+        return sources
+    scales = saved
+    if len(pairs) > len(plan.checkpoint.scales):
+        scales = {**saved, **with_block_sizes(saved, pairs, plan.checkpoint.folders)}
     result = dict(sources)
-    name_of = {s.keys[0]: name for name, s in sources.items() if len(s.keys) == 1} if scales else {}
-    for weight, (scale, entry, values) in scales.items():
-        if weight in name_of and name_of.get(scale) not in names:
-            name = name_of[weight]
-            if sources[name].entry is not values:  # It was converted, so its scale no longer fits.
-                continue
-            result[name] = SourceTensor(name, (weight, scale), sources[name].entry, entry)
+    name_of = {source.keys[0]: name for name, source in sources.items() if len(source.keys) == 1}
+    for weight, scale in pairs.items():
+        name = name_of.get(weight)
+        # The scale of a weight that was converted no longer fits it.
+        if name and sources[name].entry is saved[weight] and name_of.get(scale) not in names:
+            result[name] = SourceTensor(name, (weight, scale), saved[weight], scales[scale])
             result.pop(name_of.get(scale, ""), None)
     return result
 
 
 def find_extra_state(plan: LoadPlan) -> LoadPlan:
     """Find the saved extra state of each module that takes some: a tensor, or any other object."""
-    assert plan.checkpoint is not None
     modules, extras = plan.inventory.modules, plan.checkpoint.extras
-    kinds = {
-        kind
-        for kind in classes_of(modules)
-        if kind.set_extra_state is not nn.Module.set_extra_state
-    }
+    kinds = {k for k in classes_of(modules) if k.set_extra_state is not nn.Module.set_extra_state}
     if not kinds:
         return plan
     keys = _renamed([key for key in extras if key.endswith("_extra_state")], plan.options.rename)
@@ -118,7 +102,7 @@ def find_extra_state(plan: LoadPlan) -> LoadPlan:
 
 def sources_by_slot(plan: LoadPlan) -> Iterator[tuple[Slot, tuple[SourceTensor, ...]]]:
     """Yield each slot, with what is under its saved names or else under their other spellings."""
-    sources, spare = plan.sources, None
+    sources, names, spare = plan.sources, plan.names, None
     for slot in plan.inventory.slots:
         found: tuple[SourceTensor, ...] = ()
         for place in slot.places:
@@ -126,7 +110,6 @@ def sources_by_slot(plan: LoadPlan) -> Iterator[tuple[Slot, tuple[SourceTensor, 
                 found += (sources[place.name],)
         if not found and slot.is_saved and sources:
             if spare is None:
-                names = plan.names
                 spare = {without_inner_wrappers(k): v for k, v in sources.items() if k not in names}
             for name in [place.name for place in slot.places if place.kind <= BUFFER]:
                 if others := [other for other in (name, *other_spellings(name)) if other in spare]:
@@ -146,8 +129,7 @@ def _renamed(keys: Collection[str], rename: Rename | None) -> Iterable[tuple[str
         return zip(keys, keys, strict=True)
     original: dict[str, str] = {}
     for key in keys:
-        new = rename(key)
-        if new is None:
+        if (new := rename(key)) is None:
             continue
         if not isinstance(new, str):
             raise TypeError(
@@ -242,16 +224,6 @@ def _matches(keys: Collection[str], names: Mapping[str, Slot]) -> dict[Prefix, d
     matches.update((Prefix(text), found) for text, found in stripped.items())
     matches.update((Prefix(text, is_added=True), found) for text, found in added.items())
     return matches
-
-
-def unwrapped(name: str) -> str:
-    """Return `name` without the segments that compiling or checkpointing adds."""
-    return without_inner_wrappers(f".{name}")[1:] if name[:1] == "_" or "._" in name else name
-
-
-def without_inner_wrappers(key: str) -> str:
-    """Remove those segments, except a leading one, which is found and reported as a prefix."""
-    return re.sub(rf"(?<=\.){_WRAPPER}", "", key) if "._" in key else key
 
 
 def other_spellings(name: str) -> list[str]:

@@ -1,26 +1,37 @@
 """Defines a load's plan as immutable data, and derives the `Report` from it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from ..checkpoint.contents import EMPTY, Checkpoint, Entry
-from ..deferred.history import Ref
-from ..errors import MaterializeError
+from ..deferred.history import Ref, replay
 from ..libraries import Library
-from ..model import Inventory, Slot
+from ..model import Attribute, Inventory, Slot
 from ..options import LoadOptions
+from ..read.jobs import Request
+from ..read.reader import load_one
 from ..report import Report
 
 # A slot's origin. A view shares another slot's memory; a derived one is computed from others.
 LOADED, KEPT, INITIALIZED, VIEW, DERIVED = "loaded", "kept", "initialized", "view", "derived"
 MISSING = "missing"
 
-# A module, the name of an attribute, and the value that a hook gave it.
-Attribute = tuple[nn.Module, str, Any]
+
+class Problem(Enum):
+    """Says why a tensor has no value, in the words of the error."""
+
+    NOT_IN_CHECKPOINT = "not in the checkpoint"
+    WRONG_SHAPE = "of another shape in the checkpoint"
+    EMPTY_SHAPE = "empty, of shape (0,), in the checkpoint or in the model"
+    WRONG_KIND = "of another kind of number in the checkpoint"
+    WRAPPED = "held by a tensor subclass that only its own library can fill"
+    NO_RECORD = "on the meta device with no record of how they were made, and no hook sets them"
+    NEVER_WRITTEN = (
+        "left wholly or partly uninitialised by their constructor, and no hook sets them"
+    )
 
 
 class SourceTensor(NamedTuple):
@@ -36,6 +47,21 @@ class SourceTensor(NamedTuple):
     def is_scaled(self) -> bool:
         parts = self.entry.assembly.parts if self.entry.assembly else ()
         return any(scale is not None for scale in (self.scale, *(scale for _, scale in parts)))
+
+    @property
+    def key(self) -> str:
+        """Return what the checkpoint calls it, for an error."""
+        return self.keys[0] if self.keys else self.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.entry.dtype if self.scale is None else torch.float32
+
+    def read(self) -> torch.Tensor:
+        """Return its value, on the CPU."""
+        if self.computed is not None:
+            return replay(self.computed)
+        return load_one(Request(self.key, self.entry, self.dtype, self.scale))
 
 
 class Prefix(NamedTuple):
@@ -60,7 +86,7 @@ class Choice(NamedTuple):
     source: SourceTensor | None = None
     other_sources: tuple[SourceTensor, ...] = ()  # If several tied names were saved.
     ref: Ref | None = None  # How an initialised value is made. A batch count has none.
-    problem: str = ""  # Why a missing one has no value.
+    problem: Problem | None = None  # Why a missing one has no value.
 
     @property
     def sources(self) -> tuple[SourceTensor, ...]:
@@ -71,7 +97,7 @@ class LoadPlan(NamedTuple):
     """Holds all that a load will do. The fields are in the order in which planning sets them."""
 
     inventory: Inventory
-    checkpoint: Checkpoint | None
+    checkpoint: Checkpoint
     options: LoadOptions
     libraries: tuple[Library, ...] = ()
     names: Mapping[str, Slot] = EMPTY  # Every name in the model's state dict.
@@ -114,14 +140,3 @@ def report_of(plan: LoadPlan) -> Report:
     report.unused, report._notes = list(plan.unused), list(plan.notes)
     report.prefix, report._prefix_was_added = plan.prefix
     return report
-
-
-@contextmanager
-def reported(plan: LoadPlan | None) -> Iterator[None]:
-    """Give an error the report of as much as has been planned."""
-    try:
-        yield
-    except MaterializeError as error:
-        if error.report is None:
-            error.report = Report() if plan is None else report_of(plan)
-        raise

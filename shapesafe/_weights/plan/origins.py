@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import MappingProxyType
 
 import torch
@@ -11,7 +11,7 @@ from ..._runtime.text import printable, some
 from ..._runtime.torch_private.dispatch import no_torch_function
 from ..._runtime.torch_private.modules import is_counter
 from ..._runtime.torch_private.tensor_objects import is_wrapper
-from ..checkpoint.contents import Checkpoint
+from ..checkpoint.contents import NO_SOURCE, Checkpoint
 from ..checkpoint.quantisation import scale_layout
 from ..deferred.history import Ref, has_record, is_defined, ref_of
 from ..distributed import recorded_shard
@@ -19,19 +19,10 @@ from ..errors import MaterializeError
 from ..hooks import trace_init_hooks
 from ..libraries import libraries_of
 from ..model import BUFFER, ITEM, PARAMETER, Inventory, Slot, recomputed_by
+from ..names import components, unwrapped
 from ..options import LoadOptions
-from ..report import components
-from .faults import (
-    EMPTY_SHAPE,
-    NEVER_WRITTEN,
-    NO_RECORD,
-    NOT_IN_CHECKPOINT,
-    WRAPPED,
-    WRONG_KIND,
-    WRONG_SHAPE,
-    refuse_no_match,
-)
-from .keys import sources_by_slot, unwrapped
+from .faults import refuse_no_match
+from .keys import sources_by_slot
 from .load_plan import (
     DERIVED,
     INITIALIZED,
@@ -41,34 +32,28 @@ from .load_plan import (
     VIEW,
     Choice,
     LoadPlan,
+    Problem,
     SourceTensor,
-    reported,
 )
 
 
-def first_draft(
-    inventory: Inventory, checkpoint: Checkpoint | None, options: LoadOptions
-) -> LoadPlan:
+def first_draft(inventory: Inventory, checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
     """Start a plan from the model and the options alone."""
+    if inventory.outsiders:
+        raise MaterializeError(
+            "The model holds modules that are on the meta device, but are not registered as "
+            f"submodules: {some(inventory.outsiders)}. They would have no values. First call "
+            "materialize on each of them, or register them, as nn.ModuleList does."
+        )
     names = {p.name: slot for slot in inventory.slots for p in slot.places if p.kind <= BUFFER}
-    libraries = libraries_of(inventory.modules)
-    plan = LoadPlan(inventory, checkpoint, options, libraries, MappingProxyType(names))
-    with reported(plan):
-        if inventory.outsiders:
-            raise MaterializeError(
-                "The model holds modules that are on the meta device, but are not registered as "
-                f"submodules: {some(inventory.outsiders)}. They would have no values. First call "
-                "materialize on each of them, or register them, as nn.ModuleList does."
-            )
-        plan = plan._replace(fresh=_named_by(options.init, inventory.slots))
-    if checkpoint is not None:
-        return plan._replace(unused=tuple(checkpoint.entries))
+    libraries, fresh = libraries_of(inventory.modules), _named_by(options.init, inventory.slots)
     changes_keys = options.prefix or options.rename or options.convert or options.ignore
-    if changes_keys or options.dtype == "checkpoint":
+    if checkpoint is NO_SOURCE and (changes_keys or options.dtype == "checkpoint"):
         raise ValueError(
             "ignore, convert, prefix, rename and dtype='checkpoint' need a source; none was given."
         )
-    return plan
+    plan = LoadPlan(inventory, checkpoint, options, libraries, MappingProxyType(names), fresh)
+    return plan._replace(unused=tuple(checkpoint.entries))
 
 
 def _named_by(patterns: tuple[str, ...], slots: Sequence[Slot]) -> frozenset[Slot]:
@@ -121,9 +106,7 @@ def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
 
     used = {key for choice in choices if choice.source for key in choice.source.keys}
     used.update(key for choice in choices for s in choice.other_sources for key in s.keys)
-    used.update(
-        key for s in plan.extra_state.values() if isinstance(s, SourceTensor) for key in s.keys
-    )
+    used.update(*(s.keys for s in plan.extra_state.values() if isinstance(s, SourceTensor)))
     plan = plan._replace(choices=choices, unused=tuple([k for k in plan.unused if k not in used]))
     if reset:
         plan = plan.noting(
@@ -136,18 +119,14 @@ def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     return plan
 
 
-def _optional(plan: LoadPlan, choices: Iterable[Choice]) -> list[Slot]:
-    """Return the absent slots that the model's library does not expect in a checkpoint."""
-    absent, found = [c.slot for c in choices if c.problem == NOT_IN_CHECKPOINT], []
+def _optional(plan: LoadPlan, choices: Iterable[Choice]) -> Iterator[Slot]:
+    """Yield the absent slots that the model's library does not expect in a checkpoint."""
+    absent = [c.slot for c in choices if c.problem is Problem.NOT_IN_CHECKPOINT]
     for library in plan.libraries:
         inside = [slot for slot in absent if slot.name.startswith(library.prefix)]
-        names = {
-            slot: [unwrapped(p.name.removeprefix(library.prefix)) for p in slot.places]
-            for slot in inside
-        }
+        names = {slot: [library.own_name(place.name) for place in slot.places] for slot in inside}
         optional = library.may_be_missing([name for each in names.values() for name in each])
-        found += [slot for slot in inside if optional.issuperset(names[slot])]
-    return found
+        yield from (slot for slot in inside if optional.issuperset(names[slot]))
 
 
 def _without_key(plan: LoadPlan, slot: Slot) -> Choice | None:
@@ -157,9 +136,9 @@ def _without_key(plan: LoadPlan, slot: Slot) -> Choice | None:
         return Choice(slot, VIEW, slot.dtype)
     if recomputed_by(slot) is not None:
         return Choice(slot, DERIVED, slot.dtype)
-    needs_key = slot.is_saved and plan.checkpoint is not None and not is_fresh
+    needs_key = slot.is_saved and plan.checkpoint is not NO_SOURCE and not is_fresh
     if needs_key and (slot.is_meta or plan.options.strict is not False) and not _is_counter(slot):
-        return _missing(slot, NOT_IN_CHECKPOINT)
+        return _missing(slot, Problem.NOT_IN_CHECKPOINT)
     if not slot.is_meta and not (is_fresh and slot.is_saved):
         return Choice(slot, KEPT, slot.dtype)
     return None
@@ -172,20 +151,19 @@ def _loaded(slot: Slot, sources: tuple[SourceTensor, ...]) -> Choice:
         # Old versions of torch saved a scalar with one axis.
         if entry.shape != slot.shape and (slot.shape or entry.shape != (1,)):
             is_empty = (0,) in (entry.shape, slot.shape)
-            return _missing(slot, EMPTY_SHAPE if is_empty else WRONG_SHAPE, source)
+            return _missing(slot, Problem.EMPTY_SHAPE if is_empty else Problem.WRONG_SHAPE, source)
         if entry.dtype != slot.dtype and _changes_kind(slot, entry.dtype):
-            return _missing(slot, WRONG_KIND, source)
+            return _missing(slot, Problem.WRONG_KIND, source)
         if source.scale is not None:
             scale_layout(source.keys[0], entry, source.scale)
     if not slot.is_sharded and is_wrapper(slot.tensor):
-        return _missing(slot, WRAPPED, *sources)
+        return _missing(slot, Problem.WRAPPED, *sources)
     return Choice(slot, LOADED, slot.dtype, sources[0], sources[1:])
 
 
-def _missing(
-    slot: Slot, problem: str, source: SourceTensor | None = None, *others: SourceTensor
-) -> Choice:
-    return Choice(slot, MISSING, slot.dtype, source, others, problem=problem)
+def _missing(slot: Slot, problem: Problem, *sources: SourceTensor) -> Choice:
+    first = sources[0] if sources else None
+    return Choice(slot, MISSING, slot.dtype, first, sources[1:], problem=problem)
 
 
 def _initial_values(
@@ -194,10 +172,8 @@ def _initial_values(
     """Return how to make each slot that can be made, and those that `reset_parameters()` makes."""
     recorded = {slot: _recorded(slot) for slot in slots}
     refs = {slot: ref for slot, ref in recorded.items() if ref and is_defined(ref)}
-    modules, rest = (
-        plan.inventory.modules,
-        [s for s in slots if s not in refs and not _is_counter(s)],
-    )
+    modules = plan.inventory.modules
+    rest = [s for s in slots if s not in refs and not _is_counter(s)]
     refs |= trace_init_hooks(modules, seeds, rest, use_reset=False)
     named = [s for s in slots if s not in refs and s in plan.fresh and not recorded[s]]
     if not (named and any(s.is_meta and not _recorded(s) for s in plan.inventory.slots)):
@@ -218,7 +194,7 @@ def _initialised(plan: LoadPlan, slot: Slot, ref: Ref | None) -> Choice:
         source = plan.sources.get(place.name)
         if source and place.kind != ITEM and source.entry.shape == slot.shape:
             return Choice(slot, LOADED, slot.dtype, source)
-    return _missing(slot, NEVER_WRITTEN if _recorded(slot) else NO_RECORD)
+    return _missing(slot, Problem.NEVER_WRITTEN if _recorded(slot) else Problem.NO_RECORD)
 
 
 def _recorded(slot: Slot) -> Ref | None:
@@ -263,7 +239,7 @@ def _as_libraries_ask(plan: LoadPlan, wanted: torch.dtype) -> dict[Slot, torch.d
     dtypes: dict[Slot, torch.dtype] = {}
     for library in plan.libraries:
         slots = {
-            unwrapped(place.name[len(library.prefix) :]): slot
+            library.own_name(place.name): slot
             for slot in plan.inventory.slots
             for place in slot.places
             if slot.dtype.is_floating_point and place.name.startswith(library.prefix)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..._runtime.text import printable, some
-from ..checkpoint.contents import Checkpoint, Entry
-from ..checkpoint.quantisation import scaled_key
+from ..checkpoint.contents import Entry
+from ..checkpoint.quantisation import is_fp8, scaled_key
 from ..errors import MaterializeError
 from ..read.jobs import Request
 from ..read.reader import load_one
@@ -34,10 +34,9 @@ _OF_ACTIVATIONS = frozenset(
 
 def refuse_other_formats(plan: LoadPlan) -> None:
     """Raise if the keys beside a weight show that its values and its scale are not all of it."""
-    assert plan.checkpoint is not None
     if not plan.checkpoint.scales and plan.sources.keys() <= plan.names.keys():
         return
-    for what, key in _signs_of_other_formats(plan, plan.checkpoint):
+    for what, key in _signs_of_other_formats(plan):
         raise MaterializeError(
             f"The checkpoint is quantised with {what}, as '{printable(key)}' shows. Its weights "
             "would be wrong without that. Dequantise it with the library that wrote it."
@@ -48,8 +47,8 @@ def _values_of(key: str, entry: Entry) -> torch.Tensor:
     return load_one(Request(key, entry, torch.float64))
 
 
-def _signs_of_other_formats(plan: LoadPlan, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
-    entries, names = checkpoint.entries, plan.names
+def _signs_of_other_formats(plan: LoadPlan) -> Iterator[tuple[str, str]]:
+    entries, names = plan.checkpoint.entries, plan.names
     used = {key for name, source in plan.sources.items() if name in names for key in source.keys}
     unused = entries.keys() - used
     offered = {key for source in plan.renamed.values() for key in source.keys} if unused else ()
@@ -68,7 +67,7 @@ def _signs_of_other_formats(plan: LoadPlan, checkpoint: Checkpoint) -> Iterator[
             if rest == _COMFY and entries[key].nbytes <= _LONGEST_NOTE:
                 text = _values_of(key, entries[key]).to(torch.uint8).numpy().tobytes()
                 yield from _unless_plain(_parsed(text), key)
-    layers = _parsed(checkpoint.notes.get("_quantization_metadata", "{}")).get("layers")
+    layers = _parsed(plan.checkpoint.notes.get("_quantization_metadata", "{}")).get("layers")
     for name, settings in layers.items() if isinstance(layers, dict) else ():
         yield from _unless_plain(settings, f"_quantization_metadata: {name}")
 
@@ -91,16 +90,14 @@ def _unless_plain(settings: Any, key: str) -> Iterator[tuple[str, str]]:
 def refuse_stray_scales(plan: LoadPlan) -> None:
     """Raise for an unused scale, whose weight would load thousands of times too large."""
     suspects = [key for key in plan.unused if "scal" in key.lower()]
-    if not suspects or plan.checkpoint is None:
+    if not suspects:
         return
-    entries = plan.checkpoint.entries
+    entries, pairs = plan.checkpoint.entries, plan.checkpoint.scales
     used = entries.keys() - plan.unused
     offered = {key for source in plan.renamed.values() for key in source.keys}
-    scaled: set[str] = set()
-    unscaled: set[str] = set()
-    for key in used:
-        if entries[key].dtype.itemsize == 1 and entries[key].dtype.is_floating_point:
-            (scaled if key in plan.checkpoint.scales else unscaled).add(key.rpartition(".")[0])
+    fp8 = [key for key in used if is_fp8(entries[key].dtype)]
+    scaled = {key.rpartition(".")[0] for key in fp8 if key in pairs}
+    unscaled = {key.rpartition(".")[0] for key in fp8 if key not in pairs}
     stray = [
         key
         for key in filter(offered.__contains__, suspects)
@@ -110,11 +107,8 @@ def refuse_stray_scales(plan: LoadPlan) -> None:
         or (_may_scale_one_of(scaled, key) and "weight" in key.rpartition(".")[2])
     ]
     # Dropping a scale in `convert` does not make its weight right.
-    pairs = plan.checkpoint.scales.items()
-    stray += [
-        scale for key, scale in pairs if key in used and scale not in used and scale not in stray
-    ]
-    if stray:
+    dropped = [scale for key, scale in pairs.items() if key in used and scale not in used]
+    if stray := list(dict.fromkeys(stray + dropped)):
         raise MaterializeError(
             f"The checkpoint has scales that nothing consumed: {some(stray)}. Their weights "
             "would load unscaled, and so wrong. Dequantise the checkpoint with the library "
