@@ -8,7 +8,7 @@ import io
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -22,11 +22,7 @@ from .torch_file import Archive, PickleAdapter, Window, blamed_on_damage
 MAX_CHUNKS = 200_000  # A pickle can list one chunk many times, at no cost in steps.
 _KIND = "distributed checkpoint"
 
-
-class _Chunk(NamedTuple):
-    corner: tuple[int, ...]
-    shape: tuple[int, ...]
-    window: Window
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # A chunk's corner and its shape.
 
 
 def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Checkpoint:
@@ -50,8 +46,7 @@ def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Ch
                 extras[key] = PickleAdapter(archive).adapt(key, archive.value)
             else:
                 extras[key] = Unreadable("a value that is no tensor")
-    found = Checkpoint(metadata.name, ("torch (distributed)",), entries, extras)
-    return found._replace(files=(metadata, *files.values()))
+    return Checkpoint(metadata.name, ("torch (distributed)",), entries, extras)
 
 
 def _text(value: Any) -> str:
@@ -91,15 +86,15 @@ def _entry(key: str, fields: dict[str, Any], windows: dict[tuple[str, str], Wind
     boxes = [(corner, sizes) for corner, sizes in boxes if 0 not in sizes]
     if not _tiles(shape, boxes):
         raise ValueError(f"the chunks of '{key}' leave a gap, or overlap")
-    chunks = [_Chunk(corner, sizes, windows[key, str(corner)]) for corner, sizes in boxes]
-    if any(math.prod(chunk.shape) * dtype.itemsize > chunk.window.size for chunk in chunks):
+    chunks = [((corner, sizes), windows[key, str(corner)]) for corner, sizes in boxes]
+    if any(math.prod(sizes) * dtype.itemsize > window.size for (_, sizes), window in chunks):
         raise ValueError(f"a chunk of '{key}' is larger than its place")
-    files = tuple(dict.fromkeys(chunk.window.file for chunk in chunks))
+    files = tuple(dict.fromkeys(window.file for _, window in chunks))
     runs = functools.partial(_runs, key, shape, dtype, chunks)
     return Entry(shape, dtype, assembly=Assembly(runs, files))
 
 
-def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
+def _tiles(shape: tuple[int, ...], boxes: list[Box]) -> bool:
     """Return True if the boxes cover `shape` with no gap or overlap.
 
     Boxes tile a shape just if their corners, with alternating signs, add up to its own.
@@ -122,14 +117,14 @@ def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int,
 
 
 def _runs(
-    key: str, shape: tuple[int, ...], dtype: torch.dtype, chunks: list[_Chunk]
+    key: str, shape: tuple[int, ...], dtype: torch.dtype, chunks: list[tuple[Box, Window]]
 ) -> Iterator[ByteRun]:
-    for chunk in chunks:
-        with blamed_on_damage(chunk.window.file, _KIND):
-            archive = Archive(chunk.window, is_zip=True)
+    for (corner, sizes), window in chunks:
+        with blamed_on_damage(window.file, _KIND):
+            archive = Archive(window, is_zip=True)
             saved = archive.value
-            if type(saved) is not Stored or (saved.shape, saved.dtype) != (chunk.shape, dtype):
+            if type(saved) is not Stored or (saved.shape, saved.dtype) != (sizes, dtype):
                 raise ValueError(f"a chunk of '{printable(key)}' is not what .metadata says")
         entry = archive.entry(saved)
-        starts, length = runs_of_box(shape, tuple(zip(chunk.corner, chunk.shape, strict=True)))
+        starts, length = runs_of_box(shape, tuple(zip(corner, sizes, strict=True)))
         yield from (ByteRun(start, length, entry, row * length) for row, start in enumerate(starts))

@@ -1,11 +1,11 @@
 """Describes what a checkpoint holds as immutable data, and flattens nested state dicts."""
 
 import bisect
-import io
 import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -35,8 +35,8 @@ class DataFile:
     def __init__(self, path: str, takes_turns: bool = False) -> None:
         self.path, self._takes_turns = path, takes_turns
         self.name = printable(path)
-        self._stream = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with the checkpoint)
-        self._opened = os.fstat(self._stream.fileno())
+        self.stream = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with the checkpoint)
+        self._opened = os.fstat(self.stream.fileno())
         self.size = self._opened.st_size
         self._lock = threading.RLock()
         self.rest()
@@ -49,49 +49,38 @@ class DataFile:
 
     def close(self) -> None:
         self._takes_turns = False
-        self._stream.close()
+        self.stream.close()
 
     def rest(self) -> None:
         if self._takes_turns:
-            self._stream.close()
-
-    @property
-    def stream(self) -> io.FileIO:
-        with self._lock:
-            if self._takes_turns and self._stream.closed:
-                self.check_unchanged()
-                self._stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
-                self.check_unchanged()
-            return self._stream
+            self.stream.close()
 
     def fileno(self) -> int:
-        return (self.stream if self._takes_turns else self._stream).fileno()
+        if self._takes_turns:
+            with self._lock:
+                if self.stream.closed:
+                    self.check_unchanged()
+                    self.stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
+                    self.check_unchanged()
+        return self.stream.fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset`. Returns the bytes read, which are fewer only at the end."""
-        if self._takes_turns:
-            with self._lock:
-                was_resting = self._stream.closed
-                try:
-                    return self._read_into(buffer, offset)
-                finally:
-                    if was_resting:
-                        self.rest()
-        return self._read_into(buffer, offset)
+        with self._lock if self._takes_turns or not hasattr(os, "preadv") else nullcontext():
+            was_resting, done = self.stream.closed, 0
+            try:
+                while done < len(buffer) and (count := self._read_at(buffer[done:], offset + done)):
+                    done += count
+                return done
+            finally:
+                if was_resting:
+                    self.rest()
 
-    def _read_into(self, buffer: memoryview, offset: int) -> int:
-        done = 0
-        while done < len(buffer):
-            if hasattr(os, "preadv"):
-                count = os.preadv(self.fileno(), [buffer[done:]], offset + done)
-            else:
-                with self._lock:
-                    self.stream.seek(offset + done)
-                    count = self.stream.readinto(buffer[done:]) or 0
-            if count == 0:
-                break
-            done += count
-        return done
+    def _read_at(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.fileno(), [buffer], offset)
+        os.lseek(self.fileno(), offset, os.SEEK_SET)
+        return self.stream.readinto(buffer) or 0
 
     def read(self, offset: int, count: int) -> bytearray:
         """Return up to `count` bytes from `offset`."""
@@ -104,7 +93,7 @@ class DataFile:
     def check_unchanged(self) -> None:
         """Refuse a file written to since it was opened: its header may describe other bytes."""
         try:
-            now = os.stat(self.path if self._stream.closed else self._stream.fileno())
+            now = os.stat(self.path if self.stream.closed else self.stream.fileno())
         except FileNotFoundError:
             now = None
         if now is None or _version(now) != _version(self._opened):
@@ -239,7 +228,7 @@ class Checkpoint(NamedTuple):
     notes: Mapping[str, str] = EMPTY  # The free text in headers.
     packed: Mapping[str, Packed] = EMPTY  # The entries of these keys are raw bytes.
     scales: Mapping[str, str] = EMPTY  # The key of each scaled fp8 weight -> its scale's key.
-    files: tuple[DataFile, ...] = ()
+    files: tuple[DataFile, ...] = ()  # All but the indexes.
     beside: tuple[str, ...] = ()  # The adapters and other models in its folder.
     folders: tuple[str, ...] = ()  # Where its configs would be.
 
@@ -262,14 +251,9 @@ def flatten(
     def walk(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
         nonlocal visited, letters
         visited += len(mapping)
-        letters += sum(
-            len(prefix) + len(name) for name in mapping if isinstance(name, (str, bytes))
-        )
-        if (
-            depth > MAX_DEPTH
-            or visited > MAX_KEYS
-            or letters + len(prefix) * len(mapping) > MAX_LETTERS
-        ):
+        texts = (name for name in mapping if isinstance(name, (str, bytes)))
+        letters += len(prefix) * len(mapping) + sum(map(len, texts))
+        if depth > MAX_DEPTH or visited > MAX_KEYS or letters > MAX_LETTERS:
             raise MaterializeError(
                 f"{origin} nests more than {MAX_DEPTH} dicts or holds more than {MAX_KEYS:,} "
                 "keys, or very long ones; a dict may contain itself. Pass the state dict alone."
@@ -287,29 +271,23 @@ def flatten(
             if isinstance(value := adapt(key, value), Entry):
                 entries[key] = value
             elif isinstance(value, Tensor):
-                entries[key] = _entry(value, key, origin)
+                if value.is_nested or torch.nn.parameter.is_lazy(value):
+                    raise MaterializeError(
+                        f"'{printable(key)}' in {origin} is a nested or lazy tensor, which has no "
+                        "shape. Leave it out, or run a lazy module once before taking its state "
+                        "dict."
+                    )
+                entries[key] = Entry.of(value)
             elif key.endswith("_extra_state"):
                 extras[key] = value
             elif isinstance(value, Mapping):
                 walk(value, f"{key}.", depth + 1)
             elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-                entries[key] = Entry.of(_from_array(value))
+                # torch takes no negative strides, foreign byte order or read-only memory.
+                array = np.require(value, value.dtype.newbyteorder("="), ["C", "W", "A"])
+                entries[key] = Entry.of(torch.from_numpy(array))
             else:
                 extras[key] = value
 
     walk(root, "", 0)
     return Checkpoint(origin, (kind,), entries, extras, versions)
-
-
-def _entry(tensor: Tensor, key: str, origin: str) -> Entry:
-    if tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
-        raise MaterializeError(
-            f"'{printable(key)}' in {origin} is a nested or lazy tensor, which has no shape. "
-            "Leave it out, or run a lazy module once before taking its state dict."
-        )
-    return Entry.of(tensor)
-
-
-def _from_array(array: np.ndarray[Any, Any]) -> Tensor:
-    # torch takes no negative strides, foreign byte order or read-only memory.
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._runtime.text import printable, some
 from ..errors import MaterializeError
+from ..names import grouped
 from .contents import DataFile
 
 MAX_JSON_BYTES = 64 << 20
@@ -202,10 +203,8 @@ def read_index(file: DataFile) -> dict[str, list[str]]:
     """Return the path of each shard that an index names, with the keys that it should hold."""
     keys_by_name = names_in_index(file)
     shards: dict[str, list[str]] = {}
-    for path, keys in zip(
-        shard_paths(file, list(keys_by_name)), keys_by_name.values(), strict=True
-    ):
-        shards.setdefault(path, []).extend(keys)
+    for name, path in zip(keys_by_name, shard_paths(file, list(keys_by_name)), strict=True):
+        shards.setdefault(path, []).extend(keys_by_name[name])
     return dict(sorted(shards.items()))
 
 
@@ -224,14 +223,12 @@ def names_in_index(file: DataFile) -> dict[str, list[str]]:
             f"{file.name} is JSON with no weight_map, so it is not a checkpoint's index. "
             "Pass the weights file, its .index.json, or their folder."
         )
-    keys_by_name: dict[str, list[str]] = {}
     for key, name in weight_map.items():
         if not isinstance(name, str):
             raise MaterializeError(
                 f"{file.name} is a damaged index: it gives no file name for '{printable(key)}'."
             )
-        keys_by_name.setdefault(name, []).append(key)
-    return keys_by_name
+    return grouped(weight_map, weight_map.__getitem__)
 
 
 def shard_paths(index: DataFile, names: list[str]) -> list[str]:
@@ -245,13 +242,10 @@ def shard_paths(index: DataFile, names: list[str]) -> list[str]:
 def _shard_path(index: DataFile, name: str) -> str:
     folder = os.path.dirname(index.path)
     parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
-    escapes = ".." in parts or "" in parts[:1] or ntpath.splitdrive(name)[0] or "\0" in name
+    escapes = ".." in parts or "" in parts[:1] or ntpath.splitdrive(name)[0]
     path = os.path.join(folder, *parts)
-    if (
-        escapes
-        or re.search(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", name)
-        or not _stays_inside(index, path)
-    ):
+    is_garbled = re.search(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", name)
+    if escapes or is_garbled or not _stays_inside(index, path):
         raise MaterializeError(
             f"{index.name} points outside its folder, at '{printable(name)}'. An index may only "
             "name files beside or below it. If you trust that file, pass the shards as a list."

@@ -5,6 +5,8 @@ import posixpath
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from types import ModuleType
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,49 +40,39 @@ def download(source: str) -> tuple[list[str], list[str]]:
             f"{name} needs huggingface_hub, which is not installed. Run: pip install "
             f"huggingface_hub"
         ) from error
-    repository = _Repository(hub, found[1], found[2] and unquote(found[2]))
+    repository, revision, inside = found[1], found[2] and unquote(found[2]), found[3] or ""
     try:
-        return repository.fetch(name, found[3] or "")
+        root = _cached_snapshot(hub, repository, revision)
+        if root is not None and not _is_answering(hub, repository, revision):
+            files = (os.path.join(at, each) for at, _, names in os.walk(root) for each in names)
+            paths = [os.path.relpath(file, root).replace(os.sep, "/") for file in files]
+            with suppress(MaterializeError):  # The cache has only a part, so keep asking the Hub.
+                return _fetch(name, inside, paths, partial(os.path.join, root))
+        paths = list(hub.list_repo_files(repository, revision=revision))
+        get = partial(hub.hf_hub_download, repository, revision=revision)
+        return _fetch(name, inside, paths, lambda path: str(get(path)))
     except (MaterializeError, MemoryError):
         raise
     except Exception as error:  # Its HTTP library has classes of its own, which differ by version.
-        raise MaterializeError(f"{name} {_explain(error, repository.revision)}") from error
+        raise MaterializeError(f"{name} {_explain(error, revision)}") from error
 
 
-class _Repository:
-    def __init__(self, hub: Any, name: str, revision: str | None) -> None:
-        self.hub, self.name, self.revision = hub, name, revision
+def _cached_snapshot(hub: ModuleType, repository: str, revision: str | None) -> str | None:
+    """Return the revision's folder in the cache, if it has one."""
+    if isinstance(config := hub.try_to_load_from_cache(repository, CONFIG, revision=revision), str):
+        return os.path.dirname(config)
+    with suppress(OSError):
+        options: Any = {"revision": revision, "local_files_only": True, "allow_patterns": []}
+        return str(hub.snapshot_download(repository, **options))
+    return None
 
-    def fetch(self, source: str, inside: str) -> tuple[list[str], list[str]]:
-        if (root := self._snapshot()) is not None and not self._is_answering():
-            found = (os.path.join(at, name) for at, _, names in os.walk(root) for name in names)
-            paths = [os.path.relpath(path, root).replace(os.sep, "/") for path in found]
-            with suppress(MaterializeError):  # The cache has only a part, so keep asking the Hub.
-                return _fetch(source, inside, paths, lambda path: os.path.join(root, path))
-        paths = list(self.hub.list_repo_files(self.name, revision=self.revision))
-        return _fetch(source, inside, paths, self._download)
 
-    def _snapshot(self) -> str | None:
-        """Return the revision's folder in the cache, if it has one."""
-        config = self.hub.try_to_load_from_cache(self.name, CONFIG, revision=self.revision)
-        if isinstance(config, str):
-            return os.path.dirname(config)
-        options: Any = {"revision": self.revision, "local_files_only": True, "allow_patterns": []}
-        try:
-            return str(self.hub.snapshot_download(self.name, **options))
-        except OSError:
-            return None
-
-    def _is_answering(self) -> bool:
-        """Ask once. Listing the files would try again for half a minute."""
-        try:
-            self.hub.model_info(self.name, revision=self.revision, timeout=_PATIENCE_SECONDS)
-        except Exception:
-            return False
+def _is_answering(hub: ModuleType, repository: str, revision: str | None) -> bool:
+    """Ask once. Listing the files would try again for half a minute."""
+    with suppress(Exception):
+        hub.model_info(repository, revision=revision, timeout=_PATIENCE_SECONDS)
         return True
-
-    def _download(self, path: str) -> str:
-        return str(self.hub.hf_hub_download(self.name, path, revision=self.revision))
+    return False
 
 
 def _fetch(
@@ -115,24 +107,17 @@ def _fetch(
     return fetched, others
 
 
-def _kinds(error: Exception) -> str:
-    return " ".join(kind.__name__ for kind in type(error).__mro__)
-
-
-def _is_unreachable(error: Exception) -> bool:
-    return bool(re.search("Connect|Timeout|Offline|Transport|LocalEntryNotFound", _kinds(error)))
-
-
 def _explain(error: Exception, revision: str | None) -> str:
     reason = printable(str(error).strip().partition("\n")[0], 160)
-    if _is_unreachable(error):
+    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if re.search("Connect|Timeout|Offline|Transport|LocalEntryNotFound", kinds):
         return (
             f"is not in the cache, and the network or the Hub cannot be reached ({reason}). "
             "Connect, or pass a local folder."
         )
-    if "GatedRepo" in _kinds(error):
+    if "GatedRepo" in kinds:
         return "is gated. Accept its terms on its page, and log in with `hf auth login`."
-    if "RevisionNotFound" in _kinds(error):
+    if "RevisionNotFound" in kinds:
         return f"has no revision '{printable(revision)}'. Name a branch, a tag or a commit."
     if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
         return "was not found on the Hub. Check its name. For a private one, run `hf auth login`."

@@ -60,7 +60,7 @@ def read_safetensors(file: DataFile) -> Checkpoint:
     if 8 + length > file.size:
         _refuse_truncated(file, 8 + length)
     try:
-        header = _parse(file.read(8, length))
+        header = _parse(file, length)
         notes = _check_notes(header.pop("__metadata__", None))
         entries, packed = _entries_of(header, file, 8 + length)
         _check_coverage(header, file, 8 + length)
@@ -79,12 +79,15 @@ def _refuse_truncated(file: DataFile, needed: int) -> NoReturn:
     )
 
 
-def _parse(text: bytearray) -> dict[str, Any]:
+def _parse(file: DataFile, length: int) -> dict[str, Any]:
     """Return the header's JSON object, with a tuple in place of each tensor's record."""
-    if len(text) > MAX_MARKS and sum(map(text.count, b",[{")) > MAX_MARKS:
+    data = file.read(8, length)
+    if length > MAX_MARKS and sum(map(data.count, b",[{")) > MAX_MARKS:
         raise _BadHeader(f"it has more than {MAX_MARKS:,} items")
     try:
-        header = json.loads(text.decode(), object_pairs_hook=_json_object)
+        text = data.decode()
+        del data  # Or the parser's peak would include the bytes too.
+        header = json.loads(text, object_pairs_hook=_json_object)
     except (ValueError, RecursionError) as error:
         raise _BadHeader(f"it is not JSON in UTF-8 ({printable(error, 80)})") from None
     if not isinstance(header, dict):
@@ -131,9 +134,7 @@ def _entries_of(
             if type(record) is not tuple:
                 raise _BadHeader("is not a JSON object with a shape and two data_offsets")
             begin, end = record[0], record[1]
-            if not (
-                type(begin) is type(end) is int and 0 <= begin < 1 << 63 and 0 <= end < 1 << 63
-            ):
+            if not (type(begin) is type(end) is int and 0 <= begin < 2**63 and 0 <= end < 2**63):
                 raise _BadHeader("has data_offsets that are not two byte positions")
             try:
                 shape, dtype, nbytes, packing = _layout(*record[2:])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..._runtime.text import printable, some
 from ..errors import MaterializeError
-from .contents import MOST_OPEN_FILES, Checkpoint, DataFile, Entry
+from .contents import MOST_OPEN_FILES, Checkpoint, DataFile, Entry, flatten
 from .folders import CHUNKED, files_in_folder, read_index
 from .quantisation import pair_scales, refuse_quantised, with_block_sizes
 from .safetensors_header import read_safetensors
@@ -43,9 +43,7 @@ def open_checkpoint(source: object, *, allow_quantised: bool = False) -> Iterato
     """
     reader = _SourceReader(allow_quantised)
     try:
-        checkpoint = _merged(reader.parts_of(source), tuple(dict.fromkeys(reader.folders)))
-        opened = {os.path.basename(file.path) for file in reader.opened}
-        checkpoint = checkpoint._replace(beside=tuple(x for x in reader.beside if x not in opened))
+        checkpoint = reader.merged(reader.parts_of(source))
         if not allow_quantised:
             refuse_quantised(checkpoint)
         yield checkpoint
@@ -58,13 +56,12 @@ class _SourceReader:
     def __init__(self, allow_quantised: bool) -> None:
         self.allow_quantised = allow_quantised
         self.opened: list[DataFile] = []
+        self.indexes: list[DataFile] = []
         self.beside: list[str] = []
         self.folders: list[str] = []
 
     def parts_of(self, source: object) -> list[Checkpoint]:
         if isinstance(source, Mapping):
-            from .contents import flatten
-
             return [flatten(source, "the mapping", "mapping")]
         if isinstance(source, (str, os.PathLike)):
             return self.parts_at(os.fsdecode(source))
@@ -103,10 +100,20 @@ class _SourceReader:
         return paths
 
     def open(self, path: str) -> DataFile:
-        self.opened.append(_open(path, takes_turns=len(self.opened) >= MOST_OPEN_FILES))
-        return self.opened[-1]
+        if os.path.isfile(path):  # Checked first, since opening a pipe would block.
+            self.opened.append(DataFile(path, takes_turns=len(self.opened) >= MOST_OPEN_FILES))
+            return self.opened[-1]
+        problem = (
+            "does not exist. Pass a local file or folder, or hf://org/name to download a model"
+        )
+        if os.path.exists(path):
+            problem = "is not a regular file. Pass a checkpoint that is saved on disk"
+        elif os.path.islink(path):
+            problem = "is a link to a file that does not exist. Download it again"
+        raise MaterializeError(f"{printable(path)} {problem}.")
 
     def shards_of(self, index: DataFile) -> Iterator[Checkpoint]:
+        self.indexes.append(index)
         for path, keys in read_index(index).items():
             part = self.read(self.open(path))
             if absent := [k for k in keys if k not in part.entries and k not in part.extras]:
@@ -118,6 +125,8 @@ class _SourceReader:
 
     def read(self, file: DataFile) -> Checkpoint:
         kind = identify(file)
+        if kind == "safetensors":
+            return read_safetensors(file)
         if kind == "index":
             raise MaterializeError(f"{file.name} is listed as a shard, but is JSON, not weights.")
         if kind == "gguf" and not self.allow_quantised:
@@ -125,69 +134,52 @@ class _SourceReader:
                 f"{file.name} is a GGUF file, llama.cpp's format of quantised blocks. Load it with "
                 "a GGUF loader, or use the model's safetensors release."
             )
-        if kind == "safetensors":
-            part = read_safetensors(file)
-        elif kind == "gguf":
+        if kind == "gguf":
             from .gguf import read_gguf
 
-            part = read_gguf(file)
-        elif kind == "legacy" and os.path.basename(file.path) == CHUNKED:
+            return read_gguf(file)
+        if kind == "legacy" and os.path.basename(file.path) == CHUNKED:
             from .chunked import read_chunked
 
             return read_chunked(file, self.open)
-        else:
-            from .torch_file import read_torch
+        from .torch_file import read_torch
 
-            part = read_torch(file, is_zip=kind == "torch")
-        return part._replace(files=(file,))
+        return read_torch(file, is_zip=kind == "torch")
 
-
-def _merged(parts: list[Checkpoint], folders: tuple[str, ...]) -> Checkpoint:
-    entries: dict[str, Entry] = {}
-    metadata: dict[str, Mapping[str, Any]] = {}
-    for part in parts:
-        if not entries.keys().isdisjoint(part.entries):
-            repeated = [key for key in part.entries if key in entries]
-            first = next(other for other in parts if repeated[0] in other.entries)
-            raise MaterializeError(
-                f"Both {first.name} and {part.name} hold {some(repeated)}. A duplicate key has no "
-                "one value; pass only the files that you mean."
-            )
-        entries.update(part.entries)
-        for prefix, table in part.metadata.items():
-            metadata[prefix] = {**metadata.get(prefix, {}), **table}
-    scales = pair_scales(entries)
-    entries |= with_block_sizes(entries, scales, folders)
-    return Checkpoint(
-        name=some([part.name for part in parts], 1),
-        formats=tuple(dict.fromkeys(kind for part in parts for kind in part.formats)),
-        entries=MappingProxyType(entries),
-        extras=_union(part.extras for part in parts),
-        metadata=MappingProxyType(metadata),
-        notes=_union(part.notes for part in parts),
-        packed=_union(part.packed for part in parts),
-        scales=MappingProxyType(scales),
-        files=tuple(file for part in parts for file in part.files),
-        folders=folders,
-    )
+    def merged(self, parts: list[Checkpoint]) -> Checkpoint:
+        entries: dict[str, Entry] = {}
+        metadata: dict[str, Mapping[str, object]] = {}
+        for part in parts:
+            if not entries.keys().isdisjoint(part.entries):
+                repeated = [key for key in part.entries if key in entries]
+                first = next(other for other in parts if repeated[0] in other.entries)
+                raise MaterializeError(
+                    f"Both {first.name} and {part.name} hold {some(repeated)}. A duplicate key has "
+                    "no one value; pass only the files that you mean."
+                )
+            entries.update(part.entries)
+            for prefix, table in part.metadata.items():
+                metadata[prefix] = {**metadata.get(prefix, {}), **table}
+        scales, folders = pair_scales(entries), tuple(dict.fromkeys(self.folders))
+        entries |= with_block_sizes(entries, scales, folders)
+        opened = {os.path.basename(file.path) for file in self.opened}
+        return Checkpoint(
+            name=some([part.name for part in parts], 1),
+            formats=tuple(dict.fromkeys(kind for part in parts for kind in part.formats)),
+            entries=MappingProxyType(entries),
+            extras=_union(part.extras for part in parts),
+            metadata=MappingProxyType(metadata),
+            notes=_union(part.notes for part in parts),
+            packed=_union(part.packed for part in parts),
+            scales=MappingProxyType(scales),
+            files=tuple(file for file in self.opened if file not in self.indexes),
+            beside=tuple(name for name in self.beside if name not in opened),
+            folders=folders,
+        )
 
 
 def _union(mappings: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     return MappingProxyType({key: value for each in mappings for key, value in each.items()})
-
-
-def _open(path: str, takes_turns: bool) -> DataFile:
-    if os.path.isfile(path):  # Checked first, since opening a pipe would block.
-        return DataFile(path, takes_turns)
-    if os.path.exists(path):
-        problem = "is not a regular file. Pass a checkpoint that is saved on disk."
-    elif os.path.islink(path):
-        problem = "is a link to a file that does not exist. Download it again."
-    else:
-        problem = (
-            "does not exist. Pass a local file or folder, or hf://org/name to download a model."
-        )
-    raise MaterializeError(f"{printable(path)} {problem}")
 
 
 def identify(file: DataFile) -> Format:

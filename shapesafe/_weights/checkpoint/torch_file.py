@@ -9,7 +9,7 @@ import struct
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,9 +90,8 @@ class Archive:
         start = self._offsets.get(tensor.storage.key)
         if start is None or self._is_swapped or not tensor.is_contiguous():
             return Entry(tensor.shape, tensor.dtype, self.file, fetch=lambda: self.read(tensor))
-        return Entry(
-            tensor.shape, tensor.dtype, self.file, start + tensor.first * tensor.dtype.itemsize
-        )
+        offset = start + tensor.first * tensor.dtype.itemsize
+        return Entry(tensor.shape, tensor.dtype, self.file, offset)
 
     def read(self, tensor: Stored) -> Tensor:
         key, width = tensor.storage.key, tensor.dtype.itemsize
@@ -184,27 +183,29 @@ class Archive:
 
 def read_torch(file: DataFile, is_zip: bool) -> Checkpoint:
     """Return the entries of a file from `torch.save`, without reading its weights."""
+    kind = "torch" if is_zip else "torch (legacy)"
     with blamed_on_damage(file):
         archive = Archive(Window(file, 0, file.size), is_zip)
         reader = PickleAdapter(archive)
-        found = _flattened(file, reader.adapt("", archive.value), reader.adapt)
+        root = _by_name(file, reader.adapt("", archive.value))
+        found = flatten(root, file.name, kind, reader.adapt)
         if reader.needs_torch() and (value := _load_by_torch(archive)) is not None:
-            found = _flattened(file, value, lambda key, value: value)
-    return found._replace(formats=("torch" if is_zip else "torch (legacy)",))
+            return flatten(_by_name(file, value), file.name, kind)
+        return found
 
 
-def _flattened(file: DataFile, value: Any, adapt: Callable[[str, Any], Any]) -> Checkpoint:
+def _by_name(file: DataFile, value: Any) -> Mapping[Any, Any]:
     if type(value) in (list, tuple):
-        value = dict(enumerate(value))
+        return dict(enumerate(value))
     if isinstance(value, Unreadable):
-        value = {"": value}
-    if not isinstance(value, Mapping):
-        kind = "Tensor" if hasattr(value, "shape") else type(value).__name__
-        raise MaterializeError(
-            f"{file.name} holds one {kind}, not a state dict. Give it a name: "
-            "pass {'its.key': torch.load(path)}."
-        )
-    return flatten(value, file.name, "torch", adapt)
+        return {"": value}
+    if isinstance(value, Mapping):
+        return value
+    kind = "Tensor" if hasattr(value, "shape") else type(value).__name__
+    raise MaterializeError(
+        f"{file.name} holds one {kind}, not a state dict. Give it a name: "
+        "pass {'its.key': torch.load(path)}."
+    )
 
 
 class PickleAdapter:

@@ -12,6 +12,11 @@ from ..._runtime.torch_private.tensor_objects import set_conjugate_bit, set_nega
 from ..._runtime.trees import map_nested, nested
 from ..._runtime.trial import own_draws
 
+# One of torch's functions or operators, and its arguments.
+Function = Callable[..., Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
 _ATTRIBUTE = "_shapesafe_record"
 # Orders steps, across all threads.
 now = itertools.count().__next__
@@ -73,12 +78,10 @@ class Step:
 
     __slots__ = ("args", "func", "kwargs", "made", "reads", "seed", "time", "updates")
 
-    def __init__(
-        self, func: Callable[..., Any], args: Sequence[Any] = (), kwargs: Any = None
-    ) -> None:
+    def __init__(self, func: Function, args: Args = (), kwargs: Kwargs | None = None) -> None:
         self.func = func
         self.args = args
-        self.kwargs: dict[str, Any] = kwargs or {}
+        self.kwargs = kwargs or {}
         self.time = now()
         self.reads: list[Ref] = []
         # Destinations whose old values matter too.
@@ -219,7 +222,7 @@ def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = 
             storages[record] = data.untyped_storage()
         return ref.view(storages[record])
 
-    used = [_refs_in(step) for step in trace.steps]
+    used = [nested(Ref, (step.args, step.kwargs, step.made)) for step in trace.steps]
     last_use = {ref.record: index for index, group in enumerate(used) for ref in group}
     last_use[wanted.record] = len(used)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -238,16 +241,7 @@ def replay(wanted: Ref, seeds: Mapping[int, int] | None = None, sentinel: int = 
         return real(wanted)
 
 
-def _refs_in(step: Step) -> list[Ref]:
-    return nested(Ref, (step.args, step.kwargs, step.made))
-
-
-def _has_layout(value: Tensor, ref: Ref) -> bool:
-    is_alike = value.is_cpu and Ref(ref.record, value).form == ref.form
-    return is_alike and value.untyped_storage().nbytes() == ref.record.nbytes
-
-
-def _run(step: Step, args: Any, kwargs: dict[str, Any], seeds: Mapping[int, int]) -> list[Tensor]:
+def _run(step: Step, args: Args, kwargs: Kwargs, seeds: Mapping[int, int]) -> list[Tensor]:
     if step.seed is not None:
         seed = seeds.get(step.seed, step.seed) if isinstance(step.seed, int) else step.seed
         return nested(Tensor, _run_seeded(step.func, args, kwargs, seed))
@@ -260,16 +254,17 @@ def _run(step: Step, args: Any, kwargs: dict[str, Any], seeds: Mapping[int, int]
     return results
 
 
-def _run_seeded(func: Any, args: Any, kwargs: dict[str, Any], seed: int | Tensor) -> Any:
+def _run_seeded(func: Function, args: Args, kwargs: Kwargs, seed: int | Tensor) -> object:
     generator = torch.Generator(device="cpu")
-    if isinstance(seed, int):
-        generator.manual_seed(seed)
-    else:
-        generator.set_state(seed)
+    generator = generator.manual_seed(seed) if isinstance(seed, int) else generator.set_state(seed)
     if "generator" in kwargs:
         return func(*args, **{**kwargs, "generator": generator})
-    seeded = overload_with_generator(func) if hasattr(func, "overloadpacket") else None
-    if seeded is not None:
+    if hasattr(func, "overloadpacket") and (seeded := overload_with_generator(func)) is not None:
         return seeded(*args, **kwargs, generator=generator)
     with own_draws(generator):
         return func(*args, **kwargs)
+
+
+def _has_layout(value: Tensor, ref: Ref) -> bool:
+    is_alike = value.is_cpu and Ref(ref.record, value).form == ref.form
+    return is_alike and value.untyped_storage().nbytes() == ref.record.nbytes

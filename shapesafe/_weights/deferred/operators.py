@@ -6,14 +6,14 @@ takes longer than loading a model. So what constructors commonly call is answere
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.dispatch import is_composite, schema_of
 from ..._runtime.trees import map_nested
-from .history import Step, is_dense, note_made, record_of, ref_of
+from .history import Args, Function, Kwargs, Step, is_dense, note_made, record_of, ref_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -36,61 +36,39 @@ _FROM_TEMPLATE = _names(
 )
 _BLANK = _names("empty empty_strided empty_permuted empty_like new_empty new_empty_strided")
 # Their results are little larger than their operands, so small ones can be tried on the CPU.
-_CHEAP = _names(
-    "cat stack cumsum flip roll sum mean max min amax amin linalg_vector_norm norm",
-)
+_CHEAP = _names("cat stack cumsum flip roll sum mean max min amax amin linalg_vector_norm norm")
 
 
-class Traits(NamedTuple):
-    """Holds what the recorder needs to know about one operator."""
+class Traits:
+    """Holds an operator, and what the recorder needs to know from its schema and its tags."""
 
-    name: str
-    is_composite: bool
-    takes_tensors: bool
-    # Gives a view, or changes only sizes and strides.
-    is_view: bool
-    # (position, name) of each argument that is written to.
-    written: tuple[tuple[int, str], ...]
-    writes_one_tensor: bool
-    overwrites: bool
-    is_random: bool
-    is_pointwise: bool
-    # The answer, or its shape, depends on the operands' values.
-    needs_values: bool
-    # Only the first operand's shape and dtype matter.
-    has_template: bool
-    is_blank: bool
-    keywords: frozenset[str]
+    def __init__(self, func: Any) -> None:
+        schema, tags = schema_of(func), func.tags
+        arguments = schema.arguments
+        self.func = func
+        self.name = name = schema.name.removeprefix("aten::")
+        self.is_composite = is_composite(func)
+        self.takes_tensors = any("Tensor" in str(item.type) for item in arguments)
+        self.takes_device = any(item.kwarg_only and item.name == "device" for item in arguments)
+        written = {
+            at: x for at, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write
+        }
+        self.written = [(position, item.name) for position, item in written.items()]
+        self.writes_one_tensor = [str(item.type) for item in written.values()] == ["Tensor"]
+        self.overwrites = name in _OVERWRITES or any(item.kwarg_only for item in written.values())
+        aliases = not written and any(item.alias_info is not None for item in schema.returns)
+        # Gives a view, or changes only sizes and strides.
+        self.is_view = aliases or torch.Tag.inplace_view in tags or name == "set_"
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_pointwise = torch.Tag.pointwise in tags and len(schema.returns) == 1
+        # The answer, or its shape, depends on the operands' values.
+        self.needs_values = torch.Tag.data_dependent_output in tags
+        # Only the first operand's shape and dtype matter.
+        self.has_template = name in _FROM_TEMPLATE and not written
+        self.is_blank = name in _BLANK
 
 
-@functools.lru_cache(maxsize=4096)
-def traits_of(operator: Any) -> Traits:
-    """Read an operator's traits from its schema and its tags."""
-    schema = schema_of(operator)
-    name = schema.name.removeprefix("aten::")
-    tags = operator.tags
-    written = tuple(
-        (position, item.name)
-        for position, item in enumerate(schema.arguments)
-        if item.alias_info is not None and item.alias_info.is_write
-    )
-    has_out = any(schema.arguments[position].kwarg_only for position, _ in written)
-    aliases = not written and any(item.alias_info is not None for item in schema.returns)
-    return Traits(
-        name=name,
-        is_composite=is_composite(operator),
-        takes_tensors=any("Tensor" in str(item.type) for item in schema.arguments),
-        is_view=aliases or torch.Tag.inplace_view in tags or name == "set_",
-        written=written,
-        writes_one_tensor=[str(schema.arguments[at].type) for at, _ in written] == ["Tensor"],
-        overwrites=has_out or name in _OVERWRITES,
-        is_random=torch.Tag.nondeterministic_seeded in tags,
-        is_pointwise=torch.Tag.pointwise in tags and len(schema.returns) == 1,
-        needs_values=torch.Tag.data_dependent_output in tags,
-        has_template=name in _FROM_TEMPLATE and not written,
-        is_blank=name in _BLANK,
-        keywords=frozenset(item.name for item in schema.arguments if item.kwarg_only),
-    )
+traits_of = functools.lru_cache(maxsize=4096)(Traits)
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
@@ -130,11 +108,9 @@ def _like(template: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(template.shape, template.stride(), dtype=dtype, device=META)
 
 
-def meta_result(
-    operator: Any, traits: Traits, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
-) -> Any:
-    """Return the result of `operator` on meta. Raise if only values could tell its shape."""
-    name = traits.name
+def meta_result(traits: Traits, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> object:
+    """Return the operator's result on meta. Raise if only values could tell its shape."""
+    operator, name = traits.func, traits.name
     if traits.written:
         if name == "copy_":
             args[1].expand(args[0].shape)
@@ -143,8 +119,7 @@ def meta_result(
     elif name in _SIZED and kwargs.get("memory_format") is None:
         return torch.empty(args[0], dtype=kwargs.get("dtype"), device=META)
     elif name in _INTEGERS:
-        dtype = kwargs.get("dtype") or torch.int64
-        return torch.empty(args[-1], dtype=dtype, device=META)
+        return torch.empty(args[-1], dtype=kwargs.get("dtype") or torch.int64, device=META)
     elif traits.has_template and name != "new_empty_strided":
         dtype = kwargs.get("dtype") or args[0].dtype
         if name.startswith("new_"):
@@ -167,7 +142,7 @@ def meta_result(
         result = _on_ones(operator, args, kwargs, lambda tensor: tensor.shape)
         results = result if isinstance(result, Tensor) else tuple(result)
         return map_nested(lambda tensor: _like(tensor, tensor.dtype), Tensor, results)
-    if "device" in traits.keywords:
+    if traits.takes_device:
         kwargs = {**kwargs, "device": META, "pin_memory": None}
     if "generator" in kwargs:
         kwargs = {**kwargs, "generator": None}
@@ -175,7 +150,7 @@ def meta_result(
     return operator(*(args if name == "index" else map_nested(_on_meta, Tensor, args)), **kwargs)
 
 
-def _joined_shape(name: str, args: Any, kwargs: dict[str, Any]) -> list[int] | None:
+def _joined_shape(name: str, args: Args, kwargs: Kwargs) -> list[int] | None:
     """Return the shape of a `cat` or `stack`. Return None for unusual or unfit operands."""
     tensors, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
     shapes = [list(x.shape) for x in tensors]
@@ -194,7 +169,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else _like(tensor, tensor.dtype)
 
 
-def _is_cheap(name: str, args: Any, tensors: list[Tensor]) -> bool:
+def _is_cheap(name: str, args: Args, tensors: list[Tensor]) -> bool:
     if tensors:
         return name in _CHEAP and sum(tensor.numel() for tensor in tensors) <= _CHEAP_ELEMENTS
     if name == "arange":
@@ -205,7 +180,7 @@ def _is_cheap(name: str, args: Any, tensors: list[Tensor]) -> bool:
     return name == "eye" and max(args) ** 2 <= _CHEAP_ELEMENTS
 
 
-def _on_ones(operator: Any, args: Any, kwargs: dict[str, Any], shape: Callable[..., Any]) -> Any:
+def _on_ones(operator: Function, args: Args, kwargs: Kwargs, shape: Function) -> Any:
     def ones(tensor: Tensor) -> Tensor:
         return torch.ones(shape(tensor), dtype=tensor.dtype, device=CPU)
 
@@ -215,7 +190,7 @@ def _on_ones(operator: Any, args: Any, kwargs: dict[str, Any], shape: Callable[.
     return operator(*args, **kwargs)
 
 
-def _pointwise(operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Tensor:
+def _pointwise(operator: Function, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Tensor:
     # The rank is kept, since a tensor with no axes promotes differently.
     dtype = _on_ones(operator, args, kwargs, lambda tensor: (1,) * tensor.dim()).dtype
     shape = torch.broadcast_tensors(*map(_on_meta, tensors))[0].shape

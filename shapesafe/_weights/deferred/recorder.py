@@ -8,16 +8,7 @@ from torch import Tensor
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.shortcuts import empty_on_cpu
 from ..._runtime.trees import map_nested, nested
-from .history import (
-    Ref,
-    Step,
-    is_defined,
-    note_made,
-    now,
-    record_of,
-    ref_of,
-    replay,
-)
+from .history import Args, Kwargs, Ref, Step, is_defined, note_made, record_of, ref_of, replay
 from .operators import CPU, Traits, constant, meta_result, traits_of
 
 HOW_TO_FIX = "Fill the model first: shapesafe.materialize(model, checkpoint, device=...)."
@@ -44,7 +35,7 @@ def value_of(tensor: Tensor) -> Tensor:
     return replay(ref)
 
 
-def _can_defer(kwargs: dict[str, Any], tensors: list[Tensor], written: list[Tensor]) -> bool:
+def _can_defer(kwargs: Kwargs, tensors: list[Tensor], written: list[Tensor]) -> bool:
     """Return True if all is strided, and nothing that is written to has real memory."""
     for tensor in written:
         if not tensor.is_meta or record_of(tensor).live is not None:
@@ -69,15 +60,16 @@ class Recorder(dispatch.QuietMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
         with dispatch.no_torch_function():
-            return self._dispatch(func, traits_of(func), args, kwargs or {})
+            return self._dispatch(traits_of(func), args, kwargs or {})
 
-    def _dispatch(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, traits: Traits, args: Args, kwargs: Kwargs) -> object:
+        func = traits.func
         if traits.is_composite:
             # In inference mode these arrive whole, and `to` or `reshape` may or may not copy.
             with self:
                 return func.decompose(*args, **kwargs)
         if traits.is_view:
-            return self._view(func, traits, args, kwargs)
+            return self._view(traits, args, kwargs)
         tensors = nested(Tensor, (*args, *kwargs.values())) if traits.takes_tensors else []
         if not self._concerns(traits, args, kwargs, tensors):
             return func(*args, **kwargs)
@@ -85,36 +77,36 @@ class Recorder(dispatch.QuietMode):
         if not self.building and not _stays_on_meta(traits, kwargs, tensors, written):
             return func(*args, **kwargs)
         if traits.needs_values or not _can_defer(kwargs, tensors, written):
-            return self._compute(func, args, kwargs, written)
+            return self._compute(traits, args, kwargs, written)
         try:
-            result = meta_result(func, traits, args, kwargs, tensors)
+            result = meta_result(traits, args, kwargs, tensors)
         except (RuntimeError, ValueError, IndexError):
             if not self.building:
                 raise
             # Either the shape depends on values, or the CPU will raise what it always does.
-            return self._compute(func, args, kwargs, written)
+            return self._compute(traits, args, kwargs, written)
         results = [result] if isinstance(result, Tensor) else nested(Tensor, result)
-        self._record(func, traits, args, kwargs, written, results)
+        self._record(traits, args, kwargs, written, results)
         return result
 
-    def _concerns(self, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
+    def _concerns(self, traits: Traits, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> bool:
         if tensors:
             return any(tensor.is_meta for tensor in tensors)
-        if "device" not in traits.keywords:
+        if not traits.takes_device:
             return False
         if kwargs.get("device") is not None and kwargs["device"].type == "meta":
             return True
         # `torch.empty(0)` is how torch.load and lazy modules start a tensor that they then set.
         return self.building and not (traits.is_blank and list(args[0]) == [0])
 
-    def _written(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    def _written(self, traits: Traits, args: Args, kwargs: Kwargs) -> list[Tensor]:
         if traits.name == "native_batch_norm" and self.building and args[5]:
             return nested(Tensor, args[3:5])  # Its schema does not admit to the running means.
         places = traits.written
         given: list[Any] = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
         return given if traits.writes_one_tensor else nested(Tensor, given)
 
-    def _view(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _view(self, traits: Traits, args: Args, kwargs: Kwargs) -> object:
         first = args[0]
         if traits.name == "lift_fresh" and self.building and not first.is_meta:
             # A tensor that borrows a NumPy array must go on seeing it. And libraries read the
@@ -126,7 +118,7 @@ class Recorder(dispatch.QuietMode):
         elif traits.name == "set_" and len(args) > 1 and first.is_meta and args[1].device == CPU:
             data = torch.empty(0, dtype=torch.uint8, device=CPU).set_(args[1])
             args = (first, constant(data).untyped_storage(), *args[2:])
-        return func(*args, **kwargs)
+        return traits.func(*args, **kwargs)
 
     def as_data_of(self, tensor: Tensor, data: Tensor) -> Tensor:
         """Return `data`, deferred if `tensor` is and real if not, for `tensor` to take over."""
@@ -138,7 +130,7 @@ class Recorder(dispatch.QuietMode):
         self.met[id(tensor)] = tensor
         return tensor
 
-    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+    def _compute(self, traits: Traits, args: Args, kwargs: Kwargs, written: list[Tensor]) -> object:
         """Run an operator now, on real values."""
         originals: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -159,36 +151,30 @@ class Recorder(dispatch.QuietMode):
         args, kwargs = map_nested(real, Tensor, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = CPU
-        return map_nested(deferred, Tensor, func(*args, **kwargs))
+        return map_nested(deferred, Tensor, traits.func(*args, **kwargs))
 
     def _record(
-        self,
-        func: Any,
-        traits: Traits,
-        args: Any,
-        kwargs: dict[str, Any],
-        written: list[Tensor],
-        results: list[Tensor],
+        self, traits: Traits, args: Args, kwargs: Kwargs, written: list[Tensor], made: list[Tensor]
     ) -> None:
-        """Add the step that wrote `written` and made the other `results`."""
+        """Add the step that wrote `written` and made the others of `made`."""
         copies = traits.name in ("clone", "_to_copy")
         if traits.is_blank or (copies and ref_of(args[0]).count == 0):
-            for result in results:
+            for result in made:
                 record_of(self.meet(result))
             return
-        step = Step(func)
         described: list[tuple[Tensor, Ref]] = []
 
-        def describe(tensor: Tensor) -> Any:
+        def describe(tensor: Tensor) -> Tensor | Ref:
             if not tensor.is_meta:
                 return tensor.detach().to(CPU, copy=True)
             described.append((tensor, ref_of(tensor)))
             return described[-1][1]
 
-        step.args = map_nested(describe, Tensor, args)
-        step.kwargs = map_nested(describe, Tensor, kwargs) if kwargs else {}
-        if "device" in traits.keywords:
-            step.kwargs.update(device=CPU, pin_memory=None, dtype=results[0].dtype)
+        # The step is made last, so it is later than any snapshot that `describe` takes.
+        args, kwargs = map_nested(describe, Tensor, args), map_nested(describe, Tensor, kwargs)
+        step = Step(traits.func, args, kwargs)
+        if traits.takes_device:
+            step.kwargs.update(device=CPU, pin_memory=None, dtype=made[0].dtype)
         destinations = []
         for tensor in written:
             # One mention is the destination; in `torch.add(x, 1, out=x)` the other is an operand.
@@ -196,23 +182,21 @@ class Recorder(dispatch.QuietMode):
             destinations.append(described.pop(at)[1])
         step.reads = [] if traits.has_template else [ref for _, ref in described]
         step.updates = [] if traits.overwrites else destinations
-        step.time = now()  # After any snapshots that describing its arguments took.
         if traits.is_random:
             self._seed(step)
         for ref in destinations:
             ref.record.writes.append((step, ref.leading_bytes() if traits.overwrites else 0))
-        for result in results:
+        for result in made:
             if id(result) not in map(id, written):
                 note_made(step, self.meet(result))
             else:
                 step.made.append(None)
 
-    def overwrite(self, step: Step, tensor: Tensor, is_random: bool) -> None:
-        """Add a step that is given `tensor` first, reads nothing and sets every element."""
+    def overwrite(self, step: Step, tensor: Tensor) -> None:
+        """Add a random step that is given `tensor` first, reads nothing and sets every element."""
         ref = ref_of(tensor)
         step.args = (ref, *step.args)
-        if is_random:
-            self._seed(step)
+        self._seed(step)
         ref.record.writes.append((step, ref.leading_bytes()))
 
     def _seed(self, step: Step) -> None:
@@ -242,7 +226,7 @@ def make_live(tensor: Tensor) -> None:
 
 
 def _stays_on_meta(
-    traits: Traits, kwargs: dict[str, Any], tensors: list[Tensor], written: list[Tensor]
+    traits: Traits, kwargs: Kwargs, tensors: list[Tensor], written: list[Tensor]
 ) -> bool:
     """Return True if the result is deferred. Raise where a meta tensor would.
 

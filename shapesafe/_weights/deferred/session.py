@@ -19,12 +19,13 @@ from torch.overrides import TorchFunctionMode
 from ..._runtime.torch_private.dispatch import modes_lifted, no_subclass_function, no_torch_function
 from ..._runtime.torch_private.tensor_objects import PARAMETER_FLAG, is_wrapper, make_subclass
 from ..._runtime.trees import nested
-from .history import has_record
+from .history import Args, Function, Kwargs, has_record
 from .operators import CPU
 from .recorder import Recorder
-from .shard import WatchedShards
-from .special_calls import DEVICE, IS_META, SPECIAL_CALLS, caller, record_skipped_initialiser
+from .shard import IS_META, WatchedShards
+from .special_calls import SPECIAL_CALLS, caller, record_skipped_initialiser
 
+_DEVICE = Tensor.device.__get__
 # These give no tensor and change no value.
 _QUESTIONS = frozenset(
     [
@@ -49,15 +50,12 @@ class _ConstructorMode(TorchFunctionMode):
         if args and isinstance(args[0], Tensor):
             # Registering a parameter asks for its `grad_fn`, so each one passes through here.
             self._meet(args[0])
-            if func in (IS_META, DEVICE):
+            if func in (IS_META, _DEVICE):
                 return self._whereabouts(func, args[0])
         if func is Tensor.clone:
             self._note_deep_copy(caller())
         special = SPECIAL_CALLS.get(func)
-        if special is None:
-            result = func(*args, **kwargs)
-        else:
-            result = special(self.recorder, func, args, kwargs)
+        result = special(self.recorder, func, args, kwargs) if special else func(*args, **kwargs)
         for value in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(value, Tensor):
                 self._meet(value)
@@ -69,7 +67,7 @@ class _ConstructorMode(TorchFunctionMode):
                 if tensor.is_meta:
                     self.recorder.meet(tensor)
 
-    def _whereabouts(self, func: Any, tensor: Tensor) -> Any:
+    def _whereabouts(self, func: Function, tensor: Tensor) -> bool | torch.device:
         """Answer `is_meta` or `device` for a tensor.
 
         To a module's own code a deferred tensor is on the CPU, so it skips no initialisation.
@@ -84,9 +82,8 @@ class _ConstructorMode(TorchFunctionMode):
         for each in _frames_from(frame):
             if each in self.outer_frames:
                 break
-            if each.f_code.co_varnames[:1] == ("self",) and (
-                isinstance(each.f_locals.get("self"), nn.Module)
-            ):
+            is_method = each.f_code.co_varnames[:1] == ("self",)
+            if is_method and isinstance(each.f_locals.get("self"), nn.Module):
                 return False if func == IS_META else CPU
         return answer
 
@@ -105,7 +102,6 @@ class _ConstructorMode(TorchFunctionMode):
                     watch(value)
         self.recorder.met.clear()
         self.memos.clear()
-        self.outer_frames.clear()
 
 
 def _frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
@@ -160,10 +156,7 @@ class DeferredTensor(Tensor):
         with no_subclass_function():
             if func in _QUESTIONS:
                 return func(*args, **kwargs)
-            if active.recorder is not None:
-                result = func(*args, **kwargs)
-            else:
-                result = _call_recorded(func, args, kwargs)
+            result = _call_recorded(func, args, kwargs)
             for tensor in nested(Tensor, result):
                 watch(tensor)
             return result
@@ -183,11 +176,7 @@ class DeferredTensor(Tensor):
             with no_subclass_function():
                 twin = _unwatched_twin(self)
                 memo.setdefault(id(memo), []).append(twin)  # Its id must not be used again.
-                copy = type(twin).__deepcopy__
-                recorded = active.recorder is not None
-                memo[id(self)] = (
-                    copy(twin, memo) if recorded else _call_recorded(copy, (twin, memo), {})
-                )
+                memo[id(self)] = _call_recorded(type(twin).__deepcopy__, (twin, memo), {})
                 watch(memo[id(self)])
         return memo[id(self)]
 
@@ -200,12 +189,14 @@ class DeferredTensor(Tensor):
             return repr(_unwatched_twin(self))
 
 
-def _call_recorded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_recorded(func: Function, args: Args, kwargs: Kwargs) -> object:
+    if active.recorder is not None:
+        return func(*args, **kwargs)
     with Recorder(building=False) as recorder:
         if func == IS_META:
             record_skipped_initialiser(recorder, args[0], caller())
         special = SPECIAL_CALLS.get(func)
-        return func(*args, **kwargs) if special is None else special(recorder, func, args, kwargs)
+        return special(recorder, func, args, kwargs) if special else func(*args, **kwargs)
 
 
 def _unwatched_twin(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from .history import Ref, Step, has_record, record_of
 from .operators import traits_of
 from .recorder import Recorder
 
-_IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
+IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
 
 def drawn_in_parts() -> None:
@@ -75,7 +75,7 @@ class WatchedShards:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_subclass_function():
-            if sys._getframe(1).f_globals is vars(nn.init) and func == _IS_META:
+            if sys._getframe(1).f_globals is vars(nn.init) and func == IS_META:
                 with no_torch_function():
                     record_of(local_shard(args[0])).writes.append((Step(drawn_in_parts), 0))
             result = func(*args, **(kwargs or {}))

@@ -13,15 +13,10 @@ from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.dtensor import when_sharded
 from ..._runtime.torch_private.tensor_objects import swap_impl
 from ..._runtime.trees import map_nested
-from .history import Step, record_of
+from .history import Args, Function, Kwargs, Step, record_of
 from .operators import CPU
 from .recorder import HOW_TO_FIX, Recorder, make_live, value_of
 from .shard import as_shard, watch_sharded
-
-SpecialHandler = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
-
-IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
-DEVICE = Tensor.device.__get__
 
 
 def caller() -> types.FrameType:
@@ -63,11 +58,11 @@ def record_skipped_initialiser(recorder: Recorder, tensor: Tensor, frame: types.
         if record_of(tensor).live is not None:
             function(value_of(tensor), **kwargs)
         else:
-            recorder.overwrite(Step(function, (), kwargs), tensor, is_random=True)
+            recorder.overwrite(Step(function, (), kwargs), tensor)
     return True
 
 
-def _set_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _set_data(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     tensor, data = args
     if isinstance(data, Tensor):
         with _Unrecorded():
@@ -80,7 +75,7 @@ def _set_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) 
     return func(tensor, data)
 
 
-def _read_values(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _read_values(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     with _Unrecorded():
         tensor = args[0]
         if tensor.is_meta:
@@ -92,18 +87,16 @@ def _read_values(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any
         return func(tensor, *args[1:], **kwargs)
 
 
-def _call_back(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_back(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Run `apply_` or `map_` on real values, since they skip a meta tensor."""
     with _Unrecorded():
-        tensor = args[0]
-        if tensor.is_meta:
-            make_live(tensor)
-        values = map_nested(lambda t: value_of(t).detach(), Tensor, args)
-        func(*values, **kwargs)
-    return tensor
+        if args[0].is_meta:
+            make_live(args[0])
+        func(*map_nested(lambda tensor: value_of(tensor).detach(), Tensor, args), **kwargs)
+    return args[0]
 
 
-def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _format(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Format a scalar's value for a spec such as `.2f`, which torch cannot do on meta."""
     tensor, spec = args
     if spec and recorder.building and not tensor.dim():
@@ -111,7 +104,7 @@ def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) ->
     return func(tensor, spec)
 
 
-def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _split_at(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Call `tensor_split` with real positions, which it needs on the CPU."""
     if not (args and recorder.building):
         return func(*args, **kwargs)
@@ -120,7 +113,7 @@ def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) 
     return func(args[0], *rest, **kwargs)
 
 
-def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _index(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Index with a real tensor in place of each list, which torch would move to meta and lose."""
 
     def as_tensor(index: Any) -> Any:
@@ -140,7 +133,7 @@ def _holds_only_numbers(index: Any) -> bool:
     return isinstance(index, (int, range, np.ndarray, np.generic))
 
 
-def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _from_data(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Make a tensor from Python data, and keep its values.
 
     `torch.tensor(data)` drops data that is bound for meta, and cannot read deferred items.
@@ -163,7 +156,7 @@ def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
     return result
 
 
-def _new_zeros(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _new_zeros(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Call `new_zeros`, and watch the result if `fully_shard` is making a rank's shard."""
     result = func(*args, **kwargs)
     if not caller().f_globals.get("__name__", "").startswith("torch.distributed."):
@@ -173,7 +166,7 @@ def _new_zeros(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any])
         return as_shard(result)
 
 
-SPECIAL_CALLS: dict[Any, SpecialHandler] = {
+SPECIAL_CALLS: dict[Function, Callable[[Recorder, Function, Args, Kwargs], object]] = {
     Tensor.new_zeros: _new_zeros,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.tolist: _read_values,

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 import torch
@@ -97,7 +97,7 @@ def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
         slot: _loaded(slot, each) if each and slot not in plan.fresh else _without_key(plan, slot)
         for slot, each in sources_by_slot(plan)
     }
-    for slot in _optional(plan, filter(None, chosen.values())):
+    for slot in _optional(plan, chosen):
         chosen[slot] = None if slot.is_meta else Choice(slot, KEPT, slot.dtype)
     to_make = [slot for slot, choice in chosen.items() if choice is None]
     refs, reset = _initial_values(plan, to_make, seeds)
@@ -119,14 +119,19 @@ def choose_origins(plan: LoadPlan, seeds: torch.Generator) -> LoadPlan:
     return plan
 
 
-def _optional(plan: LoadPlan, choices: Iterable[Choice]) -> Iterator[Slot]:
-    """Yield the absent slots that the model's library does not expect in a checkpoint."""
-    absent = [c.slot for c in choices if c.problem is Problem.NOT_IN_CHECKPOINT]
+def _optional(plan: LoadPlan, chosen: Mapping[Slot, Choice | None]) -> list[Slot]:
+    """Return the absent slots that the model's library does not expect in a checkpoint."""
+    found = []
     for library in plan.libraries:
-        inside = [slot for slot in absent if slot.name.startswith(library.prefix)]
-        names = {slot: [library.own_name(place.name) for place in slot.places] for slot in inside}
+        names = {
+            slot: [library.own_name(place.name) for place in slot.places]
+            for slot, choice in chosen.items()
+            if choice and choice.problem is Problem.NOT_IN_CHECKPOINT
+            if slot.name.startswith(library.prefix)
+        }
         optional = library.may_be_missing([name for each in names.values() for name in each])
-        yield from (slot for slot in inside if optional.issuperset(names[slot]))
+        found += [slot for slot in names if optional.issuperset(names[slot])]
+    return found
 
 
 def _without_key(plan: LoadPlan, slot: Slot) -> Choice | None:

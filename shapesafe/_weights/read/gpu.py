@@ -7,7 +7,6 @@ Only the caller's stream ever touches the weights, so they are its own, as any n
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +25,8 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.caller: Any = torch.cuda.current_stream(device)
-        self.copier: Any = torch.cuda.Stream(device)
+        self.caller = torch.cuda.current_stream(device)
+        self.copier = torch.cuda.Stream(device)
 
     def pinned(self, nbytes: int) -> Tensor:
         with torch.cuda.device(self.device):  # Or pinning would make a context on GPU 0.
@@ -47,7 +46,7 @@ class _Buffer:
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         self.pinned = gpu.pinned(nbytes)
         self.on_device = torch.empty(nbytes, dtype=torch.uint8, device=gpu.device)
-        self.uploaded: Any = None
+        self.uploaded: torch.cuda.Event | None = None
         # The allocator may hand out memory that earlier work on the caller's stream still uses.
         self.consumed = gpu.caller.record_event()
 

@@ -108,11 +108,10 @@ def _lies_in(shape: tuple[int, ...], region: Region) -> bool:
 
 def make_scale(request: Request, values: Tensor) -> BlockScale:
     """Return the kernel's form of a request's scale, from its float32 `values`."""
-    assert request.scale is not None
-    rows, columns, block_rows, block_columns = scale_layout(
-        request.name, request.entry, request.scale
-    )
-    if rows % block_rows and len(request.entry.shape) > 2:
+    name, entry, _, scale, _ = request
+    assert scale is not None
+    rows, columns, block_rows, block_columns = scale_layout(name, entry, scale)
+    if rows % block_rows and len(entry.shape) > 2:
         # The kernel sees one tall matrix, where a short block may only come last.
         values = values.view(-1, -(-rows // block_rows), -(-columns // block_columns))
         values = values.repeat_interleave(block_rows, -2)[..., :rows, :].contiguous()
@@ -157,14 +156,11 @@ def _assembling(
 
 
 def _source_of(entry: Entry) -> Tensor | DataFile:
+    """Return the file that has the entry's bytes, or else its values in contiguous memory."""
     tensor = entry.tensor if entry.fetch is None else entry.fetch()
-    if tensor is not None:
-        return _contiguous_values(tensor)
-    assert entry.file is not None
-    return entry.file
-
-
-def _contiguous_values(tensor: Tensor) -> Tensor:
+    if tensor is None:
+        assert entry.file is not None
+        return entry.file
     tensor = tensor.detach()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
@@ -176,20 +172,20 @@ def _contiguous_values(tensor: Tensor) -> Tensor:
 def by_few_files(jobs: Iterable[Job]) -> Iterator[Iterator[Job]]:
     """Yield the jobs in groups. After each, close the files that are open only at need."""
     opened: set[DataFile] = set()
-    groups = [0]
+    number = 0
 
     def group_of(job: Job) -> int:
+        nonlocal number
         if isinstance(job.source, DataFile) and job.source not in opened:
             opened.add(job.source)
-            groups[0] += len(opened) % MOST_OPEN_FILES == 0
-        return groups[0]
+            number += len(opened) % MOST_OPEN_FILES == 0
+        return number
 
     for _, group in itertools.groupby(jobs, group_of):
         yield group
-        done = list(opened) if len(opened) >= MOST_OPEN_FILES else []
-        opened.difference_update(done)
-        for file in done:
-            file.rest()
+        if len(opened) >= MOST_OPEN_FILES:
+            while opened:
+                opened.pop().rest()
 
 
 def convert(jobs: Iterable[Job], flags: Tensor) -> None:
