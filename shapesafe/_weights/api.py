@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Literal
 
 import torch
@@ -90,7 +89,7 @@ def materialize(
             "each of its modules in turn."
         )
     from .driver import load_model
-    from .options import check_options
+    from .options import LoadOptions
 
     options = device, dtype, prefix, rename, init, mmap, progress, convert, strict, ignore
-    return load_model(model, source, partial(check_options, *options), bool(dry_run))
+    return load_model(model, source, LoadOptions._make(options), bool(dry_run))

@@ -4,7 +4,7 @@ Ctrl-C can land between any two instructions. So all changes are prepared before
 `undo` is right whether `do` ran in full, in part or not at all.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +26,7 @@ from .deferred.history import is_dense
 from .deferred.session import original_class
 from .distributed import tell_fsdp
 from .model import ATTRIBUTE, ITEM, Attribute, Modules, Slot, table_of
-from .plan.load_plan import KEPT, VIEW, Choice, LoadPlan
+from .plan.load_plan import KEPT, VIEW, LoadPlan
 from .staging import view_of
 
 _ABSENT = object()
@@ -141,22 +141,30 @@ class _SetData:
 
 
 class _Rebind:
-    """Sets one key of a module's dict, to a value that may exist only after earlier changes."""
+    """Sets one key of a module's dict."""
 
-    __slots__ = ("key", "make", "old", "table")
+    __slots__ = ("key", "new", "old", "table")
 
-    def __init__(self, table: Any, key: str, make: Callable[[], Any]) -> None:
-        self.table, self.key, self.make = table, key, make
+    def __init__(self, table: dict[str, object], key: str, new: Any) -> None:
+        self.table, self.key, self.new = table, key, new
         self.old = table[key] if key in table else _ABSENT  # noqa: SIM401 (TorchScript has no get)
 
     def do(self) -> None:
-        self.table[self.key] = self.make()
+        self.table[self.key] = self.new
 
     def undo(self) -> None:
         if self.old is _ABSENT:
             self.table.pop(self.key, None)
         else:
             self.table[self.key] = self.old
+
+
+class _RebindView(_Rebind):
+    """Sets the key to a view of `(base, slot)`, once an earlier change has filled the base."""
+
+    def do(self) -> None:
+        with torch.enable_grad():  # Gradients must still reach the parameter.
+            self.table[self.key] = view_of(*self.new)
 
 
 class _Overwrite:
@@ -206,11 +214,14 @@ def changes_for(
             tensor, stays = place.tensor, slot in overwritten
             is_meta = tensor.is_meta
             if not stays and place.kind != ITEM and tensor.grad_fn is not None:
-                new = _as_computed(plan, choice, value)
-                rebinds.append(_Rebind(table_of(place), place.leaf, new))
+                if choice.origin == VIEW:
+                    base = plan.inventory.bases[slot].tensor
+                    rebinds.append(_RebindView(table_of(place), place.leaf, (base, slot)))
+                else:
+                    rebinds.append(_Rebind(table_of(place), place.leaf, value.detach()))
             elif not (stays or is_meta) and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
                 if tensor is not slot.tensor or not slot.is_saved or _is_foreign(slot, tensor):
-                    new = _always(_as_kind_of(tensor, value))  # Others may share the old one.
+                    new = _as_kind_of(tensor, value)  # Others may share the old one.
                     rebinds.append(_Rebind(table_of(place), place.leaf, new))
             elif id(tensor) not in changed:
                 changed.add(id(tensor))
@@ -222,8 +233,8 @@ def changes_for(
                     changes.append(_SetData(tensor, value))
                 else:
                     swaps.add(tensor, value, slot)
-    rebinds += [_Rebind(table_of(p), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
-    rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
+    rebinds += [_Rebind(table_of(p), p.leaf, tensor) for p, tensor in plan.inventory.ties]
+    rebinds += [_Rebind(vars(module), name, value) for module, name, value in attributes]
     if plan.ends_in_eval_mode:
         rebinds.append(_Evaluate(plan.inventory.modules))
     return [*changes, *rebinds, *_marks(plan)]
@@ -259,23 +270,7 @@ def _marks(plan: LoadPlan) -> Iterator[Change]:
             kept = {id(p.module) for p, origin in places if origin == KEPT}
             filled = (x for p, origin in places if origin != KEPT for x in (p.tensor, p.module))
             marked = {id(x): x for x in filled if id(x) not in kept}
-            yield from (_Rebind(vars(x), mark, _always(True)) for x in marked.values())
-
-
-def _as_computed(plan: LoadPlan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:
-    """Return a function that makes the replacement for a tensor that autograd computed."""
-    if choice.origin != VIEW:
-        return _always(value.detach())
-
-    def view() -> Tensor:
-        with torch.enable_grad():  # Gradients must still reach the parameter.
-            return view_of(plan.inventory.bases[choice.slot].tensor, choice.slot)
-
-    return view
-
-
-def _always(value: Any) -> Callable[[], Any]:
-    return lambda: value
+            yield from (_Rebind(vars(x), mark, True) for x in marked.values())
 
 
 def _is_foreign(slot: Slot, tensor: Tensor) -> bool:

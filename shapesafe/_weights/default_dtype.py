@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._runtime.torch_private.dispatch import on_meta_device
+from .._runtime.torch_private.modules import tables_of
 from .._runtime.trees import nested
 from .._runtime.trial import own_draws
+from .model import named_modules
 
 _HAVE_DTYPES: Any = (Tensor, torch.dtype, np.ndarray)
 
@@ -33,16 +35,13 @@ def dtypes_when_built_in(
             raise
         except Exception:  # It takes more than a config, or that was edited since.
             return {}
-    found = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        own = (
-            *module.named_parameters(prefix, False, False),
-            *module.named_buffers(prefix, False, False),
-        )
-        for name, x in own:
-            if x.is_floating_point():
-                found[name] = dtype if _is_untyped_legacy(module, x) else x.dtype
-    return found
+    return {
+        prefix + leaf: dtype if _is_untyped_legacy(module, x) else x.dtype
+        for prefix, module in named_modules(model)
+        for table in tables_of(module)[:2]
+        for leaf, x in table.items()
+        if x is not None and x.is_floating_point()
+    }
 
 
 def _is_untyped_legacy(module: nn.Module, tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from .distributed import Ranks, reshard
 from .errors import LoadWarning, MaterializeError
 from .hooks import join_tied, run_post_load_hooks, trace_load_hooks
 from .model import Inventory, Modules, named_modules, take_inventory
-from .options import LoadOptions
+from .options import LoadOptions, check_options
 from .plan.conversion import (
     apply_prefix_or_rules,
     trace_library_conversions,
@@ -32,13 +32,8 @@ from .report import Report
 from .staging import HookSeeds, shard_seeds, stage
 
 
-def load_model(
-    model: nn.Module, source: object, check: Callable[[], LoadOptions], dry_run: bool
-) -> Report:
-    """Fill the model on every rank, or on none.
-
-    `check` runs here, so that one rank's bad option fails them all.
-    """
+def load_model(model: nn.Module, source: object, options: LoadOptions, dry_run: bool) -> Report:
+    """Fill the model on every rank, or on none."""
     ranks, transaction = Ranks(), Transaction()
     try:
         with _outside_callers_blocks(), _reporting(Report):
@@ -46,7 +41,8 @@ def load_model(
             reshard(modules)
             if not dry_run:  # It involves no other rank, so that one rank may make it alone.
                 ranks.join(modules)
-            return _run_stages(modules, source, check(), dry_run, ranks, transaction)
+            options = check_options(options)  # Only now, so that one rank's mistake fails them all.
+            return _run_stages(modules, source, options, dry_run, ranks, transaction)
     except BaseException as error:
         transaction.undo()
         # The traceback would keep the staged weights alive, while the caller tries again.

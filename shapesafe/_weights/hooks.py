@@ -133,11 +133,10 @@ def _join(kept: Slot, dropped: Slot) -> Slot:
             f"tie_weights() makes '{dropped.name}' and '{kept.name}' one tensor, but they were "
             "sharded as two. Call model.tie_weights() before fully_shard."
         )
-    slot = slot_for(kept.places + dropped.places)
-    for real in (kept, dropped):
-        if not real.is_meta:
-            return slot._replace(tensor=real.tensor, dtype=real.dtype, is_meta=False)
-    return slot
+    slot, real = slot_for(kept.places + dropped.places), dropped if kept.is_meta else kept
+    if real.is_meta:
+        return slot
+    return slot._replace(tensor=real.tensor, dtype=real.dtype, is_meta=False)
 
 
 def trace_load_hooks(plan: LoadPlan, seeds: Generator) -> LoadPlan:
@@ -320,9 +319,7 @@ def trace_init_hooks(
     values = {}
     with no_torch_function():
         for slot in slots:
-            for tensor in map(shadow.at, slot.places):
-                if tensor is None:
-                    continue
+            for tensor in [x for x in map(shadow.at, slot.places) if x is not None]:
                 ref = ref_of(tensor if tensor.is_meta else constant(tensor))
                 if ref.shape == slot.shape and is_defined(ref):
                     values[slot] = ref
@@ -346,15 +343,11 @@ def run_post_load_hooks(plan: LoadPlan, values: dict[Slot, Tensor]) -> list[Attr
     slot_of = {id(place.tensor): slot for slot in origins for place in slot.places}
 
     def stand_in(tensor: Tensor) -> Tensor:
-        slot = slot_of.get(id(tensor))
-        if slot is None:
-            return tensor.detach().clone()
+        if (slot := slot_of.get(id(tensor))) not in values:
+            return (tensor if slot is None else slot.tensor).detach().clone()
         # A kept value may be the model's own memory, which a hook must not reach yet.
-        value = values[slot].detach() if slot in values else slot.tensor.detach()
-        value = value.clone() if slot not in values or origins[slot] == KEPT else value
-        if slot.is_sharded and slot in values:
-            return with_local_shard(slot.tensor, value)
-        return value
+        value = values[slot].detach().clone() if origins[slot] == KEPT else values[slot].detach()
+        return with_local_shard(slot.tensor, value) if slot.is_sharded else value
 
     shadow = Shadow(stand_in)
     for prefix, module in modules:

@@ -10,7 +10,7 @@ Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class LoadOptions(NamedTuple):
-    """Holds `materialize`'s keyword arguments, once they are checked."""
+    """Holds `materialize`'s keyword arguments. They have these types after `check_options`."""
 
     device: torch.device
     dtype: torch.dtype | str | None
@@ -19,52 +19,37 @@ class LoadOptions(NamedTuple):
     init: tuple[str, ...]
     mmap: bool
     progress: bool | None
-    convert: Convert | None
-    strict: bool | None
-    ignore: tuple[str, ...]
+    convert: Convert | None = None
+    strict: bool | None = None
+    ignore: tuple[str, ...] = ()
 
 
-def check_options(
-    device: object,
-    dtype: object,
-    prefix: object,
-    rename: object,
-    init: object,
-    mmap: object,
-    progress: bool | None,
-    convert: object = None,
-    strict: bool | None = None,
-    ignore: object = (),
-) -> LoadOptions:
+def check_options(given: LoadOptions) -> LoadOptions:
     """Return the options in one form each, or raise for one that cannot be used."""
+    prefix, rename, convert = given.prefix, given.rename, given.convert
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
-    if not isinstance(mmap, bool):
-        raise TypeError(f"mmap must be True or False; got {mmap!r}.")
-    for name, flag in ("progress", progress), ("strict", strict):
+    if not isinstance(given.mmap, bool):
+        raise TypeError(f"mmap must be True or False; got {given.mmap!r}.")
+    for name, flag in ("progress", given.progress), ("strict", given.strict):
         if flag is not None and not isinstance(flag, bool):
             raise TypeError(f"{name} must be True, False or None; got {flag!r}.")
-    if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
-        raise TypeError(
-            "rename must be a function of the key, or a mapping of dotted segments; got "
-            f"{type(rename).__name__}."
-        )
     if convert is not None and not callable(convert):
         raise TypeError(
             "convert must be a function from a dict of tensors to another; got a "
             f"{type(convert).__name__}. To change names alone, pass rename=."
         )
-    return LoadOptions(
-        _device(device),
-        _dtype(dtype),
-        prefix,
-        _segment_replacer(rename) if isinstance(rename, Mapping) else rename,
-        _patterns("init", init),
-        mmap,
-        progress,
-        convert,
-        strict,
-        _patterns("ignore", ignore),
+    if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
+        raise TypeError(
+            "rename must be a function of the key, or a mapping of dotted segments; got "
+            f"{type(rename).__name__}."
+        )
+    return given._replace(
+        device=_device(given.device),
+        dtype=_dtype(given.dtype),
+        rename=_segment_replacer(rename) if isinstance(rename, Mapping) else rename,
+        init=_patterns("init", given.init),
+        ignore=_patterns("ignore", given.ignore),
     )
 
 

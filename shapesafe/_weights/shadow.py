@@ -47,10 +47,8 @@ class Shadow:
         self._copies[id(module)] = (module, copy)
         state = vars(copy)
         for name, value in vars(module).items():
-            if type(value) in _CONTAINERS and not value:
-                state[name] = type(value)()
-            else:
-                state[name] = self._copied(value)
+            is_empty = type(value) in _CONTAINERS and not value  # As most tables of hooks are.
+            state[name] = type(value)() if is_empty else self._copied(value)
         return copy
 
     def _copied(self, value: Any, nested: bool = False) -> Any:
@@ -78,8 +76,7 @@ class Shadow:
                 if is_wrapper(made) or is_wrapper(tensor):
                     made = nn.Parameter(made, tensor.requires_grad)
                 else:
-                    kind = original_class(tensor)
-                    made = make_subclass(kind, made, tensor.requires_grad)
+                    made = make_subclass(original_class(tensor), made, tensor.requires_grad)
         vars(made).update((k, v) for k, v in vars(tensor).items() if k not in _STALE_MARKS)
         self.stand_ins[id(tensor)] = self._made[id(made)] = made
         return made
@@ -110,9 +107,7 @@ class Shadow:
             for name, value in vars(copy).items():
                 if name in MODULE_FIELDS or name in RNN_CACHES:
                     continue
-                if name in old and _is_same(value, old[name]):
-                    continue
-                if not self._holds_copies(value):
+                if not ((name in old and _is_same(value, old[name])) or self._holds_copies(value)):
                     yield module, name, value
 
     def _holds_copies(self, value: Any) -> bool:

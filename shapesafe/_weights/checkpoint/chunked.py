@@ -7,7 +7,7 @@ import functools
 import io
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -118,7 +118,8 @@ def _tiles(shape: tuple[int, ...], boxes: list[Box]) -> bool:
 
 def _runs(
     key: str, shape: tuple[int, ...], dtype: torch.dtype, chunks: list[tuple[Box, Window]]
-) -> Iterator[ByteRun]:
+) -> list[ByteRun]:
+    runs = []
     for (corner, sizes), window in chunks:
         with blamed_on_damage(window.file, _KIND):
             archive = Archive(window, is_zip=True)
@@ -127,4 +128,5 @@ def _runs(
                 raise ValueError(f"a chunk of '{printable(key)}' is not what .metadata says")
         entry = archive.entry(saved)
         starts, length = runs_of_box(shape, tuple(zip(corner, sizes, strict=True)))
-        yield from (ByteRun(start, length, entry, row * length) for row, start in enumerate(starts))
+        runs += [ByteRun(start, length, entry, row * length) for row, start in enumerate(starts)]
+    return sorted(runs, key=lambda run: run.start)

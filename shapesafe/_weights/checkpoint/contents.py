@@ -166,7 +166,7 @@ class ByteRun(NamedTuple):
 class Assembly(NamedTuple):
     """Describes a tensor made of ranges of others, as stacked experts and saved shards are."""
 
-    runs: Callable[[], Iterable[ByteRun]]
+    runs: Callable[[], list[ByteRun]]  # In order.
     files: tuple[DataFile, ...]
     parts: tuple[tuple[Entry, Entry | None], ...] = ()  # With their scales, if known beforehand.
 

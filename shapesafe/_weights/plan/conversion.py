@@ -209,7 +209,7 @@ def _runs_read_by(step: Step) -> list[ByteRun] | None:
     entry, scale = source.entry, source.scale
     if entry.assembly is None:
         return [ByteRun(0, math.prod(entry.shape), entry, 0, scale)]
-    return sorted(entry.assembly.runs(), key=lambda run: run.start) if scale is None else None
+    return entry.assembly.runs() if scale is None else None
 
 
 def _entry_for(runs: list[ByteRun], shape: tuple[int, ...], dtype: torch.dtype) -> Entry:

@@ -121,14 +121,8 @@ class LoadPlan(NamedTuple):
 def report_of(plan: LoadPlan) -> Report:
     """Return the report of as much as has been planned."""
     report = Report()
-    lists = {
-        LOADED: report.loaded,
-        KEPT: report.kept,
-        INITIALIZED: report.initialized,
-        DERIVED: report.initialized,
-        VIEW: report.tied,
-        MISSING: report.missing,
-    }
+    # Each other origin is the name of its list.
+    lists = vars(report) | {DERIVED: report.initialized, VIEW: report.tied}
     for choice in plan.choices:
         slot, origin, source = choice.slot, choice.origin, choice.source
         name = slot.name

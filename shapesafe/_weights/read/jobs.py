@@ -143,9 +143,10 @@ def _assembling(
 ) -> Iterator[Job]:
     assert request.entry.assembly is not None
     starts, stretch = request.runs()
-    runs = sorted(request.entry.assembly.runs(), key=lambda run: run.start)
     sources: dict[int, Tensor | DataFile] = {}
-    for start, length, entry, first, scale in overlaps(runs, starts, stretch):
+    for start, length, entry, first, scale in overlaps(
+        request.entry.assembly.runs(), starts, stretch
+    ):
         if id(entry) not in sources:
             sources[id(entry)] = _source_of(entry)
         offset = entry.offset + first * entry.dtype.itemsize

@@ -13,7 +13,7 @@ from shapesafe._weights.deferred.history import Ref, record_of
 from shapesafe._weights.driver import make_plan
 from shapesafe._weights.hooks import join_tied
 from shapesafe._weights.model import named_modules, take_inventory
-from shapesafe._weights.options import check_options
+from shapesafe._weights.options import LoadOptions, check_options
 from shapesafe._weights.plan.load_plan import report_of
 from tests.weights.models import (
     Rotary,
@@ -54,7 +54,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def plan_for(path):
-    options = check_options("cpu", prefix=None, mmap=False, progress=None, **OPTIONS)
+    options = check_options(LoadOptions("cpu", prefix=None, mmap=False, progress=None, **OPTIONS))
     with open_checkpoint(path) as checkpoint:
         yield lambda inventory: make_plan(inventory, checkpoint, options, torch.Generator())
 
