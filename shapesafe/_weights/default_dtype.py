@@ -60,7 +60,9 @@ class _DefaultDtype(TorchFunctionMode):
         self._dtype, self._usual = dtype, torch.get_default_dtype()
         self._draws = own_draws(torch.Generator())
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__module__", None) == "torch.nn.init":  # Slow on the meta device.
             return args[0] if args else kwargs["tensor"]
@@ -77,7 +79,7 @@ class _DefaultDtype(TorchFunctionMode):
         return result.to(self._dtype) if is_usual and _takes_default(func, given) else result
 
 
-def _takes_default(func: Any, given: list[Any]) -> bool:
+def _takes_default(func: object, given: list[Any]) -> bool:
     """Return True if this call's floating result has the default dtype, not one from `given`."""
     if any(isinstance(x, torch.dtype) for x in given):
         # As in `table.to(torch.get_default_dtype())`, which ends a function of the caller's.

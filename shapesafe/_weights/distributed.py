@@ -11,7 +11,7 @@ import torch
 from .._runtime.torch_private.dtensor import local_shard
 from .._runtime.torch_private.modules import load_result, post_load_hooks
 from .._runtime.torch_private.tracing import version_of
-from .deferred.history import Ref, has_record, ref_of, steps_of
+from .deferred.history import Function, Ref, has_record, ref_of, steps_of
 from .deferred.shard import DeferredShard, drawn_in_parts
 from .errors import MaterializeError
 from .model import Modules, Slot, class_if_imported, dtensor_class, own_tensors
@@ -22,7 +22,7 @@ class Ranks:
     """Keeps the ranks of a model's device meshes in step. With no sharded tensor it is idle."""
 
     def __init__(self) -> None:
-        self.groups: list[Any] = []
+        self.groups: list[torch.distributed.ProcessGroup] = []
         # They meet after planning, after staging and after the commit, unless one fails.
         self.meetings_left = 3
 
@@ -98,12 +98,12 @@ def reshard(modules: Modules) -> None:
                 module.reshard()
 
 
-def _is_fsdp_hook(hook: Any) -> bool:
+def _is_fsdp_hook(hook: object) -> bool:
     """Return True for a load hook of torch's distributed wrappers, which needs the real model."""
     return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")
 
 
-def own_hooks(hooks: dict[int, Any]) -> list[Any]:
+def own_hooks(hooks: dict[int, Function]) -> list[Function]:
     """Return those of a module's load hooks that can run on a copy of it."""
     return [hook for hook in hooks.values() if not _is_fsdp_hook(hook)]
 

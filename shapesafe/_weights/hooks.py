@@ -213,7 +213,7 @@ def _call_load_hooks(
             state[prefix + leaf] = _copied_into(tensor)
 
 
-def _metadata(plan: LoadPlan, prefix: str) -> dict[str, Any]:
+def _metadata(plan: LoadPlan, prefix: str) -> dict[str, object]:
     """Return what `state_dict()` noted of the module at `prefix`, such as its version."""
     text, is_added = plan.prefix
     key = prefix.removeprefix(text) if is_added else text + prefix
@@ -239,7 +239,7 @@ def _moment(tensor: Tensor) -> object:
     return record, len(record.writes), record.live is None
 
 
-def _copied_into(tensor: Tensor) -> Any:
+def _copied_into(tensor: Tensor) -> Tensor | SourceTensor | None:
     """Return what was last copied over the whole of `tensor`, before any cast, or else `tensor`."""
     if tensor.is_meta:
         ref = ref_of(tensor)

@@ -82,7 +82,7 @@ class Library:
         """Return the attribute that stops the library from initialising a tensor or a module."""
         return None
 
-    def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, KeyRule]:
+    def rules(self, keys: Collection[str], names: Mapping[str, Slot]) -> dict[str, KeyRule]:
         """Return the rules for these keys, by the first of the model's `names` that each fills."""
         return {}
 
@@ -140,7 +140,7 @@ class Diffusers(Library):
 
     package = "diffusers"
 
-    def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, KeyRule]:
+    def rules(self, keys: Collection[str], names: Mapping[str, Slot]) -> dict[str, KeyRule]:
         renamed = {key: key for key in keys}
         if self.is_at_least(0, 33):
             self.need(self.module, "_fix_state_dict_keys_on_load")(renamed)
@@ -176,7 +176,7 @@ class Transformers(Library):
                 object.__setattr__(module, "__class__", type(module).__bases__[-1])
         return model
 
-    def rules(self, keys: Collection[str], names: Mapping[str, Any]) -> dict[str, KeyRule]:
+    def rules(self, keys: Collection[str], names: Mapping[str, Slot]) -> dict[str, KeyRule]:
         if not self.is_at_least(5):
             return {}
         core: Any = sys.modules.get("transformers.core_model_loading")
@@ -343,7 +343,7 @@ class Transformers(Library):
         vars(saved).update({k: v for k, v in chosen.items() if not k.startswith("_")})
         return saved
 
-    def _is_from_earlier_load(self, present: Any, saved: Any) -> bool:
+    def _is_from_earlier_load(self, present: Any, saved: object) -> bool:
         """Return True if the model has weights, and the settings loaded with them are unedited."""
         if self.is_at_least(5):
             self.need(saved, "_original_object_hash")
@@ -383,7 +383,7 @@ def _attributes_set_by(kind: type) -> set[str]:
 
 
 @functools.cache
-def _names_used_by(kind: type) -> set[Any]:
+def _names_used_by(kind: type) -> set[object]:
     """Return the attribute names and the strings in the methods of a class."""
     methods = [inspect.unwrap(x) for x in vars(kind).values() if inspect.isfunction(x)]
     codes = [x.__code__ for x in methods if inspect.isfunction(x)]

@@ -33,6 +33,7 @@ from .errors import MaterializeError
 # Each module under each of its names, parents first, with the prefix of its keys.
 Modules = Sequence[tuple[str, nn.Module]]
 
+Held = Tensor | nn.Module
 # A module, the name of an attribute, and the value that a hook or a library gives it.
 Attribute = tuple[nn.Module, str, object]
 
@@ -103,7 +104,7 @@ def slot_for(places: Sequence[Place | Slot], is_sharded: bool = False) -> Slot:
     return Slot(*first[:5], x.shape, x.dtype, x.is_meta, first.kind <= BUFFER, is_sharded, tied)
 
 
-def table_of(place: Place | Slot) -> Any:
+def table_of(place: Place | Slot) -> dict[str, object]:
     """Return the module's dict in which the place's `leaf` is a key."""
     parameters, buffers, _ = tables_of(place.module)
     if place.kind == PARAMETER:
@@ -310,7 +311,7 @@ class Holdings:
         # The ids of the parameters that were found inside objects. They may be another model's.
         self.borrowed: set[int] = set()
 
-    def under(self, value: Any, depth: int, is_direct: bool = True) -> list[tuple[str, Any]]:
+    def under(self, value: Any, depth: int, is_direct: bool = True) -> list[tuple[str, Held]]:
         """Return the meta tensors and the modules in `value`, each with its dotted path."""
         kind = type(value)
         pairs: Any
@@ -320,7 +321,7 @@ class Holdings:
             pairs = dict.items(value)
         else:
             pairs, is_direct = _members(value), False
-        found = []
+        found: list[tuple[str, Held]] = []
         for key, item in pairs:
             kind = type(item)
             if kind in SCALARS:
@@ -362,7 +363,7 @@ def registered_anywhere() -> set[int]:
     return {id(parameter) for x in built for parameter in tables_of(x)[0].values()}
 
 
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
+def _members(value: Any) -> Iterator[tuple[str, object]]:
     """Yield what an object holds, without running its properties or its `__getattr__`."""
     kind = type(value)
     if kind is types.MethodType:

@@ -93,7 +93,7 @@ def _patterns(option: str, given: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
+def _segment_replacer(mapping: Mapping[object, object]) -> Rename:
     """Return a function that replaces runs of whole segments, longest first, in one pass."""
     runs: dict[tuple[str, ...], str] = {}
     for old, new in mapping.items():

@@ -110,7 +110,7 @@ class Shadow:
                 if not ((name in old and _is_same(value, old[name])) or self._holds_copies(value)):
                     yield module, name, value
 
-    def _holds_copies(self, value: Any) -> bool:
+    def _holds_copies(self, value: object) -> bool:
         if isinstance(value, dict):
             value = list(value.values())
         for item in value if isinstance(value, (list, tuple)) else [value]:

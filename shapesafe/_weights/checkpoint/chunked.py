@@ -49,13 +49,13 @@ def read_chunked(metadata: DataFile, open_file: Callable[[str], DataFile]) -> Ch
     return Checkpoint(metadata.name, ("torch (distributed)",), entries, extras)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if type(value) is not str or len(value) > 4096:
         raise ValueError("a name is no text, or is too long")
     return value
 
 
-def _name_of(index: dict[str, Any]) -> tuple[str, str]:
+def _name_of(index: dict[str, object]) -> tuple[str, str]:
     """Return a chunk's key and corner. The corner is text, whose hash no file can choose."""
     corner = index.get("offset")
     return _text(index["fqn"]), "" if corner is None else str(as_sizes(corner))

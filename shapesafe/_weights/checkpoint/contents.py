@@ -222,9 +222,9 @@ class Checkpoint(NamedTuple):
     formats: tuple[str, ...]
     entries: Mapping[str, Entry]
     # Values that are not tensors, such as a module's `_extra_state`.
-    extras: Mapping[str, Any] = EMPTY
+    extras: Mapping[str, object] = EMPTY
     # Each state dict's `_metadata`, by the prefix of its keys: "" or, say, "state_dict.".
-    metadata: Mapping[str, Mapping[str, Any]] = EMPTY
+    metadata: Mapping[str, Mapping[str, object]] = EMPTY
     notes: Mapping[str, str] = EMPTY  # The free text in headers.
     packed: Mapping[str, Packed] = EMPTY  # The entries of these keys are raw bytes.
     scales: Mapping[str, str] = EMPTY  # The key of each scaled fp8 weight -> its scale's key.
@@ -237,18 +237,18 @@ NO_SOURCE = Checkpoint("", (), EMPTY)  # Stands for the checkpoint of a load tha
 
 
 def flatten(
-    root: Mapping[Any, Any],
+    root: Mapping[Any, object],
     origin: str,
     kind: str,
-    adapt: Callable[[str, Any], Any] = lambda key, value: value,
+    adapt: Callable[[str, object], object] = lambda key, value: value,
 ) -> Checkpoint:
     """Return the values under `root` by dotted key, each after `adapt`. Errors name `origin`."""
     entries: dict[str, Entry] = {}
-    extras: dict[str, Any] = {}
-    versions: dict[str, Mapping[str, Any]] = {}
+    extras: dict[str, object] = {}
+    versions: dict[str, Mapping[str, object]] = {}
     visited = letters = 0
 
-    def walk(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
+    def walk(mapping: Mapping[Any, object], prefix: str, depth: int) -> None:
         nonlocal visited, letters
         visited += len(mapping)
         texts = (name for name in mapping if isinstance(name, (str, bytes)))

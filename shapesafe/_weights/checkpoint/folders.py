@@ -4,7 +4,6 @@ import json
 import ntpath
 import os
 import re
-from typing import Any
 
 from ..._runtime.text import printable, some
 from ..errors import MaterializeError
@@ -58,7 +57,7 @@ def files_in_folder(folder: str) -> tuple[list[str], list[str]]:
     )
 
 
-def choose_files(folder: str, names: list[str], config: dict[str, Any]) -> list[str]:
+def choose_files(folder: str, names: list[str], config: dict[str, object]) -> list[str]:
     """Return the names of the files that the model's library would load, if it would load any."""
     if isinstance(named := config.get("transformers_weights"), str):
         if named not in names:
@@ -102,7 +101,7 @@ def _choose(folder: str, names: list[str], usual_only: bool = False) -> list[str
     return []
 
 
-def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -> list[str]:
+def others_beside(names: list[str], chosen: list[str], config: dict[str, object]) -> list[str]:
     """Return the adapters, and the other files that may be the weights that were meant."""
 
     def stem(name: str) -> str:
@@ -125,7 +124,7 @@ def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -
     ]
 
 
-def read_config(folder: str, name: str = CONFIG) -> dict[str, Any]:
+def read_config(folder: str, name: str = CONFIG) -> dict[str, object]:
     """Return a config's settings, which are none if the folder has no such file."""
     path = os.path.join(folder, name)
     if not os.path.lexists(path):
@@ -143,7 +142,7 @@ def read_config(folder: str, name: str = CONFIG) -> dict[str, Any]:
     return config
 
 
-def config_for_choosing(folder: str) -> dict[str, Any]:
+def config_for_choosing(folder: str) -> dict[str, object]:
     """Return the config, or nothing for a broken one that does not name the weights file."""
     try:
         return read_config(folder)
@@ -185,7 +184,7 @@ def _missing(where: str, names: list[str]) -> MaterializeError:
     )
 
 
-def read_json(file: DataFile) -> Any:
+def read_json(file: DataFile) -> object:
     """Return the value in a JSON file of bounded size, in any encoding that Windows writes."""
     if file.size > MAX_JSON_BYTES:
         raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MB")

@@ -47,10 +47,10 @@ class Inert:
 
     __slots__ = ("args", "items", "name", "state")
 
-    def __init__(self, name: str, args: tuple[Any, ...] | None = None) -> None:
+    def __init__(self, name: str, args: tuple[object, ...] | None = None) -> None:
         self.name, self.args = name, args  # The name itself has no arguments.
         self.state: Any = None
-        self.items: dict[Any, Any] | None = None  # If it is a kind of dict.
+        self.items: dict[object, object] | None = None  # If it is a kind of dict.
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -62,7 +62,7 @@ class Unpickler:
     Any damage raises an `Exception`, of whichever class the next step trips over.
     """
 
-    def __init__(self, builders: Builders, persistent: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, builders: Builders, persistent: Callable[..., Any] | None = None) -> None:
         self.names: set[str] = set()  # All that the file has named.
         self._builders, self._persistent = builders, persistent
         self._steps = 0
@@ -71,7 +71,7 @@ class Unpickler:
 
     def load(self, stream: IO[bytes]) -> Any:
         self._stack, self._below_marks = [], []
-        memo: dict[int, Any] = {}
+        memo: dict[int, object] = {}
         for opcode, argument, _ in pickletools.genops(stream):
             self._spend(1)
             name = opcode.name
@@ -185,7 +185,7 @@ class Unpickler:
         return Inert(function.name, args)
 
 
-def _key(value: Any) -> Any:
+def _key(value: object) -> object:
     """Return a flat value as it is, and a stand-in for any other, to use as a key.
 
     The hashes of tuples and of huge numbers can be made to clash.
@@ -195,7 +195,7 @@ def _key(value: Any) -> Any:
     return value if is_flat or is_small else Inert(f"builtins.{type(value).__name__}", ())
 
 
-def _with_items(target: Any, items: list[Any]) -> Any:
+def _with_items(target: Any, items: list[object]) -> object:
     if type(target) not in (dict, OrderedDict):
         raise ValueError("its pickle sets an item of something that is no dict")
     for key, value in zip(items[::2], items[1::2], strict=True):
@@ -247,7 +247,7 @@ class Stored:
         return all(size < 2 or step == math.prod(self.shape[at:]) for at, (size, step) in sizes)
 
 
-def dtype_of(value: Any) -> torch.dtype | None:
+def dtype_of(value: object) -> torch.dtype | None:
     """Return the torch dtype that a pickled name stands for, or None."""
     return _DTYPES.get(value.name) if type(value) is Inert and value.args is None else None
 
@@ -279,7 +279,7 @@ def storage_for(identity: Any) -> Any:
     return Storage(key, dtype, count * dtype.itemsize, skipped)
 
 
-def _tensor(storage: Any, first: Any, shape: Any, stride: Any, dtype: Any = None) -> Stored:
+def _tensor(dtype: Any, storage: object, first: object, shape: object, stride: object) -> Stored:
     if type(storage) is not Storage:
         raise ValueError("a tensor has no storage")
     dtype, first = dtype or storage.dtype, as_sizes([first])[0] + storage.skipped
@@ -289,21 +289,21 @@ def _tensor(storage: Any, first: Any, shape: Any, stride: Any, dtype: Any = None
     return tensor
 
 
-def _tensor_v2(*args: Any) -> Stored | None:
+def _tensor_v2(*args: object) -> Stored | None:
     """Describe a tensor. Return None if it has a conjugate or negative bit, which torch reads."""
-    return None if any(args[6:]) else _tensor(*args[:4])
+    return None if any(args[6:]) else _tensor(None, *args[:4])
 
 
-def _tensor_v3(*args: Any) -> Stored | None:
+def _tensor_v3(*args: object) -> Stored | None:
     dtype = dtype_of(args[6])
-    return None if any(args[7:]) or dtype is None else _tensor(*args[:4], dtype=dtype)  # type: ignore[misc]
+    return None if any(args[7:]) or dtype is None else _tensor(dtype, *args[:4])
 
 
-def _parameter(data: Any, *rest: Any) -> Stored | None:
+def _parameter(data: object, *rest: object) -> Stored | None:
     return data if type(data) is Stored else None
 
 
-def _subclass(function: Any, kind: Any, args: Any, state: Any) -> Stored | None:
+def _subclass(function: Any, kind: object, args: object, state: object) -> Stored | None:
     """Describe a tensor of a subclass, or return None unless it has ordinary values."""
     build = _ORDINARY.get(function.name)
     return build(*args) if build and type(args) is tuple and len(args) < 10 else None

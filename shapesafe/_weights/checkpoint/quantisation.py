@@ -176,7 +176,7 @@ def _stated_blocks(
             yield from _stated_blocks(path, value, is_inside, depth - 1)
 
 
-def _parsed_block(path: str, key: str, value: Any) -> tuple[int, int]:
+def _parsed_block(path: str, key: str, value: object) -> tuple[int, int]:
     sizes = value.split("x") if isinstance(value, str) and "x" in value else value
     sizes = sizes if isinstance(sizes, list) else [1 if "group" in key else sizes, sizes]
     found = [re.fullmatch(r"\s*([1-9][0-9]{0,8})(\.0)?\s*", str(size)) for size in sizes]

@@ -95,7 +95,7 @@ def _parse(file: DataFile, length: int) -> dict[str, Any]:
     return header
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | tuple[Any, ...]:
+def _json_object(pairs: list[tuple[str, object]]) -> dict[str, Any] | tuple[object, ...]:
     """Return a JSON object as a dict, or a tensor's record as `(begin, end, dtype, *shape)`.
 
     The garbage collector stops following a flat tuple, which matters with many small tensors.
@@ -121,7 +121,7 @@ def _check_notes(notes: object) -> dict[str, str]:
 
 
 def _entries_of(
-    header: dict[str, Any], file: DataFile, start: int
+    header: dict[str, object], file: DataFile, start: int
 ) -> tuple[dict[str, Entry], dict[str, Packed]]:
     """Check each record, and return the entries and the packed tensors among them."""
     if len(header) > MAX_TENSORS:

@@ -178,7 +178,7 @@ class _SourceReader:
         )
 
 
-def _union(mappings: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
+def _union(mappings: Iterable[Mapping[str, object]]) -> Mapping[str, Any]:
     return MappingProxyType({key: value for each in mappings for key, value in each.items()})
 
 

@@ -110,14 +110,14 @@ class Archive:
         values = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return values.set_(data.untyped_storage(), 0, tensor.shape, tensor.stride)
 
-    def _note(self, identity: Any) -> Any:
+    def _note(self, identity: object) -> Any:
         found = storage_for(identity)
         is_storage = type(found) is Storage
         if is_storage and self._storages.setdefault(found.key, found).nbytes != found.nbytes:
             raise ValueError("a storage has two sizes")
         return found
 
-    def _open_zip(self) -> Any:
+    def _open_zip(self) -> object:
         self._zip = zipfile.ZipFile(self.window)
         self._members = members = {x.filename.partition("/")[2]: x for x in self._zip.infolist()}
         for member in members.values():
@@ -152,7 +152,7 @@ class Archive:
         with self._zip.open(self._members[name]) as member:
             return member.read(size)
 
-    def _open_legacy(self) -> Any:
+    def _open_legacy(self) -> object:
         """Read the format before torch 1.6: five pickles, then each storage after its length."""
         try:
             value, keys, at = self._legacy_head(_USUAL_LEGACY_HEAD)
@@ -168,7 +168,7 @@ class Archive:
             at += 8 + storage.nbytes
         return value
 
-    def _legacy_head(self, limit: int) -> tuple[Any, Any, int]:
+    def _legacy_head(self, limit: int) -> tuple[object, object, int]:
         stream = io.BytesIO(self.file.read(self.window.start, limit))
         if self._unpickler.load(stream) != _LEGACY_MAGIC:
             raise LookupError("it was not written by torch.save")
@@ -194,7 +194,7 @@ def read_torch(file: DataFile, is_zip: bool) -> Checkpoint:
         return found
 
 
-def _by_name(file: DataFile, value: Any) -> Mapping[Any, Any]:
+def _by_name(file: DataFile, value: Any) -> Mapping[Any, object]:
     if type(value) in (list, tuple):
         return dict(enumerate(value))
     if isinstance(value, Unreadable):
@@ -213,11 +213,11 @@ class PickleAdapter:
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
-        self._made: dict[int, Any] = {}
+        self._made: dict[int, object] = {}
         self._room = 2 * archive.window.size + (64 << 20)  # For the tensors in extra state.
         self._unreadable: list[tuple[str, Inert]] = []
 
-    def adapt(self, key: str, value: Any) -> Any:
+    def adapt(self, key: str, value: object) -> object:
         if type(value) is Stored:
             return self._archive.entry(value)
         if key.endswith(("_extra_state", "._metadata")):
@@ -232,12 +232,12 @@ class PickleAdapter:
         self._unreadable.append((key, value))
         return Unreadable(value.name)
 
-    def _real(self, value: Any) -> Any:
+    def _real(self, value: object) -> object:
         if id(value) not in self._made:
             self._made[id(value)] = self._new(value)
         return self._made[id(value)]
 
-    def _new(self, value: Any) -> Any:
+    def _new(self, value: Any) -> object:
         kind = type(value)
         if kind is Stored:
             self._room -= value.span * value.dtype.itemsize
@@ -273,13 +273,13 @@ class _NotData(Exception):
     """Signals a value that is not plain data. Its argument is the stand-in that was met."""
 
 
-def _named(allowed: Any) -> tuple[str, Any]:
+def _named(allowed: Any) -> tuple[str, object]:
     if isinstance(allowed, tuple):
         return allowed[1], allowed[0]
     return f"{allowed.__module__}.{allowed.__qualname__}", allowed
 
 
-def _as_mapping(value: Inert) -> Mapping[Any, Any] | None:
+def _as_mapping(value: Inert) -> Mapping[object, object] | None:
     """Return the items of a pickled kind of dict, or one level of a module's state dict."""
     state = value.state if type(value.state) is dict else {}
     tables = [state.get(name) for name in ("_parameters", "_buffers", "_modules")]
@@ -291,7 +291,7 @@ def _as_mapping(value: Inert) -> Mapping[Any, Any] | None:
     return {name: x for name, x in pairs if x is not None and name not in unsaved}
 
 
-def _load_by_torch(archive: Archive) -> Any:
+def _load_by_torch(archive: Archive) -> object:
     """Load the file with torch's safe loader, or return None if that refuses.
 
     It builds sparse tensors and the like, and the classes that the user has allowed.

@@ -12,7 +12,7 @@ from ..._runtime.torch_private.tensor_objects import set_conjugate_bit, set_nega
 from ..._runtime.trees import map_nested, nested
 from ..._runtime.trial import own_draws
 
-# One of torch's functions or operators, and its arguments.
+# A function or an operator that comes from outside, and its arguments.
 Function = Callable[..., Any]
 Args = Sequence[Any]
 Kwargs = dict[str, Any]

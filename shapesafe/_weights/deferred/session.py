@@ -45,7 +45,9 @@ class _ConstructorMode(TorchFunctionMode):
         # A module whose method opened the block is not one that is being built.
         self.outer_frames = set(_frames_from(sys._getframe()))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], Tensor):
             # Registering a parameter asks for its `grad_fn`, so each one passes through here.
@@ -161,7 +163,7 @@ class DeferredTensor(Tensor):
                 watch(tensor)
             return result
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         """Make a deferred tensor, for libraries that call `type(p)(data, requires_grad)`."""
         kind: Any = nn.Parameter if cls is DeferredTensor else cls.__bases__[1]
         with no_subclass_function():
@@ -180,7 +182,7 @@ class DeferredTensor(Tensor):
                 watch(memo[id(self)])
         return memo[id(self)]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         with no_subclass_function():
             return _unwatched_twin(self).__reduce_ex__(protocol)
 

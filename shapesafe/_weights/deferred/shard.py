@@ -20,7 +20,7 @@ from ..._runtime.torch_private.dispatch import (
 from ..._runtime.torch_private.dtensor import local_shard
 from ..._runtime.torch_private.tensor_objects import make_subclass
 from ..._runtime.trees import map_nested
-from .history import Ref, Step, has_record, record_of
+from .history import Args, Function, Kwargs, Ref, Step, has_record, record_of
 from .operators import traits_of
 from .recorder import Recorder
 
@@ -38,8 +38,8 @@ class DeferredShard(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         shards: dict[int, tuple[Tensor, Tensor]] = {}
 
         def unwrap(shard: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class WatchedShards:
         watch_sharded(result := copy.deepcopy(plain, memo))
         return result
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return _unwatched(self).__reduce_ex__(protocol)
 
 

@@ -35,7 +35,7 @@ class _Unrecorded:
         self.guard.__enter__()
         self.mode = dispatch.pop_dispatch_mode()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         dispatch.push_dispatch_mode(self.mode)
         self.guard.__exit__(*error)
 
@@ -116,7 +116,7 @@ def _split_at(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) ->
 def _index(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> object:
     """Index with a real tensor in place of each list, which torch would move to meta and lose."""
 
-    def as_tensor(index: Any) -> Any:
+    def as_tensor(index: object) -> Any:
         if not isinstance(index, (list, range, np.ndarray)) or not _holds_only_numbers(index):
             return index
         with _Unrecorded():
@@ -127,7 +127,7 @@ def _index(recorder: Recorder, func: Function, args: Args, kwargs: Kwargs) -> ob
     return func(args[0], index, *args[2:])
 
 
-def _holds_only_numbers(index: Any) -> bool:
+def _holds_only_numbers(index: object) -> bool:
     if isinstance(index, list):
         return all(map(_holds_only_numbers, index))
     return isinstance(index, (int, range, np.ndarray, np.generic))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -106,7 +106,7 @@ class LoadPlan(NamedTuple):
     prefix: Prefix = Prefix()
     sources: Mapping[str, SourceTensor] = EMPTY  # By the model's names, after its load hooks.
     attributes: tuple[Attribute, ...] = ()  # What those hooks, and the libraries, set.
-    extra_state: Mapping[str, Any] = EMPTY  # By the prefix of the module that takes it.
+    extra_state: Mapping[str, object] = EMPTY  # By the prefix of the module that takes it.
     absent_extra_state: tuple[str, ...] = ()
     choices: tuple[Choice, ...] = ()  # One for each slot.
     unused: tuple[str, ...] = ()  # The keys that no choice reads.

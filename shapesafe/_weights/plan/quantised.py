@@ -79,7 +79,7 @@ def _parsed(text: str | bytes) -> dict[str, Any]:
         return {"format": "a format that cannot be read"}
 
 
-def _unless_plain(settings: Any, key: str) -> Iterator[tuple[str, str]]:
+def _unless_plain(settings: object, key: str) -> Iterator[tuple[str, str]]:
     settings = settings if isinstance(settings, dict) else {"format": settings}
     if settings.get("format") not in _PLAIN_FORMATS:
         yield printable(settings.get("format"), 40), key
