@@ -118,7 +118,7 @@ def pair_scales(entries: Mapping[str, Entry]) -> dict[str, str]:
     """
     pairs = {}
     for key, entry in entries.items():
-        if not is_fp8(entry.dtype):
+        if entry.dtype.itemsize != 1 or not entry.dtype.is_floating_point:
             continue
         names = [f"{key}_scale", f"{key}_scale_inv"]
         if key == "weight" or key.endswith(".weight"):

@@ -171,8 +171,8 @@ class Recorder(dispatch.QuietMode):
             return described[-1][1]
 
         # The step is made last, so it is later than any snapshot that `describe` takes.
-        args, kwargs = map_nested(describe, Tensor, args), map_nested(describe, Tensor, kwargs)
-        step = Step(traits.func, args, kwargs)
+        args = map_nested(describe, Tensor, args)
+        step = Step(traits.func, args, kwargs and map_nested(describe, Tensor, kwargs))
         if traits.takes_device:
             step.kwargs.update(device=CPU, pin_memory=None, dtype=made[0].dtype)
         destinations = []

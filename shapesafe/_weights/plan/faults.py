@@ -118,11 +118,11 @@ def _outside_the_keys(plan: LoadPlan) -> Iterator[str]:
             f"{plan.checkpoint.name}: an adapter, or a second model. Merge an adapter first, or "
             "pass the file that you mean."
         )
+    hooks = {p: vars(m)["_hf_hook"] for p, m in plan.inventory.modules if "_hf_hook" in vars(m)}
     offloaded = [
         prefix[:-1] or "the model"
-        for prefix, module in plan.inventory.modules
-        if (hook := vars(module).get("_hf_hook")) is not None
-        and any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
+        for prefix, hook in hooks.items()
+        if any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
     ]
     if offloaded:
         yield (

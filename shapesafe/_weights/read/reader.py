@@ -54,13 +54,15 @@ def load(
     for request in with_parts(requests):
         check_request(request)
     mapped = map_requests(requests) if mmap and device == _CPU else {}
-    rest = [request for index, request in enumerate(requests) if index not in mapped]
+    rest = [x for index, x in enumerate(requests) if index not in mapped] if mapped else requests
     sizes = (math.prod(request.shape) * request.entry.dtype.itemsize for request in rest)
     with torch.no_grad(), progress_bar(sizes, progress) as advance:
         if device.type in ("cpu", "cuda"):
             read = iter(_stream(rest, device, advance))
         else:  # No kernel runs there, so each tensor passes through host memory.
             read = (_stream([request], _CPU, advance)[0].to(device) for request in rest)
+        if not mapped:
+            return list(read)
         return [mapped[index] if index in mapped else next(read) for index in range(len(requests))]
 
 
