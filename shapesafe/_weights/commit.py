@@ -4,7 +4,7 @@ Ctrl-C can land between any two instructions. So all changes are prepared before
 `undo` is right whether `do` ran in full, in part or not at all.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -25,8 +25,8 @@ from .._runtime.torch_private.tensor_objects import (
 from .deferred.history import is_dense
 from .deferred.session import original_class
 from .distributed import tell_fsdp
-from .model import ATTRIBUTE, ITEM, Modules, Slot, table_of
-from .plan.load_plan import KEPT, VIEW, Attribute, Choice, LoadPlan
+from .model import ATTRIBUTE, ITEM, Attribute, Modules, Slot, table_of
+from .plan.load_plan import KEPT, VIEW, LoadPlan
 from .staging import view_of
 
 _ABSENT = object()
@@ -84,13 +84,14 @@ class _Swaps:
         self.carriers: list[Tensor] = []
         self.classes: list[type[Tensor]] = []
         self.identities: list[int] = []
-        self.shards: list[tuple[Tensor, dict[str, object], dict[str, object]]] = []
+        self.shards: list[tuple[Tensor, str, object, object]] = []  # An attribute, old and new.
 
     def add(self, tensor: Tensor, value: Tensor, slot: Slot) -> None:
         carrier = value.detach() if slot.tied else value
         if slot.is_sharded:
             carrier = with_local_shard(tensor, carrier)
-            self.shards.append((tensor, shard_state(tensor), shard_state(carrier)))
+            old, new = shard_state(tensor), shard_state(carrier)
+            self.shards += [(tensor, name, old[name], new[name]) for name in old]
         if tensor.requires_grad:
             carrier.requires_grad_()
         self.tensors.append(tensor)
@@ -106,8 +107,8 @@ class _Swaps:
                 tensor.__class__ = kind
                 if kind is nn.Parameter:
                     vars(tensor).pop(PARAMETER_FLAG, None)
-        for tensor, _, state in self.shards:
-            _set_attributes(tensor, state)
+        for tensor, name, _, value in self.shards:
+            setattr(tensor, name, value)
 
     def undo(self) -> None:
         columns = self.tensors, self.carriers, self.classes, self.identities
@@ -118,13 +119,8 @@ class _Swaps:
                 if type(tensor) is nn.Parameter:
                     setattr(tensor, PARAMETER_FLAG, True)
                 tensor.__class__ = kind
-        for tensor, state, _ in self.shards:
-            _set_attributes(tensor, state)
-
-
-def _set_attributes(tensor: Tensor, state: dict[str, object]) -> None:
-    for name, value in state.items():
-        setattr(tensor, name, value)
+        for tensor, name, value, _ in self.shards:
+            setattr(tensor, name, value)
 
 
 class _SetData:
@@ -145,16 +141,16 @@ class _SetData:
 
 
 class _Rebind:
-    """Sets one key of a module's dict, to a value that may exist only after earlier changes."""
+    """Sets one key of a module's dict."""
 
-    __slots__ = ("key", "make", "old", "table")
+    __slots__ = ("key", "new", "old", "table")
 
-    def __init__(self, table: Any, key: str, make: Callable[[], Any]) -> None:
-        self.table, self.key, self.make = table, key, make
+    def __init__(self, table: dict[str, object], key: str, new: Any) -> None:
+        self.table, self.key, self.new = table, key, new
         self.old = table[key] if key in table else _ABSENT  # noqa: SIM401 (TorchScript has no get)
 
     def do(self) -> None:
-        self.table[self.key] = self.make()
+        self.table[self.key] = self.new
 
     def undo(self) -> None:
         if self.old is _ABSENT:
@@ -163,10 +159,16 @@ class _Rebind:
             self.table[self.key] = self.old
 
 
+class _RebindView(_Rebind):
+    """Sets the key to a view of `(base, slot)`, once an earlier change has filled the base."""
+
+    def do(self) -> None:
+        with torch.enable_grad():  # Gradients must still reach the parameter.
+            self.table[self.key] = view_of(*self.new)
+
+
 class _Overwrite:
     """Writes into shared memory, so that the other processes see the new values too."""
-
-    __slots__ = ("memory", "new", "old")
 
     def __init__(self, tensor: Tensor, value: Tensor) -> None:
         self.memory, self.old, self.new = tensor.data, tensor.data.clone(), value
@@ -180,8 +182,6 @@ class _Overwrite:
 
 class _Evaluate:
     """Puts the model in eval mode."""
-
-    __slots__ = ("old",)
 
     def __init__(self, modules: Modules) -> None:
         self.old = [(module, module.training) for _, module in modules]
@@ -211,15 +211,17 @@ def changes_for(
         if (value := values.get(slot)) is None:
             continue
         for place in slot.places:
-            tensor = place.tensor
+            tensor, stays = place.tensor, slot in overwritten
             is_meta = tensor.is_meta
-            stays = slot in overwritten
             if not stays and place.kind != ITEM and tensor.grad_fn is not None:
-                new = _as_computed(plan, choice, value)
-                rebinds.append(_Rebind(table_of(place), place.leaf, new))
+                if choice.origin == VIEW:
+                    base = plan.inventory.bases[slot].tensor
+                    rebinds.append(_RebindView(table_of(place), place.leaf, (base, slot)))
+                else:
+                    rebinds.append(_Rebind(table_of(place), place.leaf, value.detach()))
             elif not (stays or is_meta) and (place.kind == ATTRIBUTE or _is_foreign(slot, tensor)):
                 if tensor is not slot.tensor or not slot.is_saved or _is_foreign(slot, tensor):
-                    new = _always(_as_kind_of(tensor, value))  # Others may share the old one.
+                    new = _as_kind_of(tensor, value)  # Others may share the old one.
                     rebinds.append(_Rebind(table_of(place), place.leaf, new))
             elif id(tensor) not in changed:
                 changed.add(id(tensor))
@@ -231,8 +233,8 @@ def changes_for(
                     changes.append(_SetData(tensor, value))
                 else:
                     swaps.add(tensor, value, slot)
-    rebinds += [_Rebind(table_of(p), p.leaf, _always(tensor)) for p, tensor in plan.inventory.ties]
-    rebinds += [_Rebind(vars(module), name, _always(value)) for module, name, value in attributes]
+    rebinds += [_Rebind(table_of(p), p.leaf, tensor) for p, tensor in plan.inventory.ties]
+    rebinds += [_Rebind(vars(module), name, value) for module, name, value in attributes]
     if plan.ends_in_eval_mode:
         rebinds.append(_Evaluate(plan.inventory.modules))
     return [*changes, *rebinds, *_marks(plan)]
@@ -244,25 +246,19 @@ def _keep_shared(plan: LoadPlan, values: dict[Slot, Tensor]) -> set[Slot]:
     shared = [slot for slot in values if not slot.is_meta and _is_shared(slot.tensor)]
     for slot in sorted(shared, key=bases.__contains__):
         value, base = values[slot], bases.get(slot, slot)
-        fits = (
-            base is slot and value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
-        )
+        fits = value.is_cpu and (value.dtype, value.shape) == (slot.dtype, slot.shape)
         if base in fitting and storage_identity(value) == storage_identity(values[base]):
             del values[slot]  # It is a view, and sees what is written to its base.
-        elif fits and is_dense(slot.shape, slot.tensor.stride()):
+        elif base is slot and fits and is_dense(slot.shape, slot.tensor.stride()):
             fitting.add(slot)
         elif value.is_cpu:
             value.share_memory_()
     return fitting
 
 
-def _is_shared(tensor: Tensor) -> bool:
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not is_wrapper(tensor)
-        and tensor.untyped_storage().is_shared()
-    )
+def _is_shared(x: Tensor) -> bool:
+    is_plain = x.is_cpu and x.layout is torch.strided and not is_wrapper(x)
+    return is_plain and x.untyped_storage().is_shared()
 
 
 def _marks(plan: LoadPlan) -> Iterator[Change]:
@@ -271,28 +267,10 @@ def _marks(plan: LoadPlan) -> Iterator[Change]:
         if (mark := library.mark()) is not None:
             places = [(p, c.origin) for c in plan.choices for p in c.slot.places if p.kind != ITEM]
             places = [(p, origin) for p, origin in places if p.name.startswith(library.prefix)]
-            filled = {
-                id(x): x for p, origin in places if origin != KEPT for x in (p.tensor, p.module)
-            }
             kept = {id(p.module) for p, origin in places if origin == KEPT}
-            marked = [x for key, x in filled.items() if key not in kept]
-            yield from (_Rebind(vars(x), mark, _always(True)) for x in marked)
-
-
-def _as_computed(plan: LoadPlan, choice: Choice, value: Tensor) -> Callable[[], Tensor]:
-    """Return a function that makes the replacement for a tensor that autograd computed."""
-    if choice.origin != VIEW:
-        return _always(value.detach())
-
-    def view() -> Tensor:
-        with torch.enable_grad():  # Gradients must still reach the parameter.
-            return view_of(plan.inventory.bases[choice.slot].tensor, choice.slot)
-
-    return view
-
-
-def _always(value: Any) -> Callable[[], Any]:
-    return lambda: value
+            filled = (x for p, origin in places if origin != KEPT for x in (p.tensor, p.module))
+            marked = {id(x): x for x in filled if id(x) not in kept}
+            yield from (_Rebind(vars(x), mark, True) for x in marked.values())
 
 
 def _is_foreign(slot: Slot, tensor: Tensor) -> bool:

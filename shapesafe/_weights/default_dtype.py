@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._runtime.torch_private.dispatch import on_meta_device
+from .._runtime.torch_private.modules import tables_of
 from .._runtime.trees import nested
 from .._runtime.trial import own_draws
+from .model import named_modules
 
 _HAVE_DTYPES: Any = (Tensor, torch.dtype, np.ndarray)
 
@@ -33,16 +35,13 @@ def dtypes_when_built_in(
             raise
         except Exception:  # It takes more than a config, or that was edited since.
             return {}
-    found = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        own = (
-            *module.named_parameters(prefix, False, False),
-            *module.named_buffers(prefix, False, False),
-        )
-        for name, x in own:
-            if x.is_floating_point():
-                found[name] = dtype if _is_untyped_legacy(module, x) else x.dtype
-    return found
+    return {
+        prefix + leaf: dtype if _is_untyped_legacy(module, x) else x.dtype
+        for prefix, module in named_modules(model)
+        for table in tables_of(module)[:2]
+        for leaf, x in table.items()
+        if x is not None and x.is_floating_point()
+    }
 
 
 def _is_untyped_legacy(module: nn.Module, tensor: Tensor) -> bool:
@@ -61,7 +60,9 @@ class _DefaultDtype(TorchFunctionMode):
         self._dtype, self._usual = dtype, torch.get_default_dtype()
         self._draws = own_draws(torch.Generator())
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__module__", None) == "torch.nn.init":  # Slow on the meta device.
             return args[0] if args else kwargs["tensor"]
@@ -78,7 +79,7 @@ class _DefaultDtype(TorchFunctionMode):
         return result.to(self._dtype) if is_usual and _takes_default(func, given) else result
 
 
-def _takes_default(func: Any, given: list[Any]) -> bool:
+def _takes_default(func: object, given: list[Any]) -> bool:
     """Return True if this call's floating result has the default dtype, not one from `given`."""
     if any(isinstance(x, torch.dtype) for x in given):
         # As in `table.to(torch.get_default_dtype())`, which ends a function of the caller's.

@@ -10,7 +10,7 @@ Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class LoadOptions(NamedTuple):
-    """Holds `materialize`'s keyword arguments, once they are checked."""
+    """Holds `materialize`'s keyword arguments. They have these types after `check_options`."""
 
     device: torch.device
     dtype: torch.dtype | str | None
@@ -24,24 +24,14 @@ class LoadOptions(NamedTuple):
     ignore: tuple[str, ...] = ()
 
 
-def check_options(
-    device: object,
-    dtype: object,
-    prefix: object,
-    rename: object,
-    init: object,
-    mmap: object,
-    progress: bool | None,
-    convert: object = None,
-    strict: bool | None = None,
-    ignore: object = (),
-) -> LoadOptions:
+def check_options(given: LoadOptions) -> LoadOptions:
     """Return the options in one form each, or raise for one that cannot be used."""
+    prefix, rename, convert = given.prefix, given.rename, given.convert
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, such as 'module.', or None; got {prefix!r}.")
-    if not isinstance(mmap, bool):
-        raise TypeError(f"mmap must be True or False; got {mmap!r}.")
-    for name, flag in ("progress", progress), ("strict", strict):
+    if not isinstance(given.mmap, bool):
+        raise TypeError(f"mmap must be True or False; got {given.mmap!r}.")
+    for name, flag in ("progress", given.progress), ("strict", given.strict):
         if flag is not None and not isinstance(flag, bool):
             raise TypeError(f"{name} must be True, False or None; got {flag!r}.")
     if convert is not None and not callable(convert):
@@ -49,17 +39,17 @@ def check_options(
             "convert must be a function from a dict of tensors to another; got a "
             f"{type(convert).__name__}. To change names alone, pass rename=."
         )
-    return LoadOptions(
-        _device(device),
-        _dtype(dtype),
-        prefix,
-        _rename(rename),
-        _patterns("init", init),
-        mmap,
-        progress,
-        convert,
-        strict,
-        _patterns("ignore", ignore),
+    if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
+        raise TypeError(
+            "rename must be a function of the key, or a mapping of dotted segments; got "
+            f"{type(rename).__name__}."
+        )
+    return given._replace(
+        device=_device(given.device),
+        dtype=_dtype(given.dtype),
+        rename=_segment_replacer(rename) if isinstance(rename, Mapping) else rename,
+        init=_patterns("init", given.init),
+        ignore=_patterns("ignore", given.ignore),
     )
 
 
@@ -103,18 +93,7 @@ def _patterns(option: str, given: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _rename(rename: object) -> Rename | None:
-    if isinstance(rename, Mapping):
-        return _segment_replacer(rename)
-    if rename is not None and not callable(rename):
-        raise TypeError(
-            "rename must be a function of the key, or a mapping of dotted segments; got "
-            f"{type(rename).__name__}."
-        )
-    return rename
-
-
-def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
+def _segment_replacer(mapping: Mapping[object, object]) -> Rename:
     """Return a function that replaces runs of whole segments, longest first, in one pass."""
     runs: dict[tuple[str, ...], str] = {}
     for old, new in mapping.items():
@@ -128,9 +107,7 @@ def _segment_replacer(mapping: Mapping[Any, Any]) -> Rename:
     def replace(key: str) -> str:
         segments, result, at = tuple(key.split(".")), [], 0
         while at < len(segments):
-            run = next(
-                (segments[at : at + n] for n in lengths if segments[at : at + n] in runs), ()
-            )
+            run = next(filter(runs.__contains__, (segments[at : at + n] for n in lengths)), ())
             result.append(runs[run] if run else segments[at])
             at += len(run) or 1
         return ".".join(filter(None, result))

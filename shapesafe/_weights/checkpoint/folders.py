@@ -4,10 +4,10 @@ import json
 import ntpath
 import os
 import re
-from typing import Any
 
 from ..._runtime.text import printable, some
 from ..errors import MaterializeError
+from ..names import grouped
 from .contents import DataFile
 
 MAX_JSON_BYTES = 64 << 20
@@ -57,7 +57,7 @@ def files_in_folder(folder: str) -> tuple[list[str], list[str]]:
     )
 
 
-def choose_files(folder: str, names: list[str], config: dict[str, Any]) -> list[str]:
+def choose_files(folder: str, names: list[str], config: dict[str, object]) -> list[str]:
     """Return the names of the files that the model's library would load, if it would load any."""
     if isinstance(named := config.get("transformers_weights"), str):
         if named not in names:
@@ -101,7 +101,7 @@ def _choose(folder: str, names: list[str], usual_only: bool = False) -> list[str
     return []
 
 
-def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -> list[str]:
+def others_beside(names: list[str], chosen: list[str], config: dict[str, object]) -> list[str]:
     """Return the adapters, and the other files that may be the weights that were meant."""
 
     def stem(name: str) -> str:
@@ -124,7 +124,7 @@ def others_beside(names: list[str], chosen: list[str], config: dict[str, Any]) -
     ]
 
 
-def read_config(folder: str, name: str = CONFIG) -> dict[str, Any]:
+def read_config(folder: str, name: str = CONFIG) -> dict[str, object]:
     """Return a config's settings, which are none if the folder has no such file."""
     path = os.path.join(folder, name)
     if not os.path.lexists(path):
@@ -142,7 +142,7 @@ def read_config(folder: str, name: str = CONFIG) -> dict[str, Any]:
     return config
 
 
-def config_for_choosing(folder: str) -> dict[str, Any]:
+def config_for_choosing(folder: str) -> dict[str, object]:
     """Return the config, or nothing for a broken one that does not name the weights file."""
     try:
         return read_config(folder)
@@ -184,7 +184,7 @@ def _missing(where: str, names: list[str]) -> MaterializeError:
     )
 
 
-def read_json(file: DataFile) -> Any:
+def read_json(file: DataFile) -> object:
     """Return the value in a JSON file of bounded size, in any encoding that Windows writes."""
     if file.size > MAX_JSON_BYTES:
         raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MB")
@@ -202,10 +202,8 @@ def read_index(file: DataFile) -> dict[str, list[str]]:
     """Return the path of each shard that an index names, with the keys that it should hold."""
     keys_by_name = names_in_index(file)
     shards: dict[str, list[str]] = {}
-    for path, keys in zip(
-        shard_paths(file, list(keys_by_name)), keys_by_name.values(), strict=True
-    ):
-        shards.setdefault(path, []).extend(keys)
+    for name, path in zip(keys_by_name, shard_paths(file, list(keys_by_name)), strict=True):
+        shards.setdefault(path, []).extend(keys_by_name[name])
     return dict(sorted(shards.items()))
 
 
@@ -224,14 +222,12 @@ def names_in_index(file: DataFile) -> dict[str, list[str]]:
             f"{file.name} is JSON with no weight_map, so it is not a checkpoint's index. "
             "Pass the weights file, its .index.json, or their folder."
         )
-    keys_by_name: dict[str, list[str]] = {}
     for key, name in weight_map.items():
         if not isinstance(name, str):
             raise MaterializeError(
                 f"{file.name} is a damaged index: it gives no file name for '{printable(key)}'."
             )
-        keys_by_name.setdefault(name, []).append(key)
-    return keys_by_name
+    return grouped(weight_map, weight_map.__getitem__)
 
 
 def shard_paths(index: DataFile, names: list[str]) -> list[str]:
@@ -245,13 +241,10 @@ def shard_paths(index: DataFile, names: list[str]) -> list[str]:
 def _shard_path(index: DataFile, name: str) -> str:
     folder = os.path.dirname(index.path)
     parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
-    escapes = ".." in parts or "" in parts[:1] or ntpath.splitdrive(name)[0] or "\0" in name
+    escapes = ".." in parts or "" in parts[:1] or ntpath.splitdrive(name)[0]
     path = os.path.join(folder, *parts)
-    if (
-        escapes
-        or re.search(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", name)
-        or not _stays_inside(index, path)
-    ):
+    is_garbled = re.search(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", name)
+    if escapes or is_garbled or not _stays_inside(index, path):
         raise MaterializeError(
             f"{index.name} points outside its folder, at '{printable(name)}'. An index may only "
             "name files beside or below it. If you trust that file, pass the shards as a list."

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import BlockSizes, Checkpoint, Entry
@@ -29,6 +31,10 @@ _MARKS = {
 _REFUSED = ("bitsandbytes", "quanto")
 
 _BLOCK_KEYS = ("block_structure", "block_size", "block_shape", "group_size")
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype.is_floating_point
 
 
 def _schemes(checkpoint: Checkpoint) -> dict[str, str]:
@@ -170,7 +176,7 @@ def _stated_blocks(
             yield from _stated_blocks(path, value, is_inside, depth - 1)
 
 
-def _parsed_block(path: str, key: str, value: Any) -> tuple[int, int]:
+def _parsed_block(path: str, key: str, value: object) -> tuple[int, int]:
     sizes = value.split("x") if isinstance(value, str) and "x" in value else value
     sizes = sizes if isinstance(sizes, list) else [1 if "group" in key else sizes, sizes]
     found = [re.fullmatch(r"\s*([1-9][0-9]{0,8})(\.0)?\s*", str(size)) for size in sizes]
