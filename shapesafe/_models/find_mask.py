@@ -1,14 +1,15 @@
 """Finds a call's masks by their names, and the tokens that each one describes."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime.errors import ShapeError
-from .._runtime.trees import tensors_of
+from .._runtime.trees import Args, Function, Kwargs, tensors_of
+
+Names = tuple[str, ...]  # Of the parameters of `forward`.
 
 _EMBEDDED = "inputs_embeds"  # It takes the place of a first argument that is None.
 _GIVEN = "mask="
@@ -34,7 +35,7 @@ def is_mask_name(name: str) -> bool:
 
 
 @functools.cache
-def masks_among(parameters: tuple[str, ...]) -> tuple[tuple[str, list[str]], ...]:
+def masks_among(parameters: Names) -> tuple[tuple[str, list[str]], ...]:
     """Return each mask's name, with the names that its tokens may have.
 
     `src_key_padding_mask` names `src`, and `key_padding_mask` names `key` or `k`.
@@ -48,32 +49,31 @@ def masks_among(parameters: tuple[str, ...]) -> tuple[tuple[str, list[str]], ...
     return tuple(pairs)
 
 
-def by_name(parameters: tuple[str, ...], args: Any, kwargs: Any, time_first: bool) -> list[Found]:
+def by_name(parameters: Names, args: Args, kwargs: Kwargs, time_first: bool) -> list[Found]:
     """Find a call's masks by name. `time_first` settles a batch that is as large as its width."""
-    found = []
+    given, found = dict(zip(parameters, args, strict=False), **kwargs), []
     for name, candidates in masks_among(parameters):
-        mask = _value(parameters, args, kwargs, name)
+        mask = given.get(name)
         if type(mask) is list and name == "lengths":
             mask = torch.tensor(mask, device="cpu") if all(type(n) is int for n in mask) else None
         if not isinstance(mask, Tensor) or mask.ndim != (1 if name == "lengths" else 2):
             continue
-        tokens = _value(parameters, args, kwargs, candidates[0])
+        tokens = given.get(candidates[0])
         if tokens is None:
-            tokens, candidates = _value(parameters, args, kwargs, _EMBEDDED), []
+            tokens, candidates = given.get(_EMBEDDED), []
         if isinstance(tokens, Tensor) and _are_tokens(tokens):
             orders = [o for o in (time_first, not time_first) if _fits(mask, tokens, o)]
-            others = (_value(parameters, args, kwargs, other) for other in candidates[1:])
-            if orders and not any(_is_rival(other, tokens) for other in others):
+            if orders and not any(_is_rival(given.get(other), tokens) for other in candidates[1:]):
                 found.append(Found(name, mask, tokens, orders[0]))
     return found
 
 
-def misfit(parameters: tuple[str, ...], args: Any, kwargs: Any) -> str | None:
+def misfit(parameters: Names, args: Args, kwargs: Kwargs) -> str | None:
     """Say why `by_name` found nothing in a call that does have a mask."""
+    given = dict(zip(parameters, args, strict=False), **kwargs)
     for name, candidates in masks_among(parameters):
-        values = {n: _value(parameters, args, kwargs, n) for n in (name, _EMBEDDED, candidates[0])}
-        mask = values.pop(name)
-        subject, tokens = next(((n, x) for n, x in values.items() if x is not None), ("", None))
+        subject = candidates[0] if given.get(_EMBEDDED) is None else _EMBEDDED
+        mask, tokens = given.get(name), given.get(subject)
         if not (isinstance(mask, Tensor) and isinstance(tokens, Tensor)) or tokens.is_nested:
             continue
         if _are_tokens(tokens) and (_fits(mask, tokens, False) or _fits(mask, tokens, True)):
@@ -85,7 +85,7 @@ def misfit(parameters: tuple[str, ...], args: Any, kwargs: Any) -> str | None:
     return None
 
 
-def _is_rival(other: Any, tokens: Tensor) -> bool:
+def _is_rival(other: object, tokens: Tensor) -> bool:
     """Return True for other vectors that the mask may describe, as in cross-attention."""
     if other is tokens or not (isinstance(other, Tensor) and tokens.is_floating_point()):
         return False
@@ -93,11 +93,7 @@ def _is_rival(other: Any, tokens: Tensor) -> bool:
 
 
 def by_function(
-    function: Callable[..., Any],
-    parameters: tuple[str, ...],
-    args: Any,
-    kwargs: Any,
-    time_first: bool,
+    function: Function, parameters: Names, args: Args, kwargs: Kwargs, time_first: bool
 ) -> list[Found]:
     """Call the user's `mask=` function, and match its result to the first tensor argument."""
     given = function(*args, **kwargs)
@@ -111,7 +107,7 @@ def by_function(
         ) from error
     in_order = [*args, *(kwargs[name] for name in parameters if name in kwargs), *kwargs.values()]
     tokens = next((x for x in tensors_of(in_order).values() if x.ndim > 1 and x is not mask), None)
-    for order in (time_first, not time_first) if tokens is not None else ():
+    for order in time_first, not time_first:
         if tokens is not None and _fits(mask, tokens, order):
             found = Found(_GIVEN, mask, tokens, order)
             if mask.ndim == 2 or not len(mask) or int(mask.max()) <= found.sizes[1]:
@@ -156,17 +152,8 @@ def real_tokens(found: Found) -> Tensor | None:
 
 def may_be_a_pattern(found: Found, real: Tensor) -> bool:
     """Return True for a square `attention_mask` with a full diagonal, which may be causal."""
-    return (
-        found.name == "attention_mask"
-        and len(real) == real.shape[1]
-        and bool(real.diagonal().all())
-    )
-
-
-def _value(parameters: tuple[str, ...], args: Any, kwargs: Any, name: str) -> Any:
-    if name in kwargs:
-        return kwargs[name]
-    return args[parameters.index(name)] if name in parameters[: len(args)] else None
+    is_square = len(real) == real.shape[1]
+    return found.name == "attention_mask" and is_square and bool(real.diagonal().all())
 
 
 def _are_tokens(x: Tensor) -> bool:
@@ -176,7 +163,5 @@ def _are_tokens(x: Tensor) -> bool:
 
 def _fits(mask: Tensor, tokens: Tensor, time_first: bool) -> bool:
     first, second = tokens.shape[:2]
-    return (
-        mask.ndim in (1, 2)
-        and mask.shape == ((second, first) if time_first else (first, second))[: mask.ndim]
-    )
+    batch, width = (second, first) if time_first else (first, second)
+    return mask.shape in ((batch,), (batch, width))

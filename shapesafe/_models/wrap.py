@@ -18,6 +18,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from .._runtime.torch_private.modules import compiled_original
+from .._runtime.trees import Args, Function, Kwargs
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,9 +45,7 @@ class Layer(Protocol):
 
     order: Order  # A new layer replaces the method's layer of the same order.
 
-    def run(
-        self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
         """Run in place of `inner(*args, **kwargs)`. The layer may be running further out too."""
 
 
@@ -55,7 +54,7 @@ Layers = dict[str, tuple[Layer, ...]]  # By method, outermost first. It is repla
 _LAYERS = "_shapesafe_layers"  # In the instance.
 _ORIGINAL, _METHODS = "_shapesafe_original", "_shapesafe_methods"  # In the subclass.
 
-_subclasses: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary()
+_subclasses: "weakref.WeakValueDictionary[object, type]" = weakref.WeakValueDictionary()
 
 
 def wrap(additions: Iterable[tuple[nn.Module, str, Layer]]) -> None:
@@ -120,7 +119,7 @@ def drop_layers(module: nn.Module, keeping: Order | None = None) -> None:
     _set(module, type(module), {k: tuple(x for x in v if x.order == keeping) for k, v in layers})
 
 
-def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
+def parameter_names(method: Function) -> tuple[str, ...]:
     """Return the names of a method's positional parameters."""
     try:
         parameters = inspect.signature(method).parameters.values()
@@ -138,17 +137,30 @@ def inner_model(value: Any) -> Any:
     return value if inner is value else inner_model(inner)
 
 
-def check_module(function: str, model: Any) -> None:
+def check_module(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}() takes a torch.nn.Module, not {type(model).__name__}.")
 
 
-def check_mask_function(mask: Any, example: str) -> None:
+def check_mask_function(mask: object, example: str) -> None:
     if mask is not None and (not callable(mask) or isinstance(mask, nn.Module)):
         raise TypeError(
             f"mask must be a function of forward's arguments, not {type(mask).__name__}. "
             f"For example: mask={example}."
         )
+
+
+def call_with(thread: Any, current: object, function: Function, *args: object) -> Any:
+    """Call `function` while a thread-local's `current` has this value, wherever Ctrl-C falls."""
+    outer = thread.current
+    try:
+        try:
+            thread.current = current
+            return function(*args)
+        finally:
+            thread.current = outer
+    finally:
+        thread.current = outer  # Ctrl-C may have stopped the first.
 
 
 def _set(module: nn.Module, kind: type, layers: Layers) -> None:
@@ -182,8 +194,7 @@ def subclass(original: Any, methods: frozenset[str]) -> Any:
         for name, value in vars(original).items()
         if inspect.isfunction(value) and _climbs(inspect.unwrap(value))
     }
-    relayed = {name: _from_above(original, name) for name in climbing}
-    relay = _relay_for(original, relayed)
+    relay = _relay_for(original, {name: _from_above(original, name) for name in climbing})
     members = {
         **climbing,
         **{name: _layered(original, relay, name) for name in methods},
@@ -224,7 +235,7 @@ def _library_wrapper(original: type) -> Callable[[type], None] | None:
     return None
 
 
-def _layers_outside_too(kind: Any) -> Callable[[nn.Module, str], Any]:
+def _layers_outside_too(kind: Any) -> Function:
     """Make a `__getattribute__` whose `forward` has our layers round the library's wrapper too.
 
     Layers that go round a module's hooks must end where the hooks do, outside any checkpoint. A
@@ -233,11 +244,11 @@ def _layers_outside_too(kind: Any) -> Callable[[nn.Module, str], Any]:
     wrapper = kind.forward
 
     @functools.wraps(wrapper)
-    def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def layered(self: nn.Module, *args: object, **kwargs: object) -> object:
         layers = layers_of(self).get("forward", ())
         return _through(layers, self, functools.partial(wrapper, self), args, kwargs)
 
-    def attribute(self: nn.Module, name: str) -> Any:
+    def attribute(self: nn.Module, name: str) -> object:
         value = super(kind, self).__getattribute__(name)
         if name != "forward" or is_compiling() or getattr(value, "__func__", None) is not wrapper:
             return value
@@ -264,7 +275,7 @@ def _scriptable(original: type, relay: type) -> Callable[[nn.Module], nn.Module]
     return prepare
 
 
-def _relay_for(original: Any, members: dict[str, Any]) -> type:
+def _relay_for(original: Any, members: dict[str, object]) -> type:
     """Make a base class that stops the original's `__init_subclass__` from running.
 
     That might register our subclass, or want keywords from it.
@@ -281,17 +292,17 @@ def _relay_for(original: Any, members: dict[str, Any]) -> type:
     return type(base)("Relay", (base,), members)
 
 
-def _climbs(function: Any) -> bool:
+def _climbs(function: Function) -> bool:
     """Return True if the function may call `super(type(self), self)`."""
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     return "super" in names and ("type" in names or "__class__" in names)
 
 
-def _from_above(original: Any, name: str) -> property:
+def _from_above(original: type, name: str) -> property:
     return property(lambda self: getattr(super(original, self), name))
 
 
-def _inner(original: type, relay: type, module: nn.Module, name: str) -> Any:
+def _inner(original: type, relay: type, module: nn.Module, name: str) -> Function:
     """Return the original class's method, bound to `module`.
 
     It is looked up on each call, since it may be static or a property, or be replaced later.
@@ -303,19 +314,19 @@ def _inner(original: type, relay: type, module: nn.Module, name: str) -> Any:
     return found.__get__(module, original) if hasattr(found, "__get__") else found
 
 
-def _below(original: type, relay: type, name: str) -> Callable[..., Any]:
+def _below(original: type, relay: type, name: str) -> Function:
     """Make a method that only calls the original class's method."""
 
-    def below(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def below(self: nn.Module, *args: object, **kwargs: object) -> object:
         return _inner(original, relay, self, name)(*args, **kwargs)
 
     return below
 
 
-def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
+def _layered(original: type, relay: type, name: str) -> Function:
     """Make a method that runs the module's layers around the original class's method."""
 
-    def layered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def layered(self: nn.Module, *args: object, **kwargs: object) -> object:
         inner = _inner(original, relay, self, name)
         return _through(layers_of(self).get(name, ()), self, inner, args, kwargs)
 
@@ -324,13 +335,13 @@ def _layered(original: type, relay: type, name: str) -> Callable[..., Any]:
     return functools.wraps(method)(layered) if inspect.isfunction(method) else layered
 
 
-def _covering(call: Callable[..., Any]) -> Callable[..., Any]:
+def _covering(call: Function) -> Function:
     """Make a `__call__` that runs the layers where an attribute hides the class's `forward`.
 
     The hooks of accelerate set such an attribute.
     """
 
-    def covering(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def covering(self: nn.Module, *args: object, **kwargs: object) -> object:
         if "forward" not in self.__dict__:
             return call(self, *args, **kwargs)
         layers = layers_of(self).get("forward", ())
@@ -340,8 +351,8 @@ def _covering(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _through(
-    layers: tuple[Layer, ...], module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
+    layers: tuple[Layer, ...], module: nn.Module, inner: Function, args: Args, kwargs: Kwargs
+) -> object:
     """Call `inner` through each of the layers, outermost first."""
     if not layers:
         return inner(*args, **kwargs)
@@ -355,7 +366,7 @@ def _through(
     )
 
 
-def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
     """Pickle or copy a wrapped module as its original class would, and add its layers."""
     ours: Any = next(kind for kind in type(self).__mro__ if _ORIGINAL in vars(kind))
     original = original_class(type(self))
@@ -366,10 +377,7 @@ def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 
 def wrapped_module(
-    make: Callable[..., nn.Module],
-    arguments: tuple[Any, ...],
-    layers: Layers,
-    methods: tuple[str, ...] = (),
+    make: Callable[..., nn.Module], arguments: Args, layers: Layers, methods: tuple[str, ...] = ()
 ) -> nn.Module:
     """Make an empty module with these layers. Pickles name this function, through `_stored.py`.
 

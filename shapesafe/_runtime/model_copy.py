@@ -3,13 +3,14 @@
 import collections
 import copy
 import functools
+import operator
 import random
 import sys
 import types
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -17,6 +18,9 @@ from torch import Tensor, nn
 
 from .torch_private import modules
 from .torch_private.tensor_objects import is_wrapper, make_subclass, storage_identity
+from .trees import with_items
+
+Copy = TypeVar("Copy")
 
 # How many ordinary objects in a row are copied. Further ones are shared, since an attribute such
 # as `trainer` leads to the whole program. Modules and containers do not count.
@@ -25,7 +29,7 @@ _SHARED = (str, bytes, int, float, type, types.NoneType, types.ModuleType, torch
 _SELF_CONTAINED = (numpy.ndarray, random.Random)
 
 
-def has_storage(x: Any) -> bool:
+def has_storage(x: object) -> bool:
     """Return True if `x` is a tensor whose values lie in its own strided memory."""
     return (
         isinstance(x, Tensor)
@@ -50,7 +54,7 @@ class Copier:
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self._copies: dict[int, tuple[Any, Any]] = {}  # The original is held, to keep its id.
+        self._copies: dict[int, tuple[object, object]] = {}  # The original is held, to keep its id.
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._own_hooks = OwnHooks(())
         # The storages of all real tensors that were met. A trial must not write to them. They
@@ -65,24 +69,24 @@ class Copier:
             self._copy(parameter, 0)
         return self._copy(model, _MODEL_DEPTH)
 
-    def arguments(self, tree: Any) -> Any:
+    def arguments(self, tree: object) -> object:
         """Return a new copy of a call's arguments. What the model holds is copied only once."""
         others = copy.copy(self)
         others._copies, others._storages = dict(self._copies), dict(self._storages)
         return others._copy(tree, _ARGUMENT_DEPTH)
 
-    def _copy(self, value: Any, depth: int) -> Any:
+    def _copy(self, value: object, depth: int) -> Any:
         if isinstance(value, _SHARED):
             return value
         if id(value) not in self._copies:
             self._note(value, self._new_copy(value, depth))
         return self._copies[id(value)][1]
 
-    def _note(self, value: Any, copied: Any) -> Any:
+    def _note(self, value: object, copied: Copy) -> Copy:
         self._copies[id(value)] = value, copied
         return copied
 
-    def _new_copy(self, value: Any, depth: int) -> Any:
+    def _new_copy(self, value: object, depth: int) -> object:
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, torch.jit.ScriptModule):
@@ -99,9 +103,7 @@ class Copier:
             return copy.deepcopy(value)
         if isinstance(value, tuple):
             items = [self._copy(item, depth) for item in value]
-            if all(new is old for new, old in zip(items, value, strict=True)):
-                return value
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            return value if all(map(operator.is_, items, value)) else with_items(value, items)
         if isinstance(value, (dict, list, set, collections.deque)):
             return self._object(value, depth)
         if isinstance(value, (types.MethodType, types.FunctionType, functools.partial)):
@@ -146,14 +148,13 @@ class Copier:
         modules.call_without_global_hooks(copied)
         return copied
 
-    def _function(self, function: Any, depth: int) -> Any:
+    def _function(self, function: Any, depth: int) -> object:
         """Copy a function, so that what was bound to the model is bound to the copy."""
         if isinstance(function, types.MethodType):
             return types.MethodType(function.__func__, self._copy(function.__self__, depth))
         if isinstance(function, functools.partial):
-            inner, args, keywords = self._copy(
-                (function.func, function.args, function.keywords), depth
-            )
+            parts = function.func, function.args, function.keywords
+            inner, args, keywords = self._copy(parts, depth)
             copied: Any = functools.partial(inner, *args, **keywords)
         elif (eager := modules.uncompiled(function)) is not function:
             return self._copy(eager, depth)
@@ -173,7 +174,7 @@ class Copier:
         vars(copied).update(vars(function))
         return copied
 
-    def _object(self, value: Any, depth: int) -> Any:
+    def _object(self, value: object, depth: int) -> object:
         try:
             copied = self._note(value, copy.copy(value))
         except (MemoryError, torch.OutOfMemoryError):
@@ -183,9 +184,8 @@ class Copier:
         if copied is value:  # An enum's member, or a logger.
             return value
         if isinstance(copied, (dict, list, collections.deque)):
-            for key, item in list(
-                copied.items() if isinstance(copied, dict) else enumerate(copied)
-            ):
+            items = copied.items() if isinstance(copied, dict) else enumerate(copied)
+            for key, item in list(items):
                 if (new := self._copy(item, depth)) is not item:
                     copied[key] = new
         for name, item in list(getattr(copied, "__dict__", {}).items()):
@@ -202,7 +202,7 @@ class OwnHooks:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = modules
 
-    def __contains__(self, hook: Any) -> bool:
+    def __contains__(self, hook: object) -> bool:
         while isinstance(hook, functools.partial):
             hook = hook.func
         return (
@@ -219,7 +219,7 @@ class OwnHooks:
         return {_library_of(base) for kind in kinds for base in kind.__mro__} - {None}
 
 
-def _library_of(value: Any) -> str | None:
+def _library_of(value: object) -> str | None:
     """Return the name of the installed package that defines `value`, or None."""
     name = (getattr(value, "__module__", None) or "").partition(".")[0]
     file = getattr(sys.modules.get(name), "__file__", None) or ""

@@ -1,23 +1,30 @@
-"""Finds and replaces the tensors in a model's arguments and outputs, whatever holds them."""
+"""Finds and replaces the tensors in a model's arguments and outputs, whatever holds them.
+
+`map_values` opens any object, and names each value by its path. `map_nested` opens only the
+containers that torch's operators take, and names nothing, since it runs for every operator.
+"""
 
 import copy
 import dataclasses
 import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-Visit = Callable[[str, Any], Any]  # Of a dotted path and a value. It gives the replacement.
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Visit = Callable[[str, Any], object]  # Of a dotted path and a value. It gives the replacement.
 
 _OPAQUE = (str, bool, type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
 _LEAVES = frozenset({int, float, bool, str, type(None)})
 
 
-def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] = ()) -> Any:
+def map_values(visit: Visit, tree: object, path: str = "", above: tuple[object, ...] = ()) -> Any:
     """Return a tree of the same classes, with each tensor, array and number replaced.
 
     `visit` gets each one's dotted path too. `tree` is unchanged.
@@ -34,11 +41,11 @@ def map_values(visit: Visit, tree: Any, path: str = "", above: tuple[Any, ...] =
     return _replaced(tree, changed) if changed else tree
 
 
-def values_of(tree: Any, path: str = "") -> dict[str, Any]:
+def values_of(tree: object, path: str = "") -> dict[str, Any]:
     """Return each tensor, array and number in `tree`, by its dotted path."""
-    found: dict[str, Any] = {}
+    found = {}
 
-    def note(path: str, value: Any) -> Any:
+    def note(path: str, value: object) -> object:
         found[path] = value
         return value
 
@@ -46,30 +53,28 @@ def values_of(tree: Any, path: str = "") -> dict[str, Any]:
     return found
 
 
-def tensors_of(tree: Any, path: str = "") -> dict[str, Tensor]:
+def tensors_of(tree: object, path: str = "") -> dict[str, Tensor]:
     """Return each tensor in `tree`, by its dotted path."""
     return {path: x for path, x in values_of(tree, path).items() if isinstance(x, Tensor)}
 
 
-def map_nested(change: Callable[[Any], Any], kind: type | tuple[type, ...], tree: Any) -> Any:
+def map_nested(change: Function, kind: type | tuple[type, ...], tree: object) -> Any:
     """Return `tree` with each `kind` in its lists, tuples and dicts replaced."""
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, (list, tuple)):
         items = [x if type(x) in _LEAVES else map_nested(change, kind, x) for x in tree]
-        if all(map(operator.is_, items, tree)):
-            return tree
-        return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
+        return tree if all(map(operator.is_, items, tree)) else with_items(tree, items)
     if type(tree) is dict and tree:
         return {key: map_nested(change, kind, value) for key, value in tree.items()}
     return tree
 
 
-def nested(kind: type, tree: Any) -> list[Any]:
+def nested(kind: type, tree: object) -> list[Any]:
     """Return each `kind` in the lists, tuples and dicts of `tree`."""
-    found: list[Any] = []
+    found = []
 
-    def note(item: Any) -> Any:
+    def note(item: object) -> object:
         found.append(item)
         return item
 
@@ -77,16 +82,26 @@ def nested(kind: type, tree: Any) -> list[Any]:
     return found
 
 
+def with_items(sequence: Any, items: list[Any]) -> object:
+    """Return a list or a tuple of the same class, which may be a named tuple, with other items."""
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+
+
+def argument(args: Sequence[Any], kwargs: Kwargs, at: int, name: str, default: Any = None) -> Any:
+    """Return an argument that a call may pass by position or by name."""
+    return args[at] if at < len(args) else kwargs.get(name, default)
+
+
 def is_within(path: str, name: str) -> bool:
     """Return True if the dotted `path` is `name`, or lies below it."""
     return path == name or path.startswith(f"{name}.")
 
 
-def _is_dataclass(tree: Any) -> bool:
+def _is_dataclass(tree: object) -> bool:
     return hasattr(tree, "__dataclass_fields__")  # Torch 2.6 cannot trace `is_dataclass`.
 
 
-def _children(tree: Any) -> list[tuple[Any, Any]]:
+def _children(tree: Any) -> list[tuple[Any, object]]:
     """Return the keys and values of a container, or the attributes of any other object."""
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return list(zip(tree._fields, tree, strict=True))
@@ -107,11 +122,10 @@ def _children(tree: Any) -> list[tuple[Any, Any]]:
     return [(name, x) for name, x in pairs if not isinstance(x, (int, float, torch.Size))]
 
 
-def _replaced(tree: Any, changed: dict[Any, Any]) -> Any:
+def _replaced(tree: Any, changed: dict[Any, object]) -> object:
     """Return a copy of `tree` in which the children under these keys are replaced."""
     if isinstance(tree, (list, tuple)):
-        items = [changed.get(key, child) for key, child in _children(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return with_items(tree, [changed.get(key, child) for key, child in _children(tree)])
     if type(tree) is dict:
         return {**tree, **changed}
     if isinstance(tree, Mapping) and _is_dataclass(tree):  # As transformers' outputs.

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from .model_copy import Copier, has_storage, view_on
 from .torch_private import dispatch
 from .torch_private.tensor_objects import storage_identity
-from .trees import map_nested, nested
+from .trees import Args, Function, Kwargs, argument, map_nested, nested
 
 Result = TypeVar("Result")
 
@@ -43,7 +43,7 @@ class Trial:
         """Return a new copy of a call's arguments, which the model may then change."""
         return _contained(lambda: self._copier.arguments(arguments))
 
-    def run(self, call: Callable[[], Result], *scopes: AbstractContextManager[Any]) -> Result:
+    def run(self, call: Callable[[], Result], *scopes: AbstractContextManager[object]) -> Result:
         """Return `call()`, made inside `scopes`. Each run draws the same random numbers.
 
         A scope that is one of torch's modes is ended without a call of its `__exit__`.
@@ -62,7 +62,7 @@ class Trial:
         return _contained(isolated)
 
 
-def own_draws(generator: torch.Generator) -> AbstractContextManager[Any]:
+def own_draws(generator: torch.Generator) -> AbstractContextManager[object]:
     """Return a block in which this thread's random draws come from `generator`."""
     isolation = _Isolation(set(), [])
     isolation.generators[generator.device] = generator
@@ -72,10 +72,14 @@ def own_draws(generator: torch.Generator) -> AbstractContextManager[Any]:
 class NoCollectives(dispatch.QuietMode):
     """Stops a trial from waiting for other ranks, which may not be running one."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __init__(self, error: Exception | None = None) -> None:
+        super().__init__()
+        self._error = error
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Args, kwargs: Kwargs) -> object:
         if "c10d" in func.namespace:
-            raise RuntimeError(f"A probe cannot run the collective {func}.")
-        return func(*args, **(kwargs or {}))
+            raise self._error or RuntimeError(f"A probe cannot run the collective {func}.")
+        return func(*args, **kwargs)
 
 
 def is_in_trial() -> bool:
@@ -118,8 +122,7 @@ class _Isolation(dispatch.QuietMode):
         self._moved: dict[int, torch.UntypedStorage] = {}
         self.generators: dict[torch.device, torch.Generator] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: object, args: Args, kwargs: Kwargs) -> object:
         for x in filter(has_storage, written_by(func, args, kwargs)):
             if (key := storage_identity(x)) in self._real and key not in self._moved:
                 self._move(x)
@@ -141,7 +144,7 @@ class _Isolation(dispatch.QuietMode):
         moved = self._moved.get(storage_identity(x)) if has_storage(x) else None
         return x if moved is None else view_on(moved, x)
 
-    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _draw(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         """Run a random operator with the trial's own generator."""
         tensors = nested(Tensor, args)
         device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
@@ -152,21 +155,19 @@ class _Isolation(dispatch.QuietMode):
         if func in _WITHOUT_GENERATOR:
             return _WITHOUT_GENERATOR[func](self.generators[device], *args, **kwargs)
         func = dispatch.overload_with_generator(func) or func
-        names = [argument.name for argument in dispatch.schema_of(func).arguments]
+        names = [each.name for each in dispatch.schema_of(func).arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         given |= {name: 0.0 for name in _DROPOUT_ARGUMENTS if name in given}
         if "generator" in names:  # Even the model's own may be a global one.
             given["generator"] = self.generators[device]
-        args = [given.pop(name) for name in names[: len(args)]]
-        return func(*args, **given)
+        positional = [given.pop(name) for name in names[: len(args)]]
+        return func(*positional, **given)
 
 
-def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """Return the tensors whose values this call of an operator changes."""
     places = _written_places(func)
-    if not places:
-        return []
-    return nested(Tensor, [args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+    return nested(Tensor, [argument(args, kwargs, *place) for place in places]) if places else []
 
 
 @functools.cache
@@ -174,14 +175,11 @@ def _written_places(func: Any) -> list[tuple[int, str]]:
     """Return the position and name of each argument whose values an operator writes."""
     if torch.Tag.inplace_view in func.tags:
         return []
-    return [
-        (at, argument.name)
-        for at, argument in enumerate(dispatch.schema_of(func).arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    ]
+    arguments = enumerate(dispatch.schema_of(func).arguments)
+    return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
 
 
-def _dropout(generator: torch.Generator, x: Tensor, p: float, train: bool | None) -> Any:
+def _dropout(generator: torch.Generator, x: Tensor, p: float, train: bool | None) -> object:
     share = 1.0 if train is False else 1 - p
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(share, generator=generator)
     return x * kept * (1 / share if share else 0), kept
@@ -196,7 +194,7 @@ def _filled_by(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 # Torch has no form of these that takes a generator, or has had one only since 2.10.
-_WITHOUT_GENERATOR: dict[Any, Callable[..., Any]] = {
+_WITHOUT_GENERATOR: dict[object, Function] = {
     _aten.native_dropout.default: _dropout,
     _aten.rand_like.default: _filled_by(Tensor.uniform_),
     _aten.randn_like.default: _filled_by(Tensor.normal_),

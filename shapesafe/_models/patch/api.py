@@ -8,7 +8,7 @@ import math
 import operator
 import struct
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,26 +28,14 @@ from ..._runtime.symbolic import known
 from ..._runtime.tensors import FLOATS, kernel_can_take
 from ..._runtime.torch_private.shortcuts import torch_cat
 from ..._runtime.torch_private.tracing import innermost_function_mode
-from ..._runtime.trees import tensors_of
+from ..._runtime.trees import Args, Function, Kwargs, tensors_of
 from ..._runtime.trial import is_in_trial
 from ..wrap import Layer, Model, Order, check_module, layers_of, original_class, wrap
-from .tables import FOLLOWED, TableTracker, is_dense, may_be_masks
+from .tables import FOLLOWED, TableTracker, holds_any, is_dense, may_be_masks
 
-Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Site = tuple[str, int]  # A file and a line.
 
-_DEFAULTS = {
-    "like": None,
-    "size": None,
-    "dims": None,
-    "anchor": "center",
-    "fill": "replicate",
-    "resize": None,
-    "align_corners": False,
-    "tolerance": None,
-}
+_DEFAULTS = {k: v for k, v in (api.cat.__kwdefaults__ or {}).items() if k not in ("out", "axis")}
 
 # Under any mode these leave their fused paths, and their results change in the last bits.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -129,7 +117,7 @@ def _is_from_torch(method: object) -> bool:
 class PatchLayer:
     """The layer that runs a method under `PatchMode`. The modules of one model share it."""
 
-    options: dict[str, Any]  # As given to `patch`.
+    options: Kwargs  # As given to `patch`.
     dims: tuple[int, ...] | None  # The parsed `dims` option.
     warned: set[Site] = field(default_factory=set)
     fast_resize: bool = False
@@ -137,7 +125,7 @@ class PatchLayer:
     order = Order.PATCH
     is_optional = True  # Without it, sizes that differ raise.
 
-    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
         outer = innermost_function_mode()
         if isinstance(outer, PatchMode) and outer.layer is self:
             return inner(*args, **kwargs)
@@ -206,7 +194,7 @@ class Suspension:
 
     order, is_optional = Order.PATCH, True
 
-    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
         mode = None if is_compiling() else innermost_function_mode()
         if not isinstance(mode, PatchMode):
             return inner(*args, **kwargs)
@@ -227,7 +215,7 @@ class PatchMode(TorchFunctionMode):
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         # Each function that may be fixed is followed too, but torch 2.6 may not give its name.
         if name not in FOLLOWED and not is_dynamo_compiling():
@@ -311,7 +299,7 @@ class PatchMode(TorchFunctionMode):
                 return False
         if is_compiling() or (site := users_line()[0]) in self.layer.feature_sites:
             return True
-        if site not in self.layer.warned and self.tables.is_any_held(tensors):
+        if site not in self.layer.warned and holds_any(self.tables.model, tensors):
             return False
         has_mask = may_be_masks(tensors)
         if has_mask is False:

@@ -8,7 +8,7 @@ A graph cannot read a mask's values, so there a mask is followed as a table is.
 from collections.abc import Sequence
 from itertools import chain
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from ..._runtime.symbolic import known
 from ..._runtime.tensors import is_capturing, kernel_can_take
 from ..._runtime.torch_private.modules import tables_of
 from ..._runtime.torch_private.tensor_objects import memory_of
+from ..._runtime.trees import Args, Kwargs
 
 if TYPE_CHECKING:
     from ..._runtime.torch_private.dynamo import TracedTensor
@@ -59,7 +60,7 @@ class TableTracker:
     """Follows the tables and the scores through one call of a patched model."""
 
     def __init__(self, model: nn.Module, arguments: Sequence[object]) -> None:
-        self._model = model
+        self.model = model
         self._held: set[int] | None = None  # The ids of the model's parameters and buffers.
         # The ids of the call's arguments and unmarked results. Most calls ask about no other
         # tensor, and so never walk the model.
@@ -71,23 +72,14 @@ class TableTracker:
             from ..._runtime.torch_private.dynamo import at_compile_time
 
             is_tensor = isinstance(x, Tensor)
-            return at_compile_time(_kind_of_memory, x, self._model) if is_tensor else None  # type: ignore[arg-type]
+            return at_compile_time(_kind_of_memory, x, self.model) if is_tensor else None  # type: ignore[arg-type]
         if (kind := getattr(x, _MARK, None)) or (id(x) in self.features and type(x) is Tensor):
             return kind
         if self._held is None:
-            self._held = set(map(id, _held_tensors(self._model)))
+            self._held = set(map(id, _held_tensors(self.model)))
         return "table" if id(x) in self._held else None
 
-    def is_any_held(self, tensors: Sequence[Tensor]) -> bool:
-        """Return True if a tensor lies in the memory of a parameter or a buffer.
-
-        This is slow, but also finds a buffer that this call made or was passed.
-        """
-        return _holds_any(self._model, tensors)
-
-    def follow(
-        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: object
-    ) -> None:
+    def follow(self, name: str, args: Args, kwargs: Kwargs, result: object) -> None:
         """Mark the result of a call of one of `FOLLOWED`, if it is a table or scores."""
         is_eager = not is_compiling()
         if is_eager and name not in _PRODUCTS and self._has_feature(name, args):
@@ -111,7 +103,7 @@ class TableTracker:
             for piece in result:
                 self.follow(name, args, kwargs, piece)
 
-    def _has_feature(self, name: str, args: Sequence[Any]) -> bool:
+    def _has_feature(self, name: str, args: Args) -> bool:
         """Return True if a known feature map decides the result, as it does in most calls."""
         if name not in _COMBINING:
             args = args[:1]
@@ -122,7 +114,7 @@ class TableTracker:
                 return True
         return False
 
-    def _kind_of_result(self, name: str, args: Sequence[Any], result: Tensor) -> str | None:
+    def _kind_of_result(self, name: str, args: Args, result: Tensor) -> str | None:
         if name == "einsum":
             is_scores = _pairs_positions(args[0]) and not any(self.kind_of(x) for x in args[1:])
             return "scores" if is_scores else None
@@ -158,7 +150,11 @@ def _held_tensors(model: nn.Module) -> list[Tensor | None]:
     return held
 
 
-def _holds_any(model: nn.Module, tensors: Sequence[Tensor]) -> bool:
+def holds_any(model: nn.Module, tensors: Sequence[Tensor]) -> bool:
+    """Return True if a tensor lies in the memory of a parameter or a buffer.
+
+    This is slow, but also finds a buffer that this call made or was passed.
+    """
     memories = set(map(memory_of, tensors)) - {None}
     return not memories.isdisjoint(map(memory_of, _held_tensors(model)))
 
@@ -181,7 +177,7 @@ def _kind_of_memory(x: "TracedTensor", model: nn.Module) -> str | None:
     if not x.notes:
         kind = None
         if (real := x.real()) is not None:
-            is_table = _holds_any(model, [real]) or (type(real) is Tensor and _holds_mask([real]))
+            is_table = holds_any(model, [real]) or (type(real) is Tensor and _holds_mask([real]))
             kind = "table" if is_table else getattr(real, _MARK, None)  # From before a graph break.
         _mark_memory(x, kind)
     kind = x.notes["kind"]
