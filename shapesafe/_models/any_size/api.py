@@ -1,6 +1,6 @@
 """Defines `size_rule` and `any_size`, and checks their arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ..._align.options import Axes, parse_options
 from ..._align.size_rule import SizeRule, axes_of, parse_dims
 from ..._runtime.errors import ShapeError
 from ..._runtime.fills import Number
+from ..._runtime.trees import Args, Function, Kwargs
 from ..wrap import parameter_names, wrap
 from . import errors
 from .arguments import Arguments, Follow, find_followers, method_of
@@ -20,12 +21,7 @@ from .value_checks import find_faults
 
 
 def size_rule(
-    fn: Callable[..., Any],
-    /,
-    *args: Any,
-    dims: Axes | None = None,
-    follow: Follow = (),
-    **kwargs: Any,
+    fn: Function, /, *args: object, dims: Axes | None = None, follow: Follow = (), **kwargs: Any
 ) -> SizeRule:
     """Find the sizes at which a model runs, and the scale of each output, from a call that works.
 
@@ -52,9 +48,9 @@ def size_rule(
 
 
 def any_size(
-    fn: Callable[..., Any],
-    rule: Any = None,
-    *args: Any,
+    fn: Function,
+    rule: object = None,
+    *args: object,
     dims: Axes | None = None,
     follow: Follow = (),
     fill: Number | str | None = None,
@@ -126,17 +122,12 @@ def find_rule(prober: Prober) -> ProbedRule:
     rule = ProbedRule(prober, prober.sizes, trace)
     faults = find_faults(prober, rule, rule.next(prober.sizes))
     if faults is not None:  # A graph cannot check values, and so relies on these.
-        rule._faults = {(prober.call.kind(prober.call.tensors()), prober.module.training): faults}
+        rule._faults = {(prober.kind, prober.module.training): faults}
     return rule
 
 
 def prober_for(
-    function: str,
-    fn: object,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dims: Axes | None,
-    follow: Follow,
+    function: str, fn: object, args: Args, kwargs: Kwargs, dims: Axes | None, follow: Follow
 ) -> Prober:
     """Return the prober for a call that was passed to the public `function`."""
     module, method = method_of(function, fn)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from ..._align.size_rule import Scale, matching_axes
 from ..._runtime.errors import ShapeError
 from ..._runtime.fills import Number
 from ..._runtime.symbolic import known
-from ..._runtime.trees import is_within, map_values, tensors_of
+from ..._runtime.trees import Args, Kwargs, is_within, map_values, tensors_of
 
 Follow = str | Sequence[str] | Mapping[str, Number | str | None]
 Fill = Number | str | None  # None stands for the default.
@@ -24,8 +24,8 @@ class Arguments(NamedTuple):
     """Holds the arguments of one call of a model's method."""
 
     names: tuple[str, ...]  # Of the parameters, in the signature's order, up to any `*args`.
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
 
     def _name(self, place: int) -> str:
         return self.names[place] if place < len(self.names) else f"{place}"
@@ -57,11 +57,15 @@ class Arguments(NamedTuple):
     def with_tensors(self, new: Mapping[str, Tensor]) -> "Arguments":
         """Return the same arguments, with other tensors at these paths."""
 
-        def visit(path: str, value: Any) -> Any:
+        def visit(path: str, value: object) -> object:
             return new.get(path, value)
 
         args = [map_values(visit, x, self._name(place)) for place, x in enumerate(self.args)]
         return Arguments(self.names, tuple(args), map_values(visit, self.kwargs))
+
+    def with_input(self, x: Tensor) -> "Arguments":
+        """Return the same arguments, with another input."""
+        return self.with_tensors({next(iter(self.tensors())): x})
 
 
 class Follower(NamedTuple):
@@ -120,11 +124,8 @@ def method_of(function: str, fn: object) -> tuple[nn.Module, str]:
 
 def find_followers(call: Arguments, axes: tuple[int, ...], follow: Follow) -> dict[str, Follower]:
     """Return the arguments that `follow` names by path, with their scales in this call."""
-    fills = (
-        follow
-        if isinstance(follow, Mapping)
-        else dict.fromkeys([follow] if isinstance(follow, str) else follow)
-    )
+    names = [follow] if isinstance(follow, str) else follow
+    fills = names if isinstance(names, Mapping) else dict.fromkeys(names)
     (_, first), *others = call.tensors().items()
     found = {}
     for name, fill in fills.items():

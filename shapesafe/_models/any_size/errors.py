@@ -142,7 +142,9 @@ def cannot_crop(
             why = "One of its axes mixes the input's, as a flattened grid does."
         else:
             why = "It lacks a padded axis, as a loss, a count or classes do."
-        lines.append(f"{_names([path])}, {_kind(values[path])}, cannot be cropped. {why}")
+        y = values[path]
+        kind = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"type {type(y).__name__}"
+        lines.append(f"{_names([path])}, of {kind}, cannot be cropped. {why}")
     allow = True if "" in paths else tuple(paths)
     lines.append(
         "Such a value includes the padding. Compute it from the cropped outputs, or resize the "
@@ -187,9 +189,3 @@ def _state_hint(states: Mapping[str, str]) -> str:
 
 def _names(paths: Sequence[str]) -> str:
     return f"The output {' and '.join(paths)}".strip()
-
-
-def _kind(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"of shape {tuple(value.shape)}"
-    return f"of type {type(value).__name__}"

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._runtime.frames import LIBRARY_FOLDERS
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.modules import MODULE_FIELDS, RNN_CACHES
-from ..._runtime.trees import nested, tensors_of
+from ..._runtime.trees import Args, Kwargs, nested, tensors_of
 from ..._runtime.trial import written_by
 from .arguments import Arguments
 
@@ -90,7 +90,7 @@ class ValueFlow(dispatch.QuietMode):
     def __init__(
         self,
         call: Arguments,
-        axes: Sequence[int],
+        axes: tuple[int, ...],
         followers: Collection[str],
         earlier: "ValueFlow | None",
     ) -> None:
@@ -109,20 +109,18 @@ class ValueFlow(dispatch.QuietMode):
             elif x not in self._origins:
                 self._origins[x] = _Origin(arguments=frozenset([path]))
         self._first_axis, self._sizes = min(axes), [call.input().shape[axis] for axis in axes]
-        self._seen: dict[Any, list[Any]] = collections.defaultdict(list)
+        self._seen: dict[object, list[object]] = collections.defaultdict(list)
         self._earlier = {} if earlier is None else earlier._seen
 
-    def note_outputs(self, result: Any) -> None:
+    def note_outputs(self, result: object) -> None:
         """Note the shape of each output, and what is suspect in it."""
         outputs = tensors_of(result)
         origins = {path: self._origins.get(y, _CONSTANT) for path, y in outputs.items()}
         self.shapes = {path: y.shape for path, y in outputs.items()}
         self.may_drop_end = bool(origins) and not any(x.has_end for x in origins.values())
         for path, origin in origins.items():
-            marks = origin.marks | {
-                Suspicion(cause) for turns in origin.turns for cause, _ in turns
-            }
-            if marks:
+            turned = {Suspicion(cause) for turns in origin.turns for cause, _ in turns}
+            if marks := origin.marks | turned:
                 self.suspects[path] = sorted(marks, key=lambda x: list(Cause).index(x.cause))
 
     def note_state(self, model: nn.Module) -> None:
@@ -131,8 +129,7 @@ class ValueFlow(dispatch.QuietMode):
         is_alive = any(y.turns and x not in self._inputs for x, y in list(self._origins.items()))
         self.state = next(names, "a tensor" if is_alive else None)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: object, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__.rstrip("_")
         outputs = nested(Tensor, result)
@@ -146,7 +143,11 @@ class ValueFlow(dispatch.QuietMode):
         merged = _merged(self._origins.get(x, _CONSTANT) for x in operands)
         if name in ("view", "_unsafe_view", "_reshape_alias") and outputs[0].numel():
             merged = self._reshaped(merged, args[0], outputs[0])
-        merged = self._marked(name, _unmarked(name, merged, outputs[0]), args, outputs[0])
+        merged = _unmarked(name, merged, outputs[0])
+        mark = self._marked_input if merged.turns else self._marked_other
+        merged = mark(name, merged, args, outputs[0])
+        if name.startswith("grid_sampler"):
+            merged = self._sampled(merged, args[1])
         if name in ("index", "index_select", "gather") and not merged.turns:
             merged = merged._replace(marks=self._marks_of_lookup(args[0], merged))
         if merged.has_end and self._drops_end(name, args, outputs[0]):
@@ -197,7 +198,7 @@ class ValueFlow(dispatch.QuietMode):
         own = self._origins.get(table, _CONSTANT).marks
         return own | {x for x in origin.marks if x.cause not in (Cause.GRID, Cause.FLIP)}
 
-    def _varies(self, name: str, value: Any) -> bool:
+    def _varies(self, name: str, value: object) -> bool:
         """Return True if the same operator had another value in the earlier pass."""
         return self._earlier_value(name, value) != value
 
@@ -208,69 +209,64 @@ class ValueFlow(dispatch.QuietMode):
         seen.append(value)
         return earlier[len(seen) - 1] if len(seen) <= len(earlier) else value
 
-    def _marked(self, name: str, origin: _Origin, args: Any, y: Tensor) -> _Origin:
-        """Add what this operator makes suspect."""
-        if origin.turns and (name == "flip" or name.startswith("_fft_")):
-            cause = Cause.FLIP if name == "flip" else Cause.SPECTRUM
+    def _marked_input(self, name: str, origin: _Origin, args: Args, y: Tensor) -> _Origin:
+        """Add what this operator makes suspect in values that come from the input."""
+        if name == "flip" or name.startswith("_fft_"):
             axes = [axis % max(y.dim(), 1) - y.dim() for axis in args[1]]
-            turned = {(cause, axis) for axis in axes if self._varies(name, y.shape[axis:][:1])}
-            return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
-        if origin.turns and name == "roll":
+            moved = [axis for axis in axes if self._varies(name, y.shape[axis:][:1])]
+            return _turned(origin, Cause.FLIP if name == "flip" else Cause.SPECTRUM, moved)
+        if name == "roll":
             shifts = zip(args[1], _at(args, 2, ()), strict=False)
-            turned = {
-                (Cause.SHIFT, axis % y.dim() - y.dim())
-                for n, axis in shifts
-                if self._varies(name, n)
-            }
-            return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
-        if origin.turns and name == "slice" and self._may_be_padded(args[0], _at(args, 1, 0)):
-            axis = _at(args, 1, 0)
-            return self._sliced(
-                origin, range(args[0].shape[axis])[_at(args, 2) :].start, y.shape[axis]
-            )
+            moved = [axis % y.dim() - y.dim() for n, axis in shifts if self._varies(name, n)]
+            return _turned(origin, Cause.SHIFT, moved)
+        if name == "slice" and self._may_be_padded(args[0], axis := _at(args, 1, 0)):
+            start = range(args[0].shape[axis])[_at(args, 2) :].start
+            return self._sliced(origin, start, y.shape[axis])
         if name in ("transpose", "permute") and any(origin.turns):
             order = _order_of_axes(name, args)
             return origin._replace(turns=frozenset(_reordered(x, order) for x in origin.turns))
-        if origin.turns and _PADS.fullmatch(name):
-            fronts = [(-1 - place, front) for place, front in enumerate(args[1][::2])]
-            moved = [axis for axis, front in fronts if self._varies(name, front)]
+        if _PADS.fullmatch(name):
+            moved = [-1 - at for at, front in enumerate(args[1][::2]) if self._varies(name, front)]
             return _with(origin, *(Suspicion(Cause.SHIFT, y.shape[axis]) for axis in moved))
-        if origin.turns and name == "rot90":
-            if self._varies(name, [y.shape[axis] for axis in _at(args, 2, (0, 1))]):
-                turns = frozenset(_rotated(each, _at(args, 1, 1)) for each in origin.turns)
-                return origin._replace(turns=turns)
-        elif origin.turns and name in ("cat", "repeat"):
+        if name == "rot90" and self._varies(name, [y.shape[a] for a in _at(args, 2, (0, 1))]):
+            quarters = _at(args, 1, 1)
+            return origin._replace(turns=frozenset(_rotated(x, quarters) for x in origin.turns))
+        if name in ("cat", "repeat"):
             axis, lengths = _pieces(name, args, y)
             earlier = self._earlier_value(name, lengths)
             if len(earlier) == len(lengths) and sum(map(int.__ne__, earlier, lengths)) > 1:
                 return _with(origin, Suspicion(Cause.CONCAT, y.shape[axis]))
-        elif _counts_down(name, args, y):  # Indexing with it flips.
-            if not origin.turns and not origin.arguments and self._varies(name, y.shape):
+        if name == "sort" and self._varies(name, y.shape[_at(args, 1, -1) :][:1]):
+            return _with(origin, Suspicion(Cause.INDICES))
+        if name == _AFFINE_GRID.detail and self._varies(name, y.shape):
+            return _with(origin, _AFFINE_GRID)
+        return origin
+
+    def _marked_other(self, name: str, origin: _Origin, args: Args, y: Tensor) -> _Origin:
+        """Add what this operator makes suspect in constants and in unpadded arguments."""
+        if _counts_down(name, args, y):  # Indexing with it flips.
+            if not origin.arguments and self._varies(name, y.shape):
                 return _with(origin, Suspicion(Cause.FLIP))
-        elif origin.turns and name == "sort":
-            if self._varies(name, y.shape[_at(args, 1, -1) :][:1]):
-                return _with(origin, Suspicion(Cause.INDICES))
-        elif not origin.turns and name in ("mul", "div") and isinstance(args[1], (int, float)):
+        elif name in ("mul", "div") and isinstance(args[1], (int, float)):
             if self._varies(name, args[1]):
                 marks = [Suspicion(Cause.FRACTIONS, path) for path in origin.arguments]
                 return _with(origin, *marks or [Suspicion(Cause.GRID, name)])
-        elif not origin.turns and _RESIZES.fullmatch(name):
+        elif _RESIZES.fullmatch(name):
             sizes = zip(args[0].shape, y.shape, self._earlier_value(name, y.shape), strict=False)
             if any(before > 1 and after != earlier for before, after, earlier in sizes):
                 return _with(origin, *(Suspicion(Cause.RESIZED, path) for path in origin.arguments))
-        elif (not origin.turns or name == _AFFINE_GRID.detail) and self._makes_grid(
-            name, origin, args, y
-        ):
+        elif self._makes_grid(name, origin, args, y):
             return _with(origin, Suspicion(Cause.GRID, name))
-        elif name.startswith("grid_sampler"):
-            # A flow is added to a grid that stands for no movement, at any size.
-            grid = self._origins.get(args[1], _CONSTANT)
-            if grid.turns or grid.arguments:
-                identities = {x for x in origin.marks if x.cause is Cause.GRID} - {_AFFINE_GRID}
-                return origin._replace(marks=origin.marks - identities)
         return origin
 
-    def _makes_grid(self, name: str, origin: _Origin, args: Any, y: Tensor) -> bool:
+    def _sampled(self, origin: _Origin, grid: Tensor) -> _Origin:
+        """Trust a grid to which a flow is added. It stands for no movement, at any size."""
+        moves = self._origins.get(grid, _CONSTANT)
+        identities = {x for x in origin.marks if x.cause is Cause.GRID} - {_AFFINE_GRID}
+        is_flow = moves.turns or moves.arguments
+        return origin._replace(marks=origin.marks - identities) if is_flow else origin
+
+    def _makes_grid(self, name: str, origin: _Origin, args: Args, y: Tensor) -> bool:
         """Return True if this operator may give each position a value that depends on the size."""
         if _SPANS_AXIS.fullmatch(name):
             return self._varies(name, y.shape)
@@ -286,7 +282,7 @@ class ValueFlow(dispatch.QuietMode):
     def _may_be_padded(self, x: Tensor, axis: int) -> bool:
         return axis % x.dim() >= self._first_axis or x.shape[axis] in self._sizes
 
-    def _drops_end(self, name: str, args: Any, y: Tensor) -> bool:
+    def _drops_end(self, name: str, args: Args, y: Tensor) -> bool:
         """Return True if this operator may leave the last entries of its operand unread."""
         x = args[0]
         if name == "slice":
@@ -326,7 +322,7 @@ def _lines_in_model() -> Iterator[int]:
             yield frame.f_lineno
 
 
-def _at(args: Sequence[Any], place: int, default: Any = None) -> Any:
+def _at(args: Args, place: int, default: Any = None) -> Any:
     return args[place] if place < len(args) else default
 
 
@@ -342,6 +338,12 @@ def _merged(origins: Iterable[_Origin]) -> _Origin:
 
 def _with(origin: _Origin, *marks: Suspicion) -> _Origin:
     return origin._replace(marks=origin.marks.union(marks))
+
+
+def _turned(origin: _Origin, cause: Cause, axes: list[int]) -> _Origin:
+    """Add a turn on each axis. The same turn again undoes it."""
+    turned = {(cause, axis) for axis in axes}
+    return origin._replace(turns=frozenset(turns ^ turned for turns in origin.turns))
 
 
 def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
@@ -400,14 +402,14 @@ def _regroupings(old: list[_Span], new: list[_Span]) -> Iterator[tuple[_Span, Ca
             yield span, Cause.SHIFT, span.start // source.start, source.length
 
 
-def _counts_down(name: str, args: Any, y: Tensor) -> bool:
+def _counts_down(name: str, args: Args, y: Tensor) -> bool:
     """Return True if this operator may make indices that run backwards."""
     if name == "arange":
         return _at(args, 2, 1) < 0
     return name == "flip" and y.dtype == torch.int64
 
 
-def _order_of_axes(name: str, args: Any) -> list[int]:
+def _order_of_axes(name: str, args: Args) -> list[int]:
     """Return the operand's axis, counted from the end, that each axis of a permutation holds."""
     rank = args[0].dim()
     order = list(args[1] if name == "permute" else range(rank))
@@ -429,7 +431,7 @@ def _rotated(turns: Turns, quarters: int) -> Turns:
     return others | {(Cause.FLIP, total)} if total else others
 
 
-def _pieces(name: str, args: Any, y: Tensor) -> tuple[int, list[int]]:
+def _pieces(name: str, args: Args, y: Tensor) -> tuple[int, list[int]]:
     """Return the axis of a `cat` or a `repeat`, and the length of each piece along it."""
     if name == "cat":
         axis = _at(args, 1, 0)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +13,9 @@ from ..._runtime.errors import ShapeError
 from ..._runtime.symbolic import known
 from ..._runtime.tensors import is_capturing
 from ..._runtime.torch_private.tracing import is_recording
-from ..._runtime.trees import is_within, tensors_of, values_of
+from ..._runtime.trees import Args, Function, Kwargs, is_within, tensors_of, values_of
 from ..._runtime.trial import is_out_of_memory
-from ..wrap import Order, layers_of, parameter_names
+from ..wrap import Order, call_with, layers_of, parameter_names
 from . import errors
 from .arguments import Arguments, CallKind, Fill, Sizes, fill_or_default, has_sizes_of
 from .flow import Cause
@@ -31,7 +30,7 @@ _MOST_REMEMBERED = 4096
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.running: tuple[tuple[AnySizeLayer, nn.Module], ...] = ()
+        self.current: tuple[tuple[AnySizeLayer, nn.Module], ...] = ()  # The calls that are running.
 
 
 _thread = _Thread()
@@ -55,18 +54,12 @@ class AnySizeLayer:
     targets: dict[Sizes, tuple[Sizes, list[int]]] = field(default_factory=dict)  # Of `_target`.
     order = Order.ANY_SIZE
 
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer = _thread.running
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
+        outer = _thread.current
         if any(layer is self and other is module for layer, other in outer):
             return inner(*args, **kwargs)  # The model calls itself.
-        try:
-            try:
-                _thread.running = (*outer, (self, module))
-                return PaddedCall(self, module, Arguments(self.names, args, kwargs)).run(inner)
-            finally:
-                _thread.running = outer
-        finally:
-            _thread.running = outer  # Ctrl-C may have stopped the first.
+        call = PaddedCall(self, module, Arguments(self.names, args, kwargs))
+        return call_with(_thread, (*outer, (self, module)), call.run, inner)
 
 
 class PaddedCall:
@@ -90,7 +83,7 @@ class PaddedCall:
                 layer.targets = {}
             self.valid, self.places = layer.targets[sizes] = _target(self.rule, sizes)
 
-    def run(self, inner: Callable[..., Any]) -> Any:
+    def run(self, inner: Function) -> object:
         """Pad the arguments if they need it, run the model, and check and crop its outputs."""
         if not self._needs_padding():
             return inner(*self.given.args, **self.given.kwargs)
@@ -145,7 +138,7 @@ class PaddedCall:
     def _pad_arguments(self) -> Arguments:
         """Pad the input and its followers. Raise if another argument has the input's sizes."""
         (name, first), *others = self.tensors.items()
-        fill = fill_or_default(first, len(self.axes), self.layer.fill)
+        self.fill = fill = fill_or_default(first, len(self.axes), self.layer.fill)
         new, strays = {name: fit(first, self.valid, dims=self.axes, anchor="start", fill=fill)}, []
         constant = {} if self.probed is None else self.probed._others
         for path, x in others:
@@ -187,7 +180,7 @@ class PaddedCall:
             found[key] = faults or ()
         return found[key]
 
-    def _run_model(self, inner: Callable[..., Any], padded: Arguments) -> Any:
+    def _run_model(self, inner: Function, padded: Arguments) -> object:
         try:
             return inner(*padded.args, **padded.kwargs)
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -198,10 +191,8 @@ class PaddedCall:
     def _describe_outputs(self, padded: Arguments, shapes: Shapes) -> Outputs:
         """Return a description that agrees with every output's rank and size."""
         if self.probed is None:
-            known_of_input = self.axes, self.input.dim(), self.valid
-            return {
-                path: stated_output(self.rule, y, *known_of_input) for path, y in shapes.items()
-            }
+            of_input = self.axes, self.input.dim(), self.valid
+            return {path: stated_output(self.rule, y, *of_input) for path, y in shapes.items()}
         if (outputs := self._learn_outputs(padded, shapes)) is None:
             raise errors.unexpected(shapes, self.valid, not self.can_probe)
         return outputs
@@ -232,7 +223,7 @@ class PaddedCall:
         return self._check_values(padded, (*self.kind, "several samples"))
 
     def _choose_crops(
-        self, result: Any, shapes: Shapes, outputs: Outputs, faults: Sequence[Fault]
+        self, result: object, shapes: Shapes, outputs: Outputs, faults: Sequence[Fault]
     ) -> Outputs:
         """Return the outputs to crop. Raise for any other, unless `uncropped` names it."""
         sizes, valid, uncropped = self.sizes, self.valid, self.layer.uncropped
@@ -241,10 +232,9 @@ class PaddedCall:
         asked = list(shapes)
         if not isinstance(uncropped, bool) and uncropped:
             # A named tuple's field may be given by its index.
-            fields = [
-                x for i, x in enumerate(getattr(result, "_fields", ())) if f"{i}" in uncropped
-            ]
-            asked = [p for p in asked if not any(is_within(p, x) for x in (*uncropped, *fields))]
+            fields = enumerate(getattr(result, "_fields", ()))
+            names = [*uncropped, *[name for i, name in fields if f"{i}" in uncropped]]
+            asked = [path for path in asked if not any(is_within(path, x) for x in names)]
         to_crop = {path: outputs[path] for path in asked if outputs[path].has_places(self.places)}
         refused = [path for path in asked if path not in to_crop]
         if refused and uncropped is not True:
@@ -266,9 +256,7 @@ class PaddedCall:
                 y = whole[path]
             is_spoilt = not y.is_sparse and y.numel() and (y.isnan().any() or y.isinf().all())
             if is_spoilt and torch.isfinite(self.input).all():
-                raise errors.made_nan(
-                    path, fill_or_default(self.input, len(self.axes), self.layer.fill)
-                )
+                raise errors.made_nan(path, self.fill)
         self.layer.has_padded = True
 
     def _states_fed_back(self) -> dict[str, str]:
@@ -320,7 +308,7 @@ class UnpaddedCalls:
             always = always and all(found)
             if found and not any(found) and not rule._others:  # Other arguments may be the cause.
                 never += group
-        return cls(prober.call.kind(prober.call.tensors()), tuple(never), always)
+        return cls(prober.kind, tuple(never), always)
 
     def is_surely_needless(self, kind: CallKind, rule: ProbedRule, sizes: Sizes) -> bool:
         """Return True if the samples show that padding is needless. A graph can run no trial."""
@@ -372,8 +360,8 @@ class MethodGuard:
     losses: dict[Hashable, bool] = field(default_factory=dict)  # By kind of call and remainders.
     order = Order.ANY_SIZE
 
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not any(other is module for _, other in _thread.running):
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
+        if not any(other is module for _, other in _thread.current):
             self._check(module, Arguments(self.names, args, kwargs))
         return inner(*args, **kwargs)
 

@@ -1,7 +1,7 @@
 """Describes how each of a model's outputs follows the input's size, and crops it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -75,10 +75,10 @@ def scales_of(rule: SizeRule, count: int) -> tuple[Scale, ...]:
     return rule._scales * (count // len(rule._scales))
 
 
-def crop_outputs(result: Any, outputs: Outputs, sizes: Sizes) -> Any:
+def crop_outputs(result: object, outputs: Outputs, sizes: Sizes) -> object:
     """Return `result`, with each of `outputs` cropped to what an input of `sizes` gives."""
 
-    def crop(path: str, y: Any) -> Any:
+    def crop(path: str, y: Tensor) -> Tensor:
         if path not in outputs:
             return y
         own = outputs[path].axes

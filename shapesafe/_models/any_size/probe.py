@@ -3,24 +3,24 @@
 import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple, TypeVar
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._align import fit
 from ..._runtime.torch_private import dispatch
-from ..._runtime.trees import tensors_of
+from ..._runtime.trees import Args, Kwargs, map_nested, tensors_of
 from ..._runtime.trial import NoCollectives, Trial, is_out_of_memory
 from ..wrap import Order, drop_layers
-from .arguments import Arguments, Follower, Sizes
+from .arguments import Arguments, CallKind, Follower, Sizes
 from .flow import ValueFlow, held_tensors
 from .outputs import Shapes, shapes_of
 from .trace import NotCopied, StrideTrace
 
-Result = TypeVar("Result")
-Watch = Callable[[nn.Module, Arguments], Any]  # Makes the mode that watches one pass of a copy.
+# It makes the mode that watches one pass of a copy.
+Watch = Callable[[nn.Module, Arguments], StrideTrace | ValueFlow]
 
 # Their first result has the input's shape, and no other depends on the sizes that probes change.
 _NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.native_group_norm.default)
@@ -42,7 +42,7 @@ class ProbeResult(NamedTuple):
 
     shapes: Shapes | None
     error: Exception | None
-    trace: Any  # What watched the pass, if anything did.
+    trace: Any  # What watched the pass, if anything did and it ran.
 
 
 class Prober:
@@ -64,16 +64,16 @@ class Prober:
         self.module, self.method, self.call = module, method, call
         self.axes, self.followers = axes, followers
         self.sizes: Sizes = tuple(call.input().shape[axis] for axis in axes)
-        tensors = (*module.parameters(), *module.buffers(), *call.tensors().values())
+        given = call.tensors()
+        self.kind: CallKind = call.kind(given)
+        tensors = (*module.parameters(), *module.buffers(), *given.values())
         self.has_values = not any(x.is_meta for x in tensors)
         # A bad index kills a CUDA context, so the model's own device comes last.
-        self._real_placements = (
-            [_ON_CPU] if all(x.is_cpu for x in tensors) else [_ON_CPU, _ON_OWN_DEVICE]
-        )
-        self._placements = list(_ON_META) if tries_meta or not self.has_values else []
-        if self.has_values:
-            self._placements += self._real_placements
-        self._scopes: list[Any] = [NoCollectives()] if is_alone else []
+        real = [_ON_CPU] if all(x.is_cpu for x in tensors) else [_ON_CPU, _ON_OWN_DEVICE]
+        self._real_placements = real if self.has_values else []
+        on_meta = _ON_META if tries_meta or not self.has_values else ()
+        self._placements = [*on_meta, *self._real_placements]
+        self._scopes = [NoCollectives()] if is_alone else []
         self._trials: dict[str | None, Trial] = {}
         self._quick = _QuickMeta()
         self._shapes: dict[Sizes, Shapes | None] = {}
@@ -88,32 +88,34 @@ class Prober:
         if min(sizes) < 1:
             return None
         if sizes not in self._shapes:
-            self._shapes[sizes] = self._in_turn(self._placements, sizes, None, _needs_values).shapes
+            self._in_turn(self._placements, sizes)
         return self._shapes[sizes]
 
     def trace_at(self, sizes: Sizes) -> ProbeResult:
         """Return the pass with its trace. A failure is the real model's, not one of meta."""
+
+        def watch(model: nn.Module, call: Arguments) -> StrideTrace:
+            return StrideTrace(model, call.input(), self.module)
+
         placements = list(self._placements)
-        outcome = self._in_turn(
-            placements,
-            sizes,
-            lambda model, call: StrideTrace(model, call.input(), self.module),
-            lambda _: True,
-        )
-        self._shapes[sizes] = outcome.shapes
+        outcome = self._in_turn(placements, sizes, watch, blames_meta=True)
         if outcome.error is None:
             self._placements = placements
         return outcome
 
-    def flow_at(self, sizes: Sizes, earlier: ValueFlow | None = None) -> ValueFlow | None:
-        """Return how values flow through a pass, or None where the model fails."""
+    def flow_at(self, sizes: Sizes, other: Sizes | None = None) -> ValueFlow | None:
+        """Return how values flow through a pass, or None where the model fails.
+
+        A pass at the `other` sizes comes first, to show which lengths follow the input.
+        """
+        earlier = None if other is None else self.flow_at(other)
+        if other is not None and earlier is None:
+            return None
 
         def watch(model: nn.Module, call: Arguments) -> ValueFlow:
             return ValueFlow(call, self.axes, self.followers, earlier)
 
-        outcome = self._in_turn(self._placements, sizes, watch, _needs_values)
-        self._shapes[sizes] = outcome.shapes
-        return None if outcome.error else outcome.trace
+        return self._in_turn(self._placements, sizes, watch).trace
 
     def values_after(
         self, calls: Sequence[Arguments], *, in_eval: bool = True, draws: int = 0
@@ -123,38 +125,30 @@ class Prober:
         Another number of `draws` gives the model other random numbers.
         """
 
-        def outputs(trial: Trial) -> dict[str, Tensor]:
-            if in_eval:
-                trial.run(trial.model.eval)
-            for call in trial.copy(list(calls)):
+        def drawn(model: nn.Module, call: Arguments) -> object:
+            torch.rand(draws, device=call.input().device)
+            return call_method(model, self.method, call)
 
-                def drawn(call: Arguments = call) -> Any:
-                    torch.rand(draws, device=call.input().device)
-                    return call_method(trial.model, self.method, call)
-
-                result = trial.run(drawn, torch.no_grad(), *self._scopes)
-            return {path: y.detach().cpu() for path, y in tensors_of(result).items()}
-
-        return self.attempt(outputs)[0] if self.has_values else None
-
-    def attempt(self, use: Callable[[Trial], Result]) -> tuple[Result | None, Exception | None]:
-        """Return what `use` gives on a new trial, or its error. It has values if the model has."""
-        failure = None
-        for placement in self._real_placements if self.has_values else _ON_META[:1]:
+        for placement in self._real_placements:
             try:
                 with _apart():
-                    return use(_new_trial(self.module, placement.device)), None
+                    trial = _new_trial(self.module, placement.device)
+                    if in_eval:
+                        trial.run(trial.model.eval)
+                    for call in trial.copy(list(calls)):
+                        run = functools.partial(drawn, trial.model, call)
+                        result = trial.run(run, torch.no_grad(), *self._scopes)
+                    return {path: y.detach().cpu() for path, y in tensors_of(result).items()}
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                failure = error
-            if not _needs_device(failure):
-                break
-        return None, failure
+                if not _needs_device(error):
+                    break
+        return None
 
     def call_at(self, sizes: Sizes, call: Arguments) -> Arguments:
         """Return `call`, with its input and its followers cropped or reflected to these sizes."""
-        if sizes == self.sizes:
+        if sizes == tuple(call.input().shape[axis] for axis in self.axes):
             return call
         tensors = {path: x.detach() for path, x in call.tensors().items()}
         path = next(iter(tensors))
@@ -167,45 +161,45 @@ class Prober:
         self,
         placements: list[_Placement],
         sizes: Sizes,
-        watch: Watch | None,
-        blames_meta: Callable[[Exception], bool],
+        watch: Watch | None = None,
+        blames_meta: bool = False,
     ) -> ProbeResult:
         """Run in the first placement that does not cause a failure, and drop those before it."""
         while True:
             outcome = self._run(placements[0], sizes, watch)
-            if (error := outcome.error) is None:
-                return outcome
-            if is_out_of_memory(error) and placements[0] == _ON_META[0]:
+            error = outcome.error
+            if error is not None and is_out_of_memory(error) and placements[0] == _ON_META[0]:
                 # The model may make a large tensor on the CPU, and then move it.
                 outcome = self._run(_ON_META[1], sizes, watch)
-                if outcome.error is None:
-                    return outcome
+            if error is None or outcome.error is None:
+                break
             if isinstance(error, NotCopied) or is_out_of_memory(error):
                 raise error
-            is_to_blame = blames_meta if placements[0] in _ON_META else _needs_device
-            if len(placements) == 1 or not is_to_blame(error):
-                return outcome
+            on_meta = placements[0] in _ON_META
+            is_cause = (blames_meta or _needs_values(error)) if on_meta else _needs_device(error)
+            if len(placements) == 1 or not is_cause:
+                break
             del placements[0]
+        self._shapes[sizes] = outcome.shapes
+        return outcome
 
     def _run(self, placement: _Placement, sizes: Sizes, watch: Watch | None) -> ProbeResult:
-        watcher = None
+        device = placement.device
         try:
             with _apart():
-                trial = self._trials.pop(placement.device, None) or _new_trial(
-                    self.module, placement.device
-                )
+                trial = self._trials.pop(device, None) or _new_trial(self.module, device)
                 call = self.call_at(sizes, trial.copy(self.call))
                 scopes: list[Any] = [torch.no_grad(), *self._scopes]
                 scopes += [torch.device("meta")] if placement.creates_on_meta else []
                 scopes += [self._quick] if placement in _ON_META else []
-                if watch is not None:
-                    scopes.append(watcher := watch(trial.model, call))
+                watcher = None if watch is None else watch(trial.model, call)
+                scopes += [] if watcher is None else [watcher]
                 state = _state_of(trial.model)
                 try:
                     result = trial.run(lambda: call_method(trial.model, self.method, call), *scopes)
                 finally:
                     if _state_of(trial.model) == state:  # Or one size would spoil the next.
-                        self._trials[placement.device] = trial
+                        self._trials[device] = trial
                 shapes = shapes_of(result)
                 if isinstance(watcher, ValueFlow):
                     watcher.note_outputs(result)
@@ -213,7 +207,7 @@ class Prober:
                     watcher.note_state(trial.model)
                 return ProbeResult(shapes, None, watcher)
         except Exception as error:
-            return ProbeResult(None, error, watcher)
+            return ProbeResult(None, error, None)
 
 
 def _new_trial(module: nn.Module, device: str | None) -> Trial:
@@ -234,7 +228,7 @@ def _state_of(model: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, x.shape) for name, x in held_tensors(model)]
 
 
-def _apart() -> AbstractContextManager[Any]:
+def _apart() -> ExitStack:
     """Hide a trial from the caller's dispatch modes, and let it see each operator's parts."""
     stack = ExitStack()
     if dispatch.dispatch_modes():
@@ -255,12 +249,6 @@ def _needs_device(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or bool(re.search(words, str(error), re.I))
 
 
-class _Outline(NamedTuple):
-    shape: tuple[int, ...] | None  # None for that of the operands, broadcast.
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-
-
 class _NotMeta(Exception):
     """An operand has values, or cannot be part of a key."""
 
@@ -276,8 +264,7 @@ class _QuickMeta(dispatch.QuietMode):
         super().__init__()
         self._known: dict[Hashable, Any] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: object, args: Args, kwargs: Kwargs) -> object:
         if not _makes_new_tensors(func):
             return func(*args, **kwargs)
         full = _operand_of_results_shape(func, args)
@@ -289,16 +276,20 @@ class _QuickMeta(dispatch.QuietMode):
         if key not in self._known:
             result = func(*args, **kwargs)
             results = [result] if isinstance(result, Tensor) else result
-            if isinstance(results, (list, tuple)) and all(map(_is_meta, results)):
-                outlines = [_Outline(x.shape, x.stride(), x.dtype) for x in results]
-                if full is not None:
-                    outlines[0] = outlines[0]._replace(shape=None)
-                if full is None or results[0].is_contiguous():
-                    self._known[key] = type(result), outlines
+            are_meta = isinstance(results, (list, tuple)) and all(map(_is_meta, results))
+            if are_meta and (full is None or results[0].is_contiguous()):
+                self._known[key] = map_nested(_blank, Tensor, result)  # The model may change it.
             return result
-        kind, outlines = self._known[key]
-        made = [_made(outline, full) for outline in outlines]
-        return made[0] if kind is Tensor else kind(made)
+        known = self._known[key]
+        if full is None:
+            return map_nested(_blank, Tensor, known)
+        if isinstance(known, Tensor):
+            return _blank(full, known.dtype)
+        return _blank(full, known[0].dtype), *map(_blank, known[1:])
+
+
+def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=dtype or like.dtype, device="meta")
 
 
 def _is_meta(x: Any) -> bool:
@@ -311,7 +302,7 @@ def _makes_new_tensors(func: Any) -> bool:
     return func.namespace == "aten" and not any(x.alias_info for x in schema.arguments)
 
 
-def _operand_of_results_shape(func: Any, args: Any) -> Tensor | None:
+def _operand_of_results_shape(func: Any, args: Args) -> Tensor | None:
     """Return the operand whose shape the result surely has, if the operator cannot fail."""
     tensors = [x for x in args if isinstance(x, Tensor)]
     if func not in _NORMS and not (tensors and torch.Tag.pointwise in func.tags):
@@ -331,21 +322,9 @@ def _key(value: object, with_sizes: bool) -> Hashable:
     if isinstance(value, Tensor):
         if not _is_meta(value):
             raise _NotMeta
-        return (
-            (value.shape, value.stride(), value.dtype)
-            if with_sizes
-            else (not value.ndim, value.dtype)
-        )
+        return value.dtype, (value.shape, value.stride()) if with_sizes else not value.ndim
     if isinstance(value, (list, tuple)):
         return tuple([_key(item, with_sizes) for item in value])
     if not isinstance(value, Hashable):
         raise _NotMeta
     return type(value), value
-
-
-def _made(outline: _Outline, full: Tensor | None) -> Tensor:
-    shape, stride, dtype = outline
-    if shape is None:
-        assert full is not None
-        shape, stride = full.shape, full.stride()
-    return torch.empty_strided(shape, stride, dtype=dtype, device="meta")

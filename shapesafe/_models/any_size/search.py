@@ -1,6 +1,7 @@
 """Finds a model's valid sizes and the scale of each output, in few probes round an example."""
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -220,6 +221,7 @@ def _long_step(growth: OutputGrowth, group: Group, stride: int) -> tuple[int, Sl
     size = growth.sizes[group[0]]
     power = min(max(1 << size.bit_length() >> 2, 32), 256)
     found: dict[int, Slopes] = {}
+    confirmed = functools.partial(_confirmed, growth, group, stride)
 
     def guesses() -> Iterator[int]:
         # The size itself is a multiple of any window that the strides do not show.
@@ -232,18 +234,13 @@ def _long_step(growth: OutputGrowth, group: Group, stride: int) -> tuple[int, Sl
     tried = set()
     for step in guesses():
         if step not in tried and (slopes := growth.measure(group, step)) is not None:
-            if (
-                _oddness(slopes) == (0, 0)
-                and _confirmed(growth, group, stride, step, slopes) == slopes
-            ):
+            if _oddness(slopes) == (0, 0) and confirmed(step, slopes) == slopes:
                 return step, slopes
             found[step] = slopes
         tried.add(step)
     if found:
-        confirmed = [
-            (step, _confirmed(growth, group, stride, step, x)) for step, x in found.items()
-        ]
-        return min(confirmed, key=lambda each: _oddness(each[1]))
+        choices = [(step, confirmed(step, slopes)) for step, slopes in found.items()]
+        return min(choices, key=lambda each: _oddness(each[1]))
     # A table of positions may end near the example.
     smaller = [-size // parts for parts in (3, 4, 5, 7) if size % parts == 0]
     for step in dict.fromkeys([3 * stride, 2 * stride, stride, -stride, *smaller]):
@@ -281,16 +278,13 @@ def _shortened(growth: OutputGrowth, long: Steps, stride: int) -> Steps:
     def shorten(shorter: Steps) -> None:
         """Take the shorter steps that work. Try them all at once first."""
         shorter = {g: step for g, step in shorter.items() if _followers_allow(growth, g, step)}
-        singles = [{g: step} for g, step in shorter.items()] if len(shorter) > 1 else []
-        for trial in shorter, *singles:
-            if (
-                trial
-                and growth.holds(trial)
-                and growth.holds({g: long[g] - s for g, s in trial.items()})
-            ):
-                steps.update(trial)
-                if trial is shorter:
-                    return
+        if not shorter:
+            return
+        if growth.holds(shorter) and growth.holds({g: long[g] - s for g, s in shorter.items()}):
+            steps.update(shorter)
+        elif len(shorter) > 1:
+            for group, step in shorter.items():
+                shorten({group: step})
 
     shorten({g: stride for g, step in steps.items() if step > stride and step % stride == 0})
     for prime in sorted({prime for step in steps.values() for prime in _primes(abs(step))}):

@@ -4,15 +4,14 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._runtime.trees import nested
+from ..._runtime.trees import Args, Function, Kwargs, argument, nested
 
 _MIXING = {
     "fft_|i?stft": "an FFT",
@@ -33,27 +32,12 @@ class NotCopied(TypeError):
         )
 
 
-class StridedStep(NamedTuple):
-    """Records one operation with a stride."""
-
-    layer: str
-    operator: str
-    strides: tuple[int, ...]
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-
-    def remainders(self) -> list[int]:
-        """Return what is left of each size after dividing by its stride."""
-        return [size % stride for size, stride in zip(self.before, self.strides, strict=True)]
-
-
 class StrideTrace(TorchFunctionMode):
     """Watches one pass of `model`, a copy of `original`, whose input is `first`."""
 
     def __init__(self, model: nn.Module, first: Tensor, original: nn.Module) -> None:
         super().__init__()
         self.stride = 1  # A first guess at the multiple.
-        self.shrinkings: list[StridedStep] = []
         self.mixing: dict[str, None] = {}
         self.methods: set[str] = set()  # The model's public methods that got the whole input.
         self._model, self._shape = id(model), first.shape
@@ -63,17 +47,13 @@ class StrideTrace(TorchFunctionMode):
             for name, value in list(vars(kind).items())
             if inspect.isfunction(value) and name[0] != "_" and not hasattr(nn.Module, name)
         }
-        self._names = {
-            id(m): f"{name or 'the model'} ({type(m).__name__})"
-            for name, m in model.named_modules()
-        }
         self._forbidden = {id(x) for x in (*original.parameters(), *original.buffers())}
         # For each tensor that comes from the input, the product of the strides on the way.
         self._strides = WeakIdKeyDictionary({first: Fraction(1)})
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         operands = nested(Tensor, (args, kwargs))
         if any(id(x) in self._forbidden for x in operands):
@@ -87,45 +67,18 @@ class StrideTrace(TorchFunctionMode):
                 if operands[0].shape == self._shape:
                     self._note_methods()
                 self._note_mixing(name, operands[0], args, kwargs)
-                stride *= self._factor(name, operands[0], outputs[0], args, kwargs)
+                stride *= _factor(name, operands[0], outputs[0], args, kwargs)
             self.stride = math.lcm(self.stride, stride.numerator)
             for x in outputs:
                 self._strides[x] = stride
         return result
 
-    def _factor(self, name: str, x: Tensor, out: Tensor, args: Any, kwargs: Any) -> Fraction:
-        """Return the factor by which an operation shrinks its input, and note a stride."""
-        if re.match(r"interpolate|pixel_shuffle|conv_transpose", name):
-            return Fraction(1, max(round(out.shape[-1] / max(x.shape[-1], 1)), 1))
-        if name == "pixel_unshuffle":
-            count, given = 2, _argument(args, kwargs, 1, "downscale_factor")
-        elif name == "stft":
-            count, given = 1, _argument(args, kwargs, 2, "hop_length")
-            given = given or _argument(args, kwargs, 1, "n_fft") // 4
-        elif name == "unfold" and len(args) == 4 and not kwargs:  # The tensor's method.
-            return Fraction(args[3])
-        elif found := re.fullmatch(r"conv(\d)d", name):
-            count, given = int(found[1]), _argument(args, kwargs, 3, "stride")
-        elif found := re.match(r"(?:max|avg)_pool(\d)d", name):
-            count = int(found[1])
-            given = _argument(args, kwargs, 2, "stride") or _argument(
-                args, kwargs, 1, "kernel_size"
-            )
-        else:
-            return Fraction(1)
-        strides = [int(n) for n in given] if isinstance(given, (list, tuple)) else [int(given or 1)]
-        strides *= count // len(strides)
-        if max(strides) > 1:
-            sizes = tuple(x.shape[-count:]), tuple(out.shape[-count:])
-            self.shrinkings.append(StridedStep(self._layer(), name, tuple(strides), *sizes))
-        return Fraction(math.lcm(*strides))
-
-    def _note_mixing(self, name: str, x: Tensor, args: Any, kwargs: Any) -> None:
+    def _note_mixing(self, name: str, x: Tensor, args: Args, kwargs: Kwargs) -> None:
         for pattern, what in _MIXING.items():
             if re.match(pattern, name):
                 self.mixing[what] = None
         if name in _STATISTICS:
-            dims = _argument(args, kwargs, 1, "dim")
+            dims = argument(args, kwargs, 1, "dim")
             if dims is None or (isinstance(dims, (list, tuple)) and len(dims) > 1):
                 self.mixing["statistics over space"] = None
 
@@ -141,13 +94,21 @@ class StrideTrace(TorchFunctionMode):
                     if isinstance(x, Tensor) and x.shape == self._shape:
                         self.methods.add(code.co_name)
 
-    def _layer(self) -> str:
-        """Return the name of the innermost module that is running."""
-        frame: Any = sys._getframe()
-        while frame and id(frame.f_locals.get("self")) not in self._names:
-            frame = frame.f_back
-        return self._names[id(frame.f_locals["self"])] if frame else "the model"
 
-
-def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
+def _factor(name: str, x: Tensor, out: Tensor, args: Args, kwargs: Kwargs) -> Fraction | int:
+    """Return the factor by which an operation shrinks its input."""
+    if re.match(r"interpolate|pixel_shuffle|conv_transpose", name):
+        return Fraction(1, max(round(out.shape[-1] / max(x.shape[-1], 1)), 1))
+    if name == "pixel_unshuffle":
+        given = argument(args, kwargs, 1, "downscale_factor")
+    elif name == "stft":
+        given = argument(args, kwargs, 2, "hop_length") or argument(args, kwargs, 1, "n_fft") // 4
+    elif name == "unfold" and len(args) == 4 and not kwargs:  # The tensor's method.
+        given = args[3]
+    elif re.fullmatch(r"conv\dd", name):
+        given = argument(args, kwargs, 3, "stride")
+    elif re.match(r"(max|avg)_pool\dd", name):
+        given = argument(args, kwargs, 2, "stride") or argument(args, kwargs, 1, "kernel_size")
+    else:
+        return 1
+    return math.lcm(*map(int, given)) if isinstance(given, (list, tuple)) else int(given or 1)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._align import fit
 from ..._align.size_rule import SizeRule, matching_axes
 from .arguments import Arguments, Sizes
 from .flow import Cause, Suspicion, ValueFlow
@@ -44,17 +43,14 @@ def find_faults(prober: Prober, rule: SizeRule, valid: Sizes) -> tuple[Fault, ..
     groups = rule._groups(len(valid))
     try:
         for small, large in _size_pairs(rule, valid):
-            earlier = prober.flow_at(large)
-            if earlier is None or (flow := prober.flow_at(small, earlier)) is None:
+            if (flow := prober.flow_at(small, large)) is None:
                 continue
             faults = [*_state(prober, flow, small), *_transposed(prober, rule, flow, small)]
             faults += [*_permuted(prober, rule, flow, small), *_dropped(prober, rule, flow, small)]
             if any(_moved(prober, flow, small, large, ())):
                 for group in groups:  # A flip of the columns does not mind padded rows.
                     wider = tuple(large[i] if i in group else n for i, n in enumerate(small))
-                    if (earlier := prober.flow_at(wider)) and (
-                        own := prober.flow_at(small, earlier)
-                    ):
+                    if own := prober.flow_at(small, wider):
                         faults += _moved(prober, own, small, wider, group)
             return tuple(faults)
         # A state that is left from an earlier call holds the model to that call's size.
@@ -107,13 +103,13 @@ class _Reader:
         """Return each output's change with other noise in these slices, raised `by` its range."""
         if self._outputs is None:
             return {}
-        path, x = next(iter(self._call.tensors().items()))
+        x = self._call.input()
         new, axis = x.clone(), self._prober.axes[place]
         part = new.narrow(axis, start, stop - start)
         part.copy_(_noise(x, part.shape, seed=1))
         if x.is_floating_point():
             part += by * (x.max() - x.min())
-        outputs = self._prober.values_after([self._call.with_tensors({path: new})]) or {}
+        outputs = self._prober.values_after([self._call.with_input(new)]) or {}
         return {
             path: (_numbers(y) - _numbers(self._outputs[path])).abs()
             if path in self._outputs and y.shape == self._outputs[path].shape
@@ -148,21 +144,20 @@ def _moved(
     prober: Prober, flow: ValueFlow, small: Sizes, large: Sizes, places: tuple[int, ...]
 ) -> Iterator[Fault]:
     """Yield a fault for each suspect output whose values move when the input goes on for longer."""
-    suspects = {
-        path: marks
-        for path, marks in flow.suspects.items()
-        if (prober.shapes_at(large) or {}).get(path) != tuple(flow.shapes[path])
-    }
+    grown = prober.shapes_at(large) or {}
+    suspects = {p: marks for p, marks in flow.suspects.items() if grown.get(p) != flow.shapes[p]}
     if not suspects:
         return
     named = {mark.detail for marks in suspects.values() for mark in marks if _is_argument(mark)}
     long = _noisy(prober, large, seed=0, others=named)
-    short = _wrong_fixed_sizes(prober, long, small)
+    short = prober.call_at(small, long)
     for in_eval in False, True:
         first, again = (prober.values_after([short], in_eval=in_eval, draws=n) for n in (0, 99))
         if not prober.module.training or _is_same(first, again):
             break
-    other_end = _with_start(_noisy(prober, large, seed=1), long, short)
+    spliced = _noisy(prober, large, seed=1).input().clone()
+    spliced[tuple(map(slice, short.input().shape))] = short.input()
+    other_end = long.with_input(spliced)  # It starts as `long` does.
     longer, control = (prober.values_after([x], in_eval=in_eval) for x in (long, other_end))
     if first is None or again is None or longer is None or control is None:
         return
@@ -315,17 +310,3 @@ def _noisy(prober: Prober, sizes: Sizes, seed: int, others: Collection[str] = ()
     tensors = call.tensors()
     paths = [next(iter(tensors)), *(path for path in others if tensors[path].numel())]
     return call.with_tensors({p: _noise(tensors[p], tensors[p].shape, seed) for p in paths})
-
-
-def _wrong_fixed_sizes(prober: Prober, call: Arguments, sizes: Sizes) -> Arguments:
-    tensors = call.tensors()
-    new = {path: each.at(tensors[path], sizes, 0) for path, each in prober.followers.items()}
-    new[next(iter(tensors))] = fit(call.input(), sizes, dims=prober.axes, anchor="start")
-    return call.with_tensors(new)
-
-
-def _with_start(ending: Arguments, call: Arguments, start: Arguments) -> Arguments:
-    """Return `call` with an input that begins as that of `start`, and ends as that of `ending`."""
-    x = ending.input().clone()
-    x[tuple(map(slice, start.input().shape))] = start.input()
-    return call.with_tensors({next(iter(call.tensors())): x})
