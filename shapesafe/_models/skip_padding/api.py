@@ -1,24 +1,20 @@
 """Puts the layers of `skip_padding` on a model."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+import itertools
 
 import torch
 from torch import nn
 
+from ..._runtime.trees import Function
 from ..find_mask import masks_among
-from ..wrap import Model, check_mask_function, check_module, inner_model, layers_of, wrap
+from ..wrap import Model, check_mask_function, check_module, inner_model, wrap
 from .experts import EXPERTS_PARAMETERS
 from .history import History
-from .layer import SkipLayer
-
-_NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+from .layer import SkipLayer, skip_layers
 
 
-def skip_padding(
-    model: Model, *, mask: Callable[..., Any] | None = None, check: bool = True
-) -> Model:
+def skip_padding(model: Model, *, mask: Function | None = None, check: bool = True) -> Model:
     """Make a padded batch cost what its real tokens cost. It changes the model in place.
 
     Real tokens get the same outputs, and training the same loss and gradients. A model that reads
@@ -62,39 +58,27 @@ def skip_padding(
         x.numel() for x in root.parameters() if id(x) not in tables and not nn.parameter.is_lazy(x)
     )
     history = History(mask, check, weights, len(modules))
-    layers = [
-        SkipLayer(
-            history,
-            name,
-            _parameters(m),
-            time_first=not getattr(m, "batch_first", _is_batch_first(m)),
-            was_given=_was_given(m),
-        )
-        for name, m in modules.items()
-    ]
-    wrap(
-        (modules[x.site], "forward", x)
-        for x in layers
-        if not x.site or masks_among(x.parameters) or x.parameters == EXPERTS_PARAMETERS
-    )
+    layers = []
+    for name, module in modules.items():
+        parameters = _parameters(module)
+        if not name or masks_among(parameters) or parameters == EXPERTS_PARAMETERS:
+            time_first = not getattr(module, "batch_first", _is_batch_first(module))
+            was_given = any(layer.is_model for layer in skip_layers([module]))
+            layer = SkipLayer(history, name, parameters, time_first, was_given=was_given)
+            layers.append((module, "forward", layer))
+    wrap(layers)
     return model
-
-
-def _was_given(module: nn.Module) -> bool:
-    layers = layers_of(module).get("forward", ())
-    return any(isinstance(layer, SkipLayer) and layer.is_model for layer in layers)
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:
     """Return the names of `forward`'s parameters, with those that may be positional first."""
     try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
+        parameters = inspect.signature(module.forward).parameters.values()
     except ValueError:  # A builtin.
         return ()
-    names = [p.name for p in parameters if p.kind in _NAMED]
-    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        return tuple(names)
-    return (*names, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY))
+    # A name after `*args` would be taken for that of a positional argument.
+    named = itertools.takewhile(lambda p: p.kind is not p.VAR_POSITIONAL, parameters)
+    return tuple(p.name for p in named if p.kind is not p.VAR_KEYWORD)
 
 
 def _is_batch_first(module: nn.Module) -> bool:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private.tracing import version_of
-from ..._runtime.trees import map_nested
+from ..._runtime.trees import Args, Function, Kwargs
 from .layout import Layout
-from .rules import Args, Kwargs, Operator
-from .tokens import Tokens
+from .tokens import Tokens, as_padded
 
 _NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 # A key whose bias is this far below the query's best has a weight of exactly 0. Masks use -1e4.
@@ -29,14 +28,14 @@ class _Visible(NamedTuple):
     sizes: Sequence[int] = ()  # Of each sequence's kept keys: those used, and those left out.
 
 
-def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def attend(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     options = dict(zip(_NAMES, args, strict=False)) | kwargs
     query, key, value = (options.pop(name) for name in _NAMES[:3])
     if type(query) is not Tokens or not _is_sequences(query):
         return None
     query.batch.has_drawn |= bool(options.get("dropout_p"))
     layout, rank = query.batch.layout, len(query.shape)
-    mask = map_nested(Tokens.padded, Tokens, options.pop("attn_mask", None))
+    mask = as_padded(options.pop("attn_mask", None))
     if len(key.shape) != rank or len(value.shape) != rank:
         return None
     if (
@@ -45,7 +44,7 @@ def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
         or not query.shape[0] == key.shape[0] == value.shape[0]
         or (mask is not None and options.get("is_causal"))
     ):
-        padded = func(*map_nested(Tokens.padded, Tokens, (query, key, value)), mask, **options)
+        padded = func(*as_padded((query, key, value)), mask, **options)
         return Tokens(query.batch, padded, query.places, is_still_padded=True)
 
     keys = _shared_layout(query, key, value)
@@ -53,17 +52,16 @@ def attend(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     if visible.spans is None:
         key, value = (x.packed().split(visible.sizes, -2)[::2] for x in (key, value))
     else:
-        key, value = (
-            [
-                row[..., span, :]
-                for row, span in zip(x.chunk(layout.batch), visible.spans or (), strict=True)
-            ]
-            for x in map_nested(Tokens.padded, Tokens, (key, value))
-        )
+        key, value = (_within(visible.spans, x) for x in as_padded((key, value)))
     sequences = zip(query.packed().split(layout.counts, -2), key, value, visible.masks, strict=True)
     # Token by token in memory, as torch's own result is.
     outputs = [func(*sequence, **options).transpose(-2, -3) for sequence in sequences]
     return query.like(torch.cat(outputs, -3).transpose(-2, -3))
+
+
+def _within(spans: list[slice], x: Tensor) -> list[Tensor]:
+    """Return each sequence's span of padded keys or values."""
+    return [row[..., span, :] for row, span in zip(x.chunk(len(spans)), spans, strict=True)]
 
 
 def _is_sequences(x: Tokens) -> bool:
@@ -76,13 +74,12 @@ def _is_sequences(x: Tokens) -> bool:
     )
 
 
-def _shared_layout(query: Tokens, key: Any, value: Any) -> Layout | None:
-    if not (type(key) is type(value) is Tokens and key.batch is value.batch):
+def _shared_layout(query: Tokens, key: object, value: object) -> Layout | None:
+    if type(key) is not Tokens or type(value) is not Tokens or key.batch is not value.batch:
         return None
     is_one_batch = key.places[1:] == value.places[1:] == query.places[1:]
-    return (
-        key.batch.layout if is_one_batch and _is_sequences(key) and _is_sequences(value) else None
-    )
+    are_sequences = _is_sequences(key) and _is_sequences(value)
+    return key.batch.layout if is_one_batch and are_sequences else None
 
 
 def _cached_visible(
@@ -92,18 +89,13 @@ def _cached_visible(
     if mask is not None and mask.requires_grad:
         return _find_visible(query, keys, width, mask, causal)
     version = None if mask is None or mask.is_inference() else version_of(mask)
-    cache, name = (
-        query.batch.layout.visible_keys,
-        (id(mask), version, id(keys), width, causal, query.places),
-    )
-    if (found := cache.get(name)) is None:
+    cache = query.batch.layout.visible_keys
+    name = id(mask), version, id(keys), width, causal, query.places
+    if name not in cache:
         if len(cache) > 3:
             cache.clear()
-        found = cache[name] = (
-            _find_visible(query, keys, width, mask, causal),
-            mask,
-        )  # It keeps its id.
-    return found[0]
+        cache[name] = _find_visible(query, keys, width, mask, causal), mask  # It keeps its id.
+    return cache[name][0]
 
 
 def _find_visible(
@@ -135,9 +127,7 @@ def _find_visible(
     else:
         starts, ends = seen.argmax(1).tolist(), (width - seen.flip(1).argmax(1)).tolist()
         spans = columns = list(map(slice, starts, ends))
-    masks = [
-        each[..., kept] for each, kept in zip(rows.split(layout.counts, -2), columns, strict=True)
-    ]
+    masks = [x[..., kept] for x, kept in zip(rows.split(layout.counts, -2), columns, strict=True)]
     return _Visible(spans, [None if _hides_nothing(each) else each for each in masks], sizes)
 
 
@@ -147,6 +137,4 @@ def _as_slice(columns: Tensor) -> Tensor | slice:
 
 
 def _hides_nothing(mask: Tensor) -> bool:
-    return not mask.requires_grad and bool(
-        mask.all() if mask.dtype == torch.bool else not mask.any()
-    )
+    return not mask.requires_grad and bool(mask.all() if mask.dtype == torch.bool else ~mask.any())

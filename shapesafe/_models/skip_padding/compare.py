@@ -4,7 +4,7 @@ import collections
 import itertools
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..._runtime.model_copy import has_storage
 from ..._runtime.torch_private.tensor_objects import storage_identity
 from ..._runtime.trees import tensors_of, values_of
-from .layout import Layout, Place, Places, factors_of, plain_places
+from .layout import Layout, Place, Places, plain_places, spread
 from .packed_tensor import Packed
 
 _CHUNK = 1 << 22
@@ -27,8 +27,31 @@ class Output(NamedTuple):
     value: Tensor
     where: tuple[Layout, Places] | None = None  # If it is known to be tokens.
 
+    def readings(self, layouts: Sequence[Layout]) -> Iterator[tuple[Layout, Places]]:
+        """Yield where its batch and time are. If that was lost on the way, yield all that fit."""
+        if self.where:
+            yield self.where
+            return
+        shape = self.value.shape
+        for layout in layouts:
+            batch, width = layout.batch, layout.width
+            for axes in itertools.permutations(range(len(shape)), 2):
+                if (shape[axes[0]], shape[axes[1]]) == (batch, width):
+                    yield layout, plain_places(shape, *axes)
+            for axis, size in enumerate(shape, -len(shape)):
+                if size == batch * width:
+                    yield layout, (Place(axis, width), Place(axis, batch, width))[: 1 + (batch > 1)]
 
-def outputs_of(result: Any, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, Output]:
+    def real_masks(self, layouts: Sequence[Layout]) -> list[Tensor]:
+        """Return a mask of its real tokens, for each way to read its axes."""
+        x, readings = self.value, self.readings(layouts)
+        return [spread(layout.real, places, x.shape).to(x.device) for layout, places in readings]
+
+
+Outputs = Mapping[str, Output]  # By path.
+
+
+def outputs_of(result: object, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, Output]:
     """Return each output by its path. A cache is left out, since it agrees if the tokens do."""
     parts = result if isinstance(result, tuple) else ()
     if isinstance(result, Mapping):
@@ -41,15 +64,12 @@ def outputs_of(result: Any, known: Mapping[int, tuple[Layout, Places]]) -> dict[
     }
 
 
-def has_values(outputs: Mapping[str, Output]) -> bool:
+def has_values(outputs: Outputs) -> bool:
     return any(bool(x.isfinite().any()) for x, _ in outputs.values())
 
 
 def first_difference(
-    expected: Mapping[str, Output],
-    found: Mapping[str, Output],
-    layouts: Sequence[Layout],
-    tolerance: float,
+    expected: Outputs, found: Outputs, layouts: Sequence[Layout], tolerance: float
 ) -> str | None:
     """Return the path of an output that differs by more than `tolerance` of its largest value."""
     for path in [*expected, *found]:
@@ -58,58 +78,32 @@ def first_difference(
         a, b = expected[path].value, found[path].value
         if a.shape != b.shape or a.dtype != b.dtype:
             return path
-        wrong = differences(a, b, tolerance)
-        known = found[path].where
-        # An output that lost its axes on the way may differ on the padding of any axes that fit.
-        readings = [known] if known else _readings(a.shape, layouts)
-        if wrong.any() and all(_is_on_real_tokens(wrong, *reading) for reading in readings):
+        wrong, readings = differences(a, b, tolerance), found[path].readings(layouts)
+        if wrong.any() and all(layout.is_on_real_tokens(wrong, at) for layout, at in readings):
             return path
     return None
 
 
-def skipped_positions(wrong: Tensor, x: Output, layouts: Sequence[Layout]) -> Tensor | None:
-    """Return the output's skipped pads as a mask, if `wrong` lies within its padding."""
-    for layout, places in [x.where] if x.where else _readings(wrong.shape, layouts):
-        if not _is_on_real_tokens(wrong, layout, places):
-            return skipped_pads(wrong.shape, layout, places).to(wrong.device)
-    return None
-
-
-def skipped_pads(shape: Sequence[int], layout: Layout, places: Places) -> Tensor:
-    """Return a mask of this shape, on the host, that is True on the skipped pads."""
-    return _spread(layout.skipped, shape, places)
-
-
-def _spread(mask: Tensor, shape: Sequence[int], places: Places) -> Tensor:
-    """Broadcast a `(batch, time)` mask to a tensor of this shape."""
-    sizes, batch_at, time_at = factors_of(shape, places)
-    grid = mask.view(*mask.shape, *[1] * (len(sizes) - 2)).movedim((0, 1), (batch_at, time_at))
-    return grid.expand(sizes).reshape(shape)
-
-
-def _real_masks(x: Output, layouts: Sequence[Layout]) -> list[Tensor]:
-    """Return a mask of the output's real tokens, for each way to read its axes."""
-    shape, device = x.value.shape, x.value.device
-    readings = [x.where] if x.where else _readings(shape, layouts)
-    return [_spread(layout.real, shape, places).to(device) for layout, places in readings]
+def skipped_positions(wrong: Tensor, x: Output, layouts: Sequence[Layout]) -> Tensor:
+    """Return a mask of the output's skipped pads if `wrong` lies within its padding, or `wrong`."""
+    for layout, places in x.readings(layouts):
+        if not layout.is_on_real_tokens(wrong, places):
+            return spread(layout.skipped, places, wrong.shape).to(wrong.device)
+    return wrong
 
 
 def first_drift(
-    expected: Mapping[str, Output],
-    found: Mapping[str, Output],
-    layouts: Sequence[Layout],
-    tolerance: float,
+    expected: Outputs, found: Outputs, layouts: Sequence[Layout], tolerance: float
 ) -> str | None:
     """Return the path of an output whose real tokens differ by more than `tolerance` in norm.
 
     In half precision, a leak that moves every value can hide below the rounding of the largest.
     """
-    for path, (b, known) in found.items():
-        a = expected[path].value
+    for path, output in found.items():
+        a, b = expected[path].value, output.value
         if not a.is_floating_point() or a.itemsize > 4 or a.is_sparse or a.numel() < 2:
             continue
-        masks = _real_masks(Output(b, known), layouts)
-        are_values = a.abs() <= _LARGEST_SCALE
+        masks, are_values = output.real_masks(layouts), a.abs() <= _LARGEST_SCALE
         if all(_drifts(a, b, are_values & real, tolerance) for real in masks or [are_values]):
             return path
     return None
@@ -120,9 +114,7 @@ def _drifts(a: Tensor, b: Tensor, where: Tensor, tolerance: float) -> bool:
     return bool(next(norms) > tolerance * next(norms))
 
 
-def without_flips(
-    plain: Mapping[str, Output], packed: Mapping[str, Output], layouts: Sequence[Layout]
-) -> dict[str, Output]:
+def without_flips(plain: Outputs, packed: Outputs, layouts: Sequence[Layout]) -> dict[str, Output]:
     """Return `plain`, with the packed pass's integers where only a few real ones differ.
 
     In half precision, rounding flips an argmax between two close scores. A fault would show in
@@ -130,19 +122,14 @@ def without_flips(
     """
     merged, most = dict(plain), max([1, *(layout.batch // 4 for layout in layouts)])
     for path in plain.keys() & packed.keys():
-        a, (b, known) = plain[path].value, packed[path]
+        a, b = plain[path].value, packed[path].value
         if a.is_floating_point() or a.is_complex() or not a.ndim or a.shape != b.shape:
             continue
-        masks = _real_masks(Output(b, known), layouts)
+        masks = packed[path].real_masks(layouts)
         flips = min([(a != b) & real for real in masks] or [a != b], key=lambda x: int(x.sum()))
         if flips.sum() <= most:
             merged[path] = Output(torch.where(flips, b, a), plain[path].where)
     return merged
-
-
-def has_only_padding(x: Tensor, where: tuple[Layout, Places] | None) -> bool:
-    """Return True if these tokens are zero on all real positions, and on those alone."""
-    return where is not None and bool(x.any()) and not _is_on_real_tokens(x != 0, *where)
 
 
 def differences(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
@@ -161,29 +148,12 @@ def differences(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
     return ~torch.cat(close).view(a.shape)
 
 
-def _readings(shape: Sequence[int], layouts: Sequence[Layout]) -> Iterator[tuple[Layout, Places]]:
-    for layout in layouts:
-        batch, width = layout.batch, layout.width
-        for axes in itertools.permutations(range(len(shape)), 2):
-            if (shape[axes[0]], shape[axes[1]]) == (batch, width):
-                yield layout, plain_places(shape, *axes)
-        for axis, size in enumerate(shape, -len(shape)):
-            if size == batch * width:
-                yield layout, (Place(axis, width), Place(axis, batch, width))[: 1 + (batch > 1)]
-
-
-def _is_on_real_tokens(wrong: Tensor, layout: Layout, places: Places) -> bool:
-    sizes, batch_at, time_at = factors_of(wrong.shape, places)
-    grid = wrong.reshape(sizes).movedim((batch_at, time_at), (0, 1)).flatten(2).any(2)
-    return bool((grid.cpu() & layout.real).any())
-
-
-def state_of(model: nn.Module) -> dict[str, Any]:
+def state_of(model: nn.Module) -> dict[str, object]:
     """Return each tensor and number in the model's modules and their attributes, by path."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     seen: set[int] = set()
 
-    def search(value: Any, path: str, depth: int) -> None:
+    def search(value: object, path: str, depth: int) -> None:
         if value is None or isinstance(value, _UNSEARCHED) or id(value) in seen:
             return
         if isinstance(value, (Tensor, int, float)):
@@ -207,12 +177,12 @@ def state_of(model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+def changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, object]:
     """Return the values of a copy's state that are not those of the model it was made from."""
     return {path: x for path, x in after.items() if not _is_same(before.get(path), x)}
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
         return type(old) is type(new) and (old is new or old == new)
     if type(new) is Packed or (old.shape, old.dtype) != (new.shape, new.dtype):

@@ -4,20 +4,18 @@ They sort and gather their tokens, which no rule could follow. But each row of t
 on that row of their arguments alone, so they can be given fewer rows. The check confirms it.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 
+from ..._runtime.trees import Args, Function, Kwargs
 from .layout import RunPadded
 from .packed_tensor import Packed, as_tensor, tokens_of
-from .rules import Args, Kwargs, projected
+from .rules import projected
 
 # The parameters of `forward` that the mixtures of transformers share. Each has a row for a token.
 EXPERTS_PARAMETERS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
-def run_experts(forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def run_experts(forward: Function, args: Args, kwargs: Kwargs) -> object:
     """Call the experts with ordinary tensors of packed rows, if all their arguments are packed."""
     given = [*args, *kwargs.values()]
     if not given or any(type(x) is not Packed for x in given):
@@ -25,10 +23,9 @@ def run_experts(forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     tokens = [tokens_of(x) for x in given]
     lead, count = tokens[0], tokens[0].batch.layout.count
     for x in tokens:
-        are_rows = (
-            not x.is_still_padded and x.data.shape[:-1] == (count,) and x.places[0].axis == -2
-        )
-        if not are_rows or x.batch is not lead.batch or x.places != lead.places:
+        are_rows = x.data.shape[:-1] == (count,) and x.places[0].axis == -2
+        is_like_lead = x.batch is lead.batch and x.places == lead.places
+        if x.is_still_padded or not (are_rows and is_like_lead):
             return forward(*args, **kwargs)
     lead.batch.is_exposed = True
     rows = [x.packed() for x in tokens]

@@ -19,12 +19,11 @@ from ..._runtime.model_copy import has_storage
 from ..._runtime.torch_private.autograd import is_in_backward
 from ..._runtime.torch_private.dispatch import no_subclass_function
 from ..._runtime.torch_private.tracing import is_recording
-from ..._runtime.trees import map_nested, nested
+from ..._runtime.trees import Args, Function, Kwargs, argument, map_nested, nested
 from ..._runtime.trial import Trial, is_in_trial, is_out_of_memory
 from .compare import differences
 from .history import History
 from .ops import operators, target_of
-from .rules import Args, Kwargs, Operator
 
 _STATE = "_shapesafe_twins"
 # These ask about a tensor or its graph, or assert something of it. They make no result from it.
@@ -62,36 +61,32 @@ class Origin:
     masks: list[Tensor]  # The call's own: bool `(batch, time)`, True on padding.
     history: History
     kinds: list[Hashable]  # The call's own, which a misuse sends back to the check.
-
-    @cached_property
-    def patterns(self) -> list[Tensor]:
-        """Return the masks, and what the caller's slices and reshapes have made of them."""
-        return list(self.masks)
+    patterns: list[Tensor]  # The masks, and what the caller's slices and reshapes made of them.
 
 
 @dataclass(eq=False)
 class _Twins:
     origin: Origin
-    make: Callable[[], tuple[Tensor, Tensor]]  # An output that is never used needs no copies.
+    make: Callable[[], tuple[Tensor, ...]]  # An output that is never used needs no copies.
     is_step: bool = False  # It comes from one position of each row, as in a loop over time.
     misuse: str | None = None  # What made it, if it must not be used.
     may_cancel: bool = False  # Whether that was a softmax, or the maximum that one subtracts.
     steps: int | None = None  # If it was a diff: the length of its time axis, which a mask may cut.
 
     @cached_property
-    def pair(self) -> tuple[Tensor, Tensor]:
+    def pair(self) -> tuple[Tensor, ...]:
         pair, self.make = self.make(), lambda: pair
         return pair
 
     def taint(self) -> Tensor:
-        return _taint(*self.pair)
+        return _taint(self.pair[0], self.pair[1])
 
 
 class Followed(Tensor):
     """An ordinary tensor takes this class in place, and so keeps its place in the graph."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind is not Followed and kind is not Tensor for kind in types):
             return func(*map_nested(_exported, cls, args), **map_nested(_exported, cls, kwargs))
@@ -100,13 +95,13 @@ class Followed(Tensor):
                 return func(*args, **kwargs)
             return _run(func, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> str | Args:
         return _exported(self).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return repr(_exported(self))
 
     def __format__(self, spec: str) -> str:
@@ -152,16 +147,12 @@ def _twins_of(x: Tensor) -> _Twins:
     return vars(x)[_STATE]
 
 
-def _ordinary(x: Tensor) -> Tensor:
-    with no_subclass_function():
-        return x.as_subclass(Tensor)
-
-
 def _exported(x: Tensor) -> Tensor:
     """Return the tensor for code that is not followed, unless it must not be used."""
     if _twins_of(x).misuse:
         _raise_for_use(_twins_of(x))
-    return _ordinary(x)
+    with no_subclass_function():
+        return x.as_subclass(Tensor)
 
 
 def _taint(quiet: Tensor, noisy: Tensor, least: float = 0) -> Tensor:
@@ -170,7 +161,7 @@ def _taint(quiet: Tensor, noisy: Tensor, least: float = 0) -> Tensor:
     return differences(quiet, noisy, max(1e-5, rounding, least))
 
 
-def _run(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _run(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Run one of the caller's operators, and follow its results."""
     inputs = [_twins_of(x) for x in nested(Followed, (args, kwargs))]
     if not inputs or func in _UNFOLLOWED or is_in_backward() or is_recording() or is_in_trial():
@@ -198,7 +189,7 @@ def _run(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _may_renormalise(func: Operator, outputs: list[Tensor], inputs: list[_Twins]) -> bool:
+def _may_renormalise(func: Function, outputs: list[Tensor], inputs: list[_Twins]) -> bool:
     """Return True for a step of a masked softmax. A larger result has applied its weights."""
     if func in _NEW_AXES or func in _EXPANSIONS:
         return outputs[0].ndim > inputs[0].pair[0].ndim or func in _EXPANSIONS
@@ -210,7 +201,7 @@ def _may_renormalise(func: Operator, outputs: list[Tensor], inputs: list[_Twins]
 class _Operation:
     """Holds one operator of the caller's, with the twins of its followed arguments."""
 
-    func: Operator
+    func: Function
     args: Args
     kwargs: Kwargs
     inputs: list[_Twins]
@@ -219,10 +210,10 @@ class _Operation:
         """Return its results with each followed argument replaced, or none if it then fails."""
         trial = Trial(nn.Module())  # It spares the caller's tensors and random numbers.
 
-        def argument(x: Tensor) -> Tensor:
+        def replaced(x: Tensor) -> Tensor:
             return replace(_twins_of(x)) if type(x) is Followed else trial.copy(x)
 
-        args, kwargs = map_nested(argument, Tensor, (self.args, self.kwargs))
+        args, kwargs = map_nested(replaced, Tensor, (self.args, self.kwargs))
         target = target_of(self.func, args, kwargs)
         try:
             result = trial.run(lambda: self.func(*args, **kwargs))
@@ -237,9 +228,7 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
     origin, name = operation.inputs[0].origin, getattr(operation.func, "__name__", "an operator")
     quiet = operation.on(lambda twins: twins.pair[0])
     noisy = operation.on(lambda twins: twins.pair[1])
-    is_comparable = (
-        [x.shape for x in quiet] == [x.shape for x in noisy] == [x.shape for x in outputs]
-    )
+    is_comparable = len({tuple(x.shape for x in each) for each in (quiet, noisy, outputs)}) == 1
     pending = next((twins for twins in operation.inputs if twins.misuse), None)
     # The steps of a softmax that is normalised again each round, in the twins too.
     least = _HALF_UNITS * origin.history.rounding if pending and pending.may_cancel else 0
@@ -251,7 +240,7 @@ def _follow_results(operation: _Operation, outputs: list[Tensor]) -> None:
         if not (is_comparable and taints[at].any()):
             release(x)
             continue
-        twins = _Twins(origin, partial(_pair, quiet[at], noisy[at]), picks_step)
+        twins = _Twins(origin, partial(tuple, (quiet[at], noisy[at])), picks_step)
         if not _lies_on_pads(taints[at], origin.patterns):
             twins.is_step |= from_step and name not in ("stack", "cat")
             if pending is not None:
@@ -280,12 +269,7 @@ def _allow_for_later_mask(operation: _Operation, x: Tensor, twins: _Twins) -> No
     if twins.may_cancel and x.itemsize == 2:
         history.rounding = max(history.rounding, torch.finfo(x.dtype).eps)
     if func in _DIFFS:
-        dim = operation.args[2] if len(operation.args) > 2 else operation.kwargs.get("dim", -1)
-        twins.steps = x.shape[dim]
-
-
-def _pair(quiet: Tensor, noisy: Tensor) -> tuple[Tensor, Tensor]:
-    return quiet, noisy
+        twins.steps = x.shape[argument(operation.args, operation.kwargs, 2, "dim", -1)]
 
 
 def _readings(shape: Sequence[int], pattern: Tensor) -> Iterator[tuple[int, ...]]:
@@ -379,7 +363,7 @@ def _picks_one_position(operation: _Operation) -> bool:
     return False
 
 
-def _ends_a_row(index: Any, taint: Tensor, mask: Tensor) -> bool:
+def _ends_a_row(index: object, taint: Tensor, mask: Tensor) -> bool:
     """Return True if the index has `-1` for the time, and takes rows that start with no pad."""
     parts, (batch, width) = index if isinstance(index, tuple) else (index,), mask.shape
     if batch == width or not all(type(part) in (int, slice) for part in parts):
@@ -392,7 +376,7 @@ def _ends_a_row(index: Any, taint: Tensor, mask: Tensor) -> bool:
     )
 
 
-def _integers(index: Any) -> list[int]:
+def _integers(index: Args) -> list[int]:
     parts = index[0] if index and isinstance(index[0], tuple) else index
     return [part for part in parts if type(part) is int]
 

@@ -7,8 +7,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -17,12 +16,12 @@ from torch import Tensor, nn
 from ..._runtime.torch_private.autograd import is_in_custom_forward
 from ..._runtime.torch_private.dispatch import modes_lifted
 from ..._runtime.torch_private.tracing import function_mode_is_active, is_recording
+from ..._runtime.trees import Args, Function, Kwargs
 from ..find_mask import Found, may_be_a_pattern, real_tokens
-from ..wrap import Layer
+from ..wrap import Layer, call_with
 from .history import History, Survey
 from .layout import Layout, Places
 from .packed_tensor import ordinary
-from .rules import Args, Kwargs
 from .tokens import Batch, Tokens
 
 _FEWEST_PADS, _LEAST_PADDING = 50, 0.1
@@ -148,19 +147,9 @@ class ForwardPass:
         self.unpacked: dict[int, tuple[Layout, Places]] = {}
         self.held: list[Tensor] = []  # So that no other tensor gets one of those ids.
 
-    def run(
-        self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs
-    ) -> Any:
+    def run(self, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> object:
         """Make this the thread's pass, and enter the call's layer, which then runs its stages."""
-        outer = thread.current
-        try:
-            try:
-                thread.current = self
-                return self.call.layer.run(module, forward, args, kwargs)
-            finally:
-                thread.current = outer
-        finally:
-            thread.current = outer  # Ctrl-C may have stopped the first.
+        return call_with(thread, self, self.call.layer.run, module, forward, args, kwargs)
 
     def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
         """Return the batch to pack these tokens in, at the module named `site`, or None."""
@@ -192,14 +181,3 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-
-
-@contextmanager
-def outside_any_pass() -> Iterator[None]:
-    """Make the layers that this block enters find no pass, so that in a trial they run padded."""
-    outer = thread.current
-    try:
-        thread.current = None
-        yield
-    finally:
-        thread.current = outer

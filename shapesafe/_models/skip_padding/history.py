@@ -7,9 +7,8 @@ import collections
 import enum
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +25,7 @@ from ..._runtime.torch_private.modules import (
     tables_of,
 )
 from ..._runtime.torch_private.tracing import version_of
+from ..._runtime.trees import Args, Function, Kwargs
 from .layout import Layout
 
 _MOST_KINDS, _MOST_DECISIONS = 256, 4096
@@ -57,9 +57,7 @@ class Decisions:
 
     def __init__(self) -> None:
         self.sites: set[str] = set()  # The modules that have ever packed with gradients on.
-        self._made: collections.deque[tuple[int, int, bool]] = collections.deque(
-            maxlen=_MOST_DECISIONS
-        )
+        self._made = collections.deque[tuple[int, int, bool]](maxlen=_MOST_DECISIONS)
 
     def note(self, site: str, layout: Layout, first_node: int, packs: bool) -> None:
         """Record a pass whose nodes in the graph have numbers from `first_node` on."""
@@ -83,7 +81,7 @@ def _key(site: str, layout: Layout) -> int:
 class History:
     """The layers of one model share this. A pickle holds only its first four fields."""
 
-    mask: Callable[..., Any] | None
+    mask: Function | None
     check: bool
     weights: int  # The number of parameters outside embeddings, to estimate the work saved.
     modules: int
@@ -169,7 +167,7 @@ class Survey:
             x for module in self.modules for x in tables_of(module)[0].values() if x is not None
         ]
 
-    def users_hooks(self) -> list[Any]:
+    def users_hooks(self) -> list[Function]:
         """Return the forward hooks that the user has put on the model's submodules."""
         tables = [table for module in self.hooked for table in forward_hooks_of(module)]
         return [
@@ -196,13 +194,13 @@ class Survey:
         )
 
 
-def kind_of_call(args: Any, kwargs: Any, device: torch.device) -> Hashable:
+def kind_of_call(args: Args, kwargs: Kwargs, device: torch.device) -> Hashable:
     """Return a key for which arguments there are, and the values of those that are flags."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return _kind(args), _kind(kwargs), torch.is_grad_enabled(), autocast
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: object) -> object:
     if isinstance(value, Tensor):
         return value.ndim, value.dtype
     if value is None or isinstance(value, bool):
@@ -235,7 +233,7 @@ def labels_on(skipped: Tensor, arguments: list[Tensor]) -> Hashable:
     )
 
 
-def has_cache(args: Any, kwargs: Any) -> bool:
+def has_cache(args: Args, kwargs: Kwargs) -> bool:
     """Return True if an argument is an object that the call may add to, such as a cache."""
     return any(
         hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _DATA)

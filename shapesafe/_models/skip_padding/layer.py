@@ -3,7 +3,7 @@
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch.compiler import is_compiling
 
 from ..._runtime.torch_private.autograd import is_in_backward, next_node_number
 from ..._runtime.torch_private.tracing import is_recording, version_of
-from ..._runtime.trees import map_values, nested, tensors_of
+from ..._runtime.trees import Args, Function, Kwargs, map_values, nested, tensors_of
 from ..._runtime.trial import is_in_trial, is_out_of_memory
 from ..find_mask import Found, by_function, by_name, misfit
-from ..wrap import Order, original_class
+from ..wrap import Order, layers_of, original_class
 from .experts import EXPERTS_PARAMETERS, run_experts
 from .followed_tensor import Followed, Origin, follow, hand_over
 from .forward_pass import ForwardPass, ModelCall, thread
@@ -24,13 +24,10 @@ from .guard import BackwardGuard
 from .history import History, Passed, has_cache, kind_of_call, kind_of_padding, labels_on
 from .layout import Layout, RunPadded, leading_places
 from .packed_tensor import Packed, as_tensor, ordinary, tokens_of
-from .rules import Args, Kwargs
 from .short_check import ShortCheck, may_be_short, pads_of
 from .tokens import Batch, Tokens
 from .user_hooks import surround_hooks
 from .verify import Check, Pads
-
-Forward = Callable[..., Any]
 
 # A call has saved something if its packed tokens met this share of the weights.
 _LEAST_WEIGHTS = 0.01
@@ -62,7 +59,7 @@ class SkipLayer:
     def is_model(self) -> bool:
         return self.was_given or not self.site
 
-    def run(self, module: nn.Module, inner: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
         """Join the pass that this thread is in, start one, or run the module padded."""
         if is_compiling():
             return inner(*args, **kwargs)
@@ -84,8 +81,8 @@ class SkipLayer:
         return result
 
     def run_stages(
-        self, current: ForwardPass, module: nn.Module, forward: Forward, args: Args, kwargs: Kwargs
-    ) -> Any:
+        self, current: ForwardPass, module: nn.Module, forward: Function, args: Args, kwargs: Kwargs
+    ) -> object:
         """Take one batch through one module, in a real pass or in a check's."""
         packed: dict[int, Packed] = {}
         # 1. Find each mask, and the tokens that it describes.
@@ -110,9 +107,10 @@ class SkipLayer:
         # 5. Unpack the outputs. After a check, `RealPass.run_call` follows them into the caller.
         batches = [x.tokens.batch for x in packed.values()]
 
-        def unpacked(path: str, x: Any) -> Any:
-            is_ours = type(x) is Packed and x.tokens.batch in batches
-            return current.unpack(self, tokens_of(x)) if is_ours else x
+        def unpacked(path: str, x: object) -> object:
+            if type(x) is Packed and x.tokens.batch in batches:
+                return current.unpack(self, tokens_of(x))
+            return x
 
         return map_values(unpacked, result)
 
@@ -134,7 +132,7 @@ class SkipLayer:
             history.misfit = misfit(self.parameters, args, kwargs)
         return masks
 
-    def _run_outside(self, real: "RealPass", forward: Forward) -> Any:
+    def _run_outside(self, real: "RealPass", forward: Function) -> object:
         """Run a submodule padded, since no check sees a call from outside the model."""
         history, call = self.owner, real.call
         if self.site in history.decisions.sites and call.has_backward:
@@ -184,7 +182,7 @@ class RealPass(ForwardPass):
         self._short: tuple[ShortCheck, Hashable] | None = None  # It waits for this pass to end.
         self.refusal: tuple[tuple[Hashable, Hashable], str] | None = None
 
-    def run_call(self, forward: Forward) -> Any:
+    def run_call(self, forward: Function) -> object:
         """Run the call, again and padded if it must stop halfway, and follow checked outputs."""
         call = self.call
         try:
@@ -204,7 +202,7 @@ class RealPass(ForwardPass):
             self._follow(result)
         return result
 
-    def _run_confirmed(self, forward: Forward) -> Any:
+    def _run_confirmed(self, forward: Function) -> object:
         """Run the call. After a short check, run the full one too if this pass gave cause."""
         call = self.call
         try:
@@ -361,11 +359,11 @@ class RealPass(ForwardPass):
                 "not call skip_padding, or call shapesafe.unpatch(model)."
             ) from None
 
-    def _follow(self, result: Any) -> None:
+    def _follow(self, result: object) -> None:
         """Follow the outputs whose pads are not the padded model's. A misuse repeats the check."""
         layouts = dict.fromkeys(batch.layout for batch in self.batches)
         name, masks = type(self.call.module).__name__, [~each.real for each in layouts]
-        origin = Origin(name, masks, self.call.history, list(self._passed))
+        origin = Origin(name, masks, self.call.history, list(self._passed), list(masks))
         for path, x in tensors_of(result).items():
             pads = self._pads.get(path)
             if pads is None or (x.shape, x.dtype) != (pads.other.shape, pads.other.dtype):
@@ -373,6 +371,12 @@ class RealPass(ForwardPass):
             if type(x) is Tensor and (not pads.were_equal or x.detach()[pads.where].any()):
                 follow(x, pads.where, pads.other, origin)
         self._pads = {}
+
+
+def skip_layers(modules: Iterable[nn.Module]) -> list[SkipLayer]:
+    """Return the layers that `skip_padding` has put on these modules."""
+    layers = (x for module in modules for x in layers_of(module).get("forward", ()))
+    return [layer for layer in layers if isinstance(layer, SkipLayer)]
 
 
 def _is_in_generate() -> bool:
@@ -386,17 +390,15 @@ def _is_in_generate() -> bool:
 
 def _with_fast_paths_zeros(
     current: ForwardPass, encoder: nn.TransformerEncoder, args: Args, kwargs: Kwargs, output: Any
-) -> Any:
+) -> object:
     """Return the output with zeros on its padding, if torch's fast path would have put them there.
 
     Torch leaves that path for packed tokens, and under the modes of a trial.
     """
     kind: Any = original_class(type(encoder))
     has_left = current.is_trial or Packed in map(type, (*args, *kwargs.values()))
-    if (
-        not (current.call.allows_fast_path and has_left)
-        or kind.forward is not nn.TransformerEncoder.forward
-    ):
+    is_torchs = kind.forward is nn.TransformerEncoder.forward
+    if not (current.call.allows_fast_path and has_left and is_torchs):
         return output
     given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
     source, padding, layer = given["src"], given.get("src_key_padding_mask"), encoder.layers[0]

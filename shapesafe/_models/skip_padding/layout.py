@@ -26,14 +26,6 @@ class Place(NamedTuple):
 Places = tuple[Place, ...]  # The time's, and then the batch's unless there is only one row.
 
 
-class Factors(NamedTuple):
-    """This form of a shape gives the batch and the time axes of their own."""
-
-    sizes: list[int]
-    batch_at: int
-    time_at: int
-
-
 class RunPadded(RuntimeError):
     """A call cannot skip its padding. The message completes the sentence "The model ..."."""
 
@@ -73,13 +65,14 @@ class Layout:
         """Return the kept positions of a tensor that has, or broadcasts to, these places."""
         rank = max(padded.ndim, *(-place.axis for place in places))
         shape = [1] * (rank - padded.ndim) + list(padded.shape)
-        sizes, batch_at, time_at = factors_of(shape, places)
-        if sizes[batch_at] == sizes[time_at] == 1:
+        sizes, axes = _factors(shape, places)
+        batch, width = sizes[axes[0]], sizes[axes[1]]
+        if batch == width == 1:
             return padded
-        grid = padded.reshape(sizes).movedim((batch_at, time_at), (0, 1))
-        if sizes[batch_at] == 1:
+        grid = padded.reshape(sizes).movedim(axes, (0, 1))
+        if batch == 1:
             tokens = _take(grid[0], self.columns)
-        elif sizes[time_at] == 1:
+        elif width == 1:
             tokens = _take(grid[:, 0], self.rows)
         elif grid.requires_grad or grid.stride(0) == self.width * grid.stride(1):
             tokens = _take(grid.flatten(0, 1), self.positions)
@@ -88,43 +81,59 @@ class Layout:
         for place in places:
             shape[place.axis] = -(-shape[place.axis] // place.size)
         shape[places[0].axis] *= self.count
-        return tokens[None].movedim((0, 1), (batch_at, time_at)).reshape(shape)
+        return tokens[None].movedim((0, 1), axes).reshape(shape)
 
     def unpack(self, packed: Tensor, places: Places, shape: Shape) -> Tensor:
         """Return a new padded tensor, in which each skipped pad holds its row's stand-in."""
-        _, batch_at, time_at = factors_of(shape, places)
         grid = _take(self.by_token(packed, places, shape), self.slots).unflatten(0, self.real.shape)
-        padded = grid.movedim((0, 1), (batch_at, time_at)).reshape(shape)
+        padded = _from_grid(grid, places, shape).reshape(shape)
         return padded.contiguous() if packed.is_contiguous() else padded
 
     def with_real_tokens_on_pads(self, padded: Tensor, places: Places) -> Tensor:
         """Return a copy in which the skipped pads hold real tokens from all over the batch."""
-        sizes, batch_at, time_at = factors_of(padded.shape, places)
-        grid = padded.reshape(sizes).movedim((batch_at, time_at), (0, 1))
         real = self.real.flatten().nonzero()[:, 0]
         own = torch.arange(self.real.numel(), device="cpu")
         sources = torch.where(self.skipped.flatten(), real[own % len(real)], own)
-        grid = _take(grid.flatten(0, 1), sources).unflatten(0, self.real.shape)
-        return grid.movedim((0, 1), (batch_at, time_at)).reshape(padded.shape)
+        grid = _take(_grid(padded, places).flatten(0, 1), sources).unflatten(0, self.real.shape)
+        return _from_grid(grid, places, padded.shape).reshape(padded.shape)
 
     def unpack_gradient(self, gradient: Tensor, places: Places) -> Tensor:
         """Return the gradient of `unpack`'s input. A stand-in gets the sum over its pads."""
-        sizes, batch_at, time_at = factors_of(gradient.shape, places)
-        shares = gradient.reshape(sizes).movedim((batch_at, time_at), (0, 1)).flatten(0, 1)
-        sums = _added_up(shares, self.slots, self.count)
-        return sums[None].movedim((0, 1), (batch_at, time_at))
+        sums = added_up(_grid(gradient, places).flatten(0, 1), self.slots, self.count)
+        shape = packed_shape(gradient.shape, places, self.count)
+        return _from_grid(sums[None], places, gradient.shape).reshape(shape)
 
     def by_token(self, packed: Tensor, places: Places, shape: Shape) -> Tensor:
         """Return a view of packed values whose first axis is the kept tokens."""
-        sizes, batch_at, time_at = factors_of(shape, places)
-        sizes[batch_at], sizes[time_at] = 1, self.count
-        return packed.reshape(sizes).movedim((batch_at, time_at), (0, 1))[0]
+        sizes, axes = _factors(shape, places)
+        sizes[axes[0]], sizes[axes[1]] = 1, self.count
+        return packed.reshape(sizes).movedim(axes, (0, 1))[0]
 
     def at_stand_ins(self, packed: Tensor, places: Places, shape: Shape) -> Tensor:
         """Return a copy of the stand-ins' values, one after another."""
-        return self.by_token(packed, places, shape).index_select(
-            0, self.stand_ins.to(packed.device)
-        )
+        return _take(self.by_token(packed, places, shape), self.stand_ins)
+
+    def is_on_real_tokens(self, marks: Tensor, places: Places) -> bool:
+        """Return True if a padded tensor is nonzero on any real token."""
+        return bool((_grid(marks, places).flatten(2).any(2).cpu() & self.real).any())
+
+
+def spread(mask: Tensor, places: Places, shape: Sequence[int]) -> Tensor:
+    """Broadcast a `(batch, time)` mask to a tensor of this shape."""
+    sizes, axes = _factors(shape, places)
+    grid = mask.view(*mask.shape, *[1] * (len(sizes) - 2))
+    return grid.movedim((0, 1), axes).expand(sizes).reshape(shape)
+
+
+def _grid(padded: Tensor, places: Places) -> Tensor:
+    """Return the tensor with the batch and the time as its first two axes."""
+    sizes, axes = _factors(padded.shape, places)
+    return padded.reshape(sizes).movedim(axes, (0, 1))
+
+
+def _from_grid(grid: Tensor, places: Places, shape: Sequence[int]) -> Tensor:
+    """Move the first two axes back to where a tensor of this shape has the batch and the time."""
+    return grid.movedim((0, 1), _factors(shape, places)[1])
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:
@@ -132,7 +141,7 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
     return _Take.apply(x, index) if x.requires_grad else x.index_select(0, index)
 
 
-def _added_up(x: Tensor, index: Tensor, count: int) -> Tensor:
+def added_up(x: Tensor, index: Tensor, count: int) -> Tensor:
     return x.new_zeros(count, *x.shape[1:]).index_add_(0, index.to(x.device), x)
 
 
@@ -146,7 +155,7 @@ class _Take(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _added_up(gradient, ctx.index, ctx.count), None
+        return added_up(gradient, ctx.index, ctx.count), None
 
 
 def leading_places(shape: Sequence[int], time_first: bool) -> Places:
@@ -175,8 +184,11 @@ def packed_shape(padded: Sequence[int], places: Places, count: int) -> Shape:
     return tuple(shape)
 
 
-def factors_of(shape: Sequence[int], places: Places) -> Factors:
-    """Split the batch and the time out of their axes. An axis of size 1 gives factors of 1."""
+def _factors(shape: Sequence[int], places: Places) -> tuple[list[int], tuple[int, int]]:
+    """Return a shape in which the batch and the time have axes of their own, and those axes.
+
+    An axis of size 1 gives factors of 1.
+    """
     sizes, found = [1], [0, 0]  # That first axis is the batch, if no place is.
     outermost_first = sorted(enumerate(places), key=lambda pair: -pair[1].inner)
     for axis, rest in enumerate(shape, -len(shape)):
@@ -186,7 +198,7 @@ def factors_of(shape: Sequence[int], places: Places) -> Factors:
                 sizes += [rest // (size * inner), size]
                 found[which], rest = len(sizes) - 1, inner
         sizes.append(rest)
-    return Factors(sizes, batch_at=found[1], time_at=found[0])
+    return sizes, (found[1], found[0])
 
 
 def after_reshape(places: Places, old: Sequence[int], new: Sequence[int]) -> Places | None:

@@ -8,17 +8,15 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FrameType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._runtime.trees import map_nested, nested
+from ..._runtime.trees import Args, Function, Kwargs, map_nested, nested
 from . import attention, rules
 from .layout import RunPadded
-from .rules import Args, Kwargs, Operator
-from .tokens import Tokens, Unpacking
+from .tokens import Tokens, Unpacking, as_padded
 
 _POINTWISE = """
     abs add addcdiv addcmul atan bitwise_and bitwise_not bitwise_or ceil celu clamp clamp_max
@@ -38,7 +36,7 @@ _CONVERSIONS = (
 )
 
 
-def operators(names: str) -> Iterator[Any]:
+def operators(names: str) -> Iterator[Function]:
     """Yield torch's functions, methods and properties of these names, with their in-place forms."""
     for name in names.split():
         for space in torch, Tensor, F, torch.special, torch.linalg:
@@ -49,7 +47,7 @@ def operators(names: str) -> Iterator[Any]:
                     yield found.__get__  # type: ignore[union-attr]
 
 
-_BY_NAME: dict[str, Callable[[Operator, Args, Kwargs], Any]] = {
+_BY_NAME: dict[str, Callable[[Function, Args, Kwargs], object]] = {
     _POINTWISE: rules.pointwise,
     "dropout alpha_dropout": rules.dropout,
     _CONVERSIONS: rules.convert,
@@ -81,21 +79,11 @@ _BY_NAME: dict[str, Callable[[Operator, Args, Kwargs], Any]] = {
 }
 RULES = {func: rule for names, rule in _BY_NAME.items() for func in operators(names)}
 
-# These have their own results watched in backward, or read no stand-in with a trained weight.
+# The results of these are watched in backward already.
+_PROJECTIONS = rules.embedding, rules.linear, rules.addmm, rules.matmul, rules.baddbmm, rules.einsum
+# The others read no stand-in with a trained weight.
 _GUARDED = frozenset(
-    {
-        rules.embedding,
-        rules.linear,
-        rules.addmm,
-        rules.matmul,
-        rules.baddbmm,
-        rules.einsum,
-        attention.attend,
-        rules.convert,
-        rules.new,
-        rules.new_like,
-        rules.class_loss,
-    }
+    {*_PROJECTIONS, attention.attend, rules.convert, rules.new, rules.new_like, rules.class_loss}
 )
 _WRITING = frozenset(
     operators("""__setitem__ __iadd__ __iand__ __idiv__ __ifloordiv__ __imod__ __imul__ __ior__
@@ -103,7 +91,7 @@ _WRITING = frozenset(
 )
 
 
-def run_operator(func: Operator, args: Args, kwargs: Kwargs, operands: list[Tokens]) -> Any:
+def run_operator(func: Function, args: Args, kwargs: Kwargs, operands: list[Tokens]) -> object:
     """Run an operator by its rule, or else padded. `operands` are the tokens in its arguments."""
     batch = operands[0].batch
     batch.operations += 1
@@ -114,11 +102,8 @@ def run_operator(func: Operator, args: Args, kwargs: Kwargs, operands: list[Toke
         target.batch.layout.writes += 1
     elif batch.guard and rule not in _GUARDED and _meets_trained_weights(args, kwargs, operands):
         args, kwargs = map_nested(_guarded, Tokens, (args, kwargs))
-    result = None
-    if rule is not None and (
-        target is None or (type(target) is Tokens and not target.is_still_padded)
-    ):
-        result = rule(func, args, kwargs)
+    stays_packed = target is None or (type(target) is Tokens and not target.is_still_padded)
+    result = rule(func, args, kwargs) if rule is not None and stays_packed else None
     if result is None:
         result = _run_padded(func, args, kwargs, target)
     if batch.log is not None and batch.unpackings > unpackings:
@@ -128,7 +113,7 @@ def run_operator(func: Operator, args: Args, kwargs: Kwargs, operands: list[Toke
     return result
 
 
-def target_of(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def target_of(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Return what this call of an operator changes in place, or None."""
     name = getattr(func, "__name__", "")
     if (name[-1:] == "_" and name[-2:] != "__") or kwargs.get("inplace") or func in _WRITING:
@@ -136,9 +121,9 @@ def target_of(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     return kwargs.get("out")
 
 
-def _run_padded(func: Operator, args: Args, kwargs: Kwargs, target: Any) -> Any:
+def _run_padded(func: Function, args: Args, kwargs: Kwargs, target: object) -> object:
     if type(target) is not Tokens:
-        args, kwargs = map_nested(Tokens.padded, Tokens, (args, kwargs))
+        args, kwargs = as_padded((args, kwargs))
         return func(*args, **kwargs)
     written = target.padded_fresh()
     args, kwargs = map_nested(
@@ -152,7 +137,7 @@ def _run_padded(func: Operator, args: Args, kwargs: Kwargs, target: Any) -> Any:
     return target.with_data(target.data) if result is written else result
 
 
-def _with_origin(func: Operator, operands: list[Tokens], tokens: Tokens) -> Tokens:
+def _with_origin(func: Function, operands: list[Tokens], tokens: Tokens) -> Tokens:
     """Note what made these tokens, and put their padded form in the graph if it may be returned."""
     if tokens in operands:
         return tokens
@@ -182,7 +167,7 @@ def _guarded(x: Tokens) -> Tokens:
     return watched
 
 
-def _unpacking(func: Operator, result: Any) -> Unpacking:
+def _unpacking(func: Function, result: object) -> Unpacking:
     results = nested(Tensor, map_nested(Tokens.padded_fresh, Tokens, result))
     module = first_module(frame for frame, _ in traceback.walk_stack(sys._getframe()))
     name = getattr(func, "__name__", "an operator")

@@ -12,8 +12,8 @@ from ..._runtime.torch_private.autograd import is_in_backward, is_in_custom_forw
 from ..._runtime.torch_private.dispatch import no_subclass_function, schema_of
 from ..._runtime.torch_private.tensor_objects import forbid_data_pointer, make_wrapper
 from ..._runtime.torch_private.tracing import version_of
-from ..._runtime.trees import map_nested
-from .layout import Places, RunPadded, packed_shape
+from ..._runtime.trees import Args, Kwargs, map_nested
+from .layout import Places, RunPadded, added_up
 from .ops import RULES, operators, run_operator
 from .tokens import Batch, Tokens
 
@@ -50,7 +50,7 @@ class Packed(Tensor):
     edge_version: int | None = None  # Of the data, when the edge was made.
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in RULES:
             is_property = getattr(func, "__name__", "") == "__get__"
@@ -70,10 +70,8 @@ class Packed(Tensor):
             given[tokens := tokens_of(x)] = x
             return tokens
 
-        args, kwargs = (
-            map_nested(opened, Packed, args),
-            kwargs and map_nested(opened, Packed, kwargs),
-        )
+        args = map_nested(opened, Packed, args)
+        kwargs = kwargs and map_nested(opened, Packed, kwargs)
         if not given:  # It is hidden in a slice or the like, so the dispatcher will unpack it.
             with no_subclass_function():
                 return func(*args, **kwargs)
@@ -83,7 +81,7 @@ class Packed(Tensor):
         return map_nested(lambda x: given[x] if x in given else as_tensor(x), Tokens, result)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: object, args: Args, kwargs: Kwargs) -> object:  # type: ignore[override]
         """Unpack the tokens for C++ or TorchScript. Autograd has already used the edge."""
 
         def detached(x: Packed) -> Tokens:
@@ -93,9 +91,7 @@ class Packed(Tensor):
             return _shell(detached(args[0]))
         if schema_of(func).is_mutable and type(args[0]) is Packed:
             raise RunPadded(f"changes its tokens in place outside Python, with {func.__name__}")
-        args, kwargs = map_nested(
-            lambda x: detached(x).padded_fresh(), Packed, (args, kwargs or {})
-        )
+        args, kwargs = map_nested(lambda x: detached(x).padded_fresh(), Packed, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -115,7 +111,7 @@ class _Offloaded(Tensor):
             vars(copy)["form"] = tokens.batch, tokens.places, tokens.is_still_padded
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if Packed in types:
             return NotImplemented
         with no_subclass_function():
@@ -177,10 +173,8 @@ def _shell(tokens: Tokens) -> Packed:
 class _ToShell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, data: Tensor, tokens: Tokens) -> Packed:
-        ctx.layout, ctx.places = (
-            None if tokens.is_still_padded else tokens.batch.layout,
-            tokens.places,
-        )
+        ctx.layout = None if tokens.is_still_padded else tokens.batch.layout
+        ctx.places = tokens.places
         return _shell(tokens)
 
     @staticmethod
@@ -188,8 +182,7 @@ class _ToShell(torch.autograd.Function):
         gradient = ordinary(gradient)
         if ctx.layout is None:
             return gradient, None
-        shape = packed_shape(gradient.shape, ctx.places, ctx.layout.count)
-        return ctx.layout.unpack_gradient(gradient, ctx.places).reshape(shape), None
+        return ctx.layout.unpack_gradient(gradient, ctx.places), None
 
 
 class _FromShell(torch.autograd.Function):
@@ -206,9 +199,7 @@ class _FromShell(torch.autograd.Function):
             return gradient
         # Each pad gets an equal share of its stand-in's, so that their sum is the same again.
         layout, gradient = ctx.layout, gradient.clone(memory_format=torch.contiguous_format)
-        shares = torch.zeros_like(layout.positions).index_add_(
-            0, layout.slots, torch.ones_like(layout.slots)
-        )
+        shares = added_up(torch.ones_like(layout.slots), layout.slots, layout.count)
         layout.by_token(gradient, *ctx.form).movedim(0, -1).div_(shares.to(gradient.device))
         return layout.unpack(gradient, *ctx.form)
 
@@ -222,7 +213,7 @@ def _require_packed_recompute(node: torch.autograd.graph.Node | None, batch: Bat
         return
     before: list[int] = []
 
-    def compare(*gradients: Any) -> None:
+    def compare(*gradients: object) -> None:
         if batch.operations == before.pop():
             raise RuntimeError(
                 "skip_padding: a hook for saved tensors gave a checkpoint its input back with the "

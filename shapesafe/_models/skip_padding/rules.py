@@ -4,14 +4,15 @@ A rule gets the operator and its arguments, with `Tokens` among them. It returns
 would give with each row's stand-in on its pads, or None to have the operator run padded.
 """
 
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.trees import map_nested
+from ..._runtime.trees import Args, Function, Kwargs, argument, map_nested
 from .layout import (
     Place,
     Places,
@@ -23,15 +24,9 @@ from .layout import (
     packed_shape,
     touches,
 )
-from .tokens import Tokens
+from .tokens import Tokens, as_padded
 
-Operator = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-
-
-def _argument(args: Args, kwargs: Kwargs, index: int, name: str, default: Any = None) -> Any:
-    return args[index] if index < len(args) else kwargs.get(name, default)
+_BASIC_INDICES = int, slice, types.NoneType, types.EllipsisType
 
 
 def _alone(args: Args, kwargs: Kwargs) -> Tokens | None:
@@ -72,7 +67,7 @@ def _aligned(operands: Sequence[Any], broadcasts: bool = True) -> tuple[Tokens, 
 # Operators that treat each token by itself.
 
 
-def pointwise(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def pointwise(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     found = _aligned([*args, *kwargs.values()])
     if found is None or (len(args) + len(kwargs) == 1 and func.__name__ == "where"):
         return None
@@ -81,14 +76,14 @@ def pointwise(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return lead.like(result) if isinstance(result, Tensor) else None
 
 
-def dropout(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def dropout(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     result = pointwise(func, args, kwargs)
-    if result is not None and _argument(args, kwargs, 1, "p") and kwargs.get("training", True):
+    if result is not None and argument(args, kwargs, 1, "p") and kwargs.get("training", True):
         result.batch.has_drawn = True
     return result
 
 
-def convert(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def convert(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Convert or copy the data. A second tensor gives only its dtype and device."""
     x, others = args[0], map_nested(lambda other: other.data, Tokens, args[1:])
     if type(x) is not Tokens:
@@ -100,29 +95,31 @@ def convert(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     return x.with_data(result)
 
 
-def to_host(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def to_host(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Keep tokens packed if `save_on_cpu` holds them for backward. Others leave the model."""
     return convert(func, args, kwargs) if args[0].batch.may_be_saving() else None
 
 
-def new(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def new(func: Function, args: Args, kwargs: Kwargs) -> object:
     x, *others = args
     if type(x) is not Tokens or any(type(other) is Tokens for other in others):
         return None
     return func(x.data, *others, **kwargs)
 
 
-def new_like(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def new_like(func: Function, args: Args, kwargs: Kwargs) -> object:
     x = args[0]
     if type(x) is not Tokens or x.is_still_padded:
         return None
     return func(x.data.new_empty(x.shape), *args[1:], **kwargs)
 
 
-def along_axes(index: int, default: int | None, func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def along_axes(
+    index: int, default: int | None, func: Function, args: Args, kwargs: Kwargs
+) -> object:
     """Run an operator along its `dim`, which is argument number `index`, if that is no place."""
     x = _alone(args, kwargs)
-    dims = _argument(args, kwargs, index, "dim", kwargs.get("axis", default))
+    dims = argument(args, kwargs, index, "dim", kwargs.get("axis", default))
     dims = dims if isinstance(dims, (list, tuple)) else [dims]
     if x is None or not dims or any(type(dim) is not int for dim in dims):
         return None
@@ -135,16 +132,16 @@ def along_axes(index: int, default: int | None, func: Operator, args: Args, kwar
     return map_nested(partial(x.like, places=places), Tensor, result)
 
 
-def normalise(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
-    x, features = _alone(args, kwargs), _argument(args, kwargs, 1, "normalized_shape")
+def normalise(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
+    x, features = _alone(args, kwargs), argument(args, kwargs, 1, "normalized_shape")
     count = 1 if isinstance(features, int) else len(features)
     if x is None or touches(x.places, range(-count, 0)):
         return None
     return x.like(func(x.values(), *args[1:], **kwargs))
 
 
-def concatenate(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
-    dim = _argument(args, kwargs, 1, "dim", kwargs.get("axis", 0))
+def concatenate(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
+    dim = argument(args, kwargs, 1, "dim", kwargs.get("axis", 0))
     ranks = {len(x.shape) for x in args[0]}
     if len(ranks) > 1 or type(dim) is not int:
         return None
@@ -159,8 +156,8 @@ def concatenate(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return lead.like(func(parts, dim), after_inserting(lead.places, axis) if stacks else None)
 
 
-def class_loss(func: Operator, args: Args, kwargs: Kwargs) -> Any:
-    x, labels = args[0], map_nested(Tokens.padded, Tokens, _argument(args, kwargs, 1, "target"))
+def class_loss(func: Function, args: Args, kwargs: Kwargs) -> object:
+    x, labels = args[0], as_padded(argument(args, kwargs, 1, "target"))
     if type(x) is not Tokens or x.is_still_padded or len(args) != 2 or len(x.shape) < 2:
         return None
     classes = 1 - len(x.shape)
@@ -180,16 +177,13 @@ def class_loss(func: Operator, args: Args, kwargs: Kwargs) -> Any:
 # Views. They follow the batch and the time by what the view does, never by size.
 
 
-def _outline(x: Tokens) -> Tensor:
-    """Return a tensor of the padded shape, in no memory, of which every view is possible."""
-    return torch.empty((), device="cpu").expand(x.shape)
+def _new_shape(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    """Run a view on tensors of the padded shape, in no memory, of which every view is possible."""
+    outlines = map_nested(lambda x: torch.empty((), device="cpu").expand(x.shape), Tokens, args)
+    return func(*outlines, **kwargs)
 
 
-def _new_shape(func: Operator, args: Args, kwargs: Kwargs) -> Tensor:
-    return func(*map_nested(_outline, Tokens, args), **kwargs)
-
-
-def reshape(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def reshape(func: Function, args: Args, kwargs: Kwargs) -> object:
     x = args[0]
     if func.__name__.endswith("_") or isinstance(args[-1], torch.dtype) or "dtype" in kwargs:
         return None
@@ -199,12 +193,12 @@ def reshape(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     if (places := after_reshape(x.places, x.shape, outline.shape)) is None:
         return None
     if x.is_still_padded:
-        return x.like(func(*map_nested(Tokens.padded, Tokens, args), **kwargs), places)
+        return x.like(func(*as_padded(args), **kwargs), places)
     shape = packed_shape(outline.shape, places, x.batch.layout.count)
     return x.like(x.packed().reshape(shape), places)
 
 
-def expand(func: Operator, args: Args, kwargs: Kwargs) -> Any:
+def expand(func: Function, args: Args, kwargs: Kwargs) -> object:
     x, outline = args[0], _new_shape(func, args, kwargs)
     if type(x) is not Tokens:
         return outline
@@ -213,7 +207,7 @@ def expand(func: Operator, args: Args, kwargs: Kwargs) -> Any:
     return x.like(x.packed().expand(packed_shape(outline.shape, x.places, x.batch.layout.count)))
 
 
-def permute(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def permute(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     x = _alone(args, kwargs)
     if x is None or (func.__name__.endswith("_") and func.__name__ != "__get__"):
         return None
@@ -224,12 +218,10 @@ def permute(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return x.like(x.values().permute(order), places)
 
 
-def getitem(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | Tensor | None:
+def getitem(func: Function, args: Args, kwargs: Kwargs) -> Tokens | Tensor | None:
     """Index with ints, slices and new axes that leave the batch and the time complete."""
     x, index = args[0], list(args[1]) if type(args[1]) is tuple else [args[1]]
-    if type(x) is not Tokens or not all(
-        type(i) in (int, slice) or i is None or i is ... for i in index
-    ):
+    if type(x) is not Tokens or not all(type(i) in _BASIC_INDICES for i in index):
         return None
     rest = len(x.shape) - sum(type(i) in (int, slice) for i in index)
     if rest < 0 or index.count(...) > 1:
@@ -252,9 +244,7 @@ def getitem(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | Tensor | Non
 def _first_column(x: Tokens, index: Any) -> Tensor:
     """Take column 0, as a pooler does. It is always computed, so this exposes no stand-in."""
     column = x.padded_cached()[index]
-    if (
-        x.batch.alive is not None and not x.is_still_padded
-    ):  # A write through this view would be lost.
+    if x.batch.alive is not None and not x.is_still_padded:  # A write through it would be lost.
         x.batch.first_columns.append((column, column.detach().clone(), x.batch.layout.writes))
     return column
 
@@ -271,27 +261,23 @@ def projected(x: Tokens, packed: Tensor, places: Places | None = None) -> Tokens
     return result
 
 
-def embedding(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def embedding(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     x = _alone(args, kwargs)
     # With these options, the padding's ids change the weights or their gradients.
-    if (
-        x is None
-        or func is torch.embedding
-        or kwargs.get("max_norm")
-        or kwargs.get("scale_grad_by_freq")
-    ):
+    reads_padding = kwargs.get("max_norm") or kwargs.get("scale_grad_by_freq")
+    if x is None or func is torch.embedding or reads_padding:
         return None
     return projected(x, func(x.packed(), *args[1:], **kwargs), after_inserting(x.places, -1))
 
 
-def linear(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def linear(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     x = _alone(args, kwargs)
-    if x is None or touches(x.places, [-1]) or _argument(args, kwargs, 1, "weight").ndim != 2:
+    if x is None or touches(x.places, [-1]) or argument(args, kwargs, 1, "weight").ndim != 2:
         return None
     return projected(x, func(x.packed(), *args[1:], **kwargs))
 
 
-def addmm(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def addmm(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     if len(args) != 3 or (x := _alone((args[1], args[0], args[2]), kwargs)) is None:
         return None
     if touches(x.places, [-1]) or args[0].ndim > 1:
@@ -299,7 +285,7 @@ def addmm(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return projected(x, func(args[0], x.packed(), args[2], **kwargs))
 
 
-def matmul(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def matmul(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     if len(args) != 2 or type(args[0]) is not Tokens or kwargs or len(args[1].shape) < 2:
         return None
     x, other = args
@@ -310,7 +296,7 @@ def matmul(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return _product(func, x, other, shared[0] if shared else None, x.places)
 
 
-def baddbmm(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def baddbmm(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     if len(args) != 3 or func.__name__ != "baddbmm" or kwargs.keys() - {"alpha", "beta"}:
         return None
     if (result := matmul(torch.bmm, args[1:], {})) is None:
@@ -321,46 +307,34 @@ def baddbmm(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
     return pointwise(torch.add, (result, args[0]), {"alpha": beta}) if beta else result
 
 
-def einsum(func: Operator, args: Args, kwargs: Kwargs) -> Tokens | None:
+def einsum(func: Function, args: Args, kwargs: Kwargs) -> Tokens | None:
     equation, *operands = args
     operands = list(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
     if not isinstance(equation, str) or len(operands) != 2 or "->" not in equation:
         return None
     *labels, output = equation.replace(" ", "").replace("->", ",").split(",")
     # An ellipsis becomes digits, which count from the right as broadcasting does.
-    spans = [
-        len(x.shape) - len(each) + 3 if "." in each else 0
+    ellipses = [
+        "9876543210"[10 - (len(x.shape) - len(each) + 3) :] if "." in each else ""
         for x, each in zip(operands, labels, strict=True)
     ]
-    labels = [
-        each.replace("...", "9876543210"[10 - n :]) for each, n in zip(labels, spans, strict=True)
-    ]
-    output = output.replace("...", "9876543210"[10 - max(spans) :])
-    for first, second in (0, 1), (1, 0):
-        x, other = operands[first], labels[second]
+    labels = [each.replace("...", digits) for each, digits in zip(labels, ellipses, strict=True)]
+    output = output.replace("...", max(ellipses, key=len))
+    for step in 1, -1:  # Either operand may be the tokens.
+        (x, other), (own, others) = operands[::step], labels[::step]
         if type(x) is not Tokens:
             continue
-        marks = [labels[first][place.axis] for place in x.places]
-        if marks[0] in other or any(m not in output or labels[first].count(m) > 1 for m in marks):
+        marks = [own[place.axis] for place in x.places]
+        if marks[0] in others or any(m not in output or own.count(m) > 1 for m in marks):
             continue
-        places = tuple(
-            p._replace(axis=output.index(m) - len(output))
-            for p, m in zip(x.places, marks, strict=True)
-        )
-        axis = other.index(marks[-1]) - len(other) if marks[-1] in other else None
-        order = -1 if first else 1
-        return _product(
-            partial(_in_order, func, equation, order), x, operands[second], axis, places
-        )
+        places = tuple(p._replace(axis=output.index(own[p.axis]) - len(output)) for p in x.places)
+        axis = others.index(marks[-1]) - len(others) if marks[-1] in others else None
+        return _product(lambda *pair, by=step: func(equation, *pair[::by]), x, other, axis, places)
     return None
 
 
-def _in_order(func: Operator, equation: str, order: int, *pair: Tensor) -> Tensor:
-    return func(equation, *pair[::order])
-
-
 def _product(
-    func: Operator, x: Tokens, other: Any, axis: int | None, places: Places
+    func: Function, x: Tokens, other: Any, axis: int | None, places: Places
 ) -> Tokens | None:
     """Multiply tokens by `other`, whose batch axis is `axis` if it has one, as keys do.
 
@@ -369,17 +343,14 @@ def _product(
     """
     layout, time = x.batch.layout, x.places[0]
     if axis is None or other.shape[axis] == 1:
-        return projected(x, func(x.packed(), map_nested(Tokens.padded, Tokens, other)), places)
+        return projected(x, func(x.packed(), as_padded(other)), places)
     batch = x.places[1]
-    if (
-        x.shape[time.axis] != time.size
-        or not x.shape[batch.axis] == other.shape[axis] == batch.size * batch.inner
-    ):
+    is_one_batch = x.shape[batch.axis] == other.shape[axis] == batch.size * batch.inner
+    if x.shape[time.axis] != time.size or not is_one_batch:
         return None
-    other = map_nested(Tokens.padded, Tokens, other)
+    other = as_padded(other)
     if not layout.by_sequence:
         return Tokens(x.batch, func(x.padded(), other), places, is_still_padded=True)
-    pairs = zip(
-        x.packed().split(layout.counts, time.axis), other.chunk(batch.size, axis), strict=True
-    )
+    sequences = x.packed().split(layout.counts, time.axis)
+    pairs = zip(sequences, other.chunk(batch.size, axis), strict=True)
     return projected(x, torch.cat([func(*pair) for pair in pairs], places[0].axis), places)

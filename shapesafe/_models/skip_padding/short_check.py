@@ -19,18 +19,10 @@ from ..._runtime.trees import map_values, tensors_of
 from ..._runtime.trial import Trial, is_out_of_memory
 from ..find_mask import Found
 from ..wrap import drop_layers
-from .compare import (
-    changes,
-    differences,
-    first_difference,
-    has_values,
-    outputs_of,
-    skipped_pads,
-    state_of,
-)
+from .compare import changes, differences, first_difference, has_values, outputs_of, state_of
 from .forward_pass import ForwardPass, ModelCall
 from .history import has_cache
-from .layout import Layout
+from .layout import Layout, spread
 from .verify import Check, Pads, TrialPass, is_inverted, packing_tolerance, rounding_of
 
 _REAL_COLUMNS, _PAD_COLUMNS = 3, 5
@@ -81,17 +73,18 @@ class ShortCheck:
         return Check(self._call, self._arguments, self._device)
 
 
-def pads_of(real: ForwardPass, result: Any, differing: frozenset[str]) -> dict[str, Pads]:
+def pads_of(real: ForwardPass, result: object, differing: frozenset[str]) -> dict[str, Pads]:
     """Return the pads of each output of the real pass, with real tokens as their other values."""
-    found = {}
+    pads = {}
     for path, (x, where) in outputs_of(result, real.unpacked).items():
         if where is not None:
-            other = where[0].with_real_tokens_on_pads(x, where[1])
-            found[path] = Pads(skipped_pads(x.shape, *where), other, path not in differing)
-    return found
+            layout, places = where
+            other = layout.with_real_tokens_on_pads(x, places)
+            pads[path] = Pads(spread(layout.skipped, places, x.shape), other, path not in differing)
+    return pads
 
 
-def _copied(path: str, x: Any) -> Any:
+def _copied(path: str, x: Any) -> object:
     is_data = has_storage(x) and not isinstance(x, nn.Parameter)
     return x.detach().clone() if is_data else x
 
@@ -110,7 +103,7 @@ def _differing_pads(plain: TrialPass, packed: TrialPass, tolerance: float) -> fr
             return None
         if differences(x, plain.outputs[path].value, tolerance).any():
             differing.add(path)
-        elif x[skipped_pads(x.shape, *where)].any():
+        elif x[spread(where[0].skipped, where[1], x.shape)].any():
             return None
     return frozenset(differing)
 
@@ -121,7 +114,7 @@ def _short_call(call: ModelCall, found: Found, layout: Layout) -> ModelCall:
     real, pads = (mask[rows[0]].nonzero()[:, 0] for mask in (layout.real, layout.skipped))
     columns = torch.cat([real[:_REAL_COLUMNS], pads[:_PAD_COLUMNS]]).sort().values
 
-    def cut(path: str, x: Any) -> Any:
+    def cut(path: str, x: object) -> object:
         if not isinstance(x, Tensor):
             return x
         if x is found.mask and x.ndim == 1:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.torch_private.tracing import version_of
+from ..._runtime.trees import map_nested
 from .guard import BackwardGuard
-from .layout import Layout, Places, Shape, padded_shape
+from .layout import Layout, Places, padded_shape
 
 
 class Unpacking(NamedTuple):
@@ -56,43 +57,18 @@ class Tokens:
     count pad tokens, and a convolution over the input, see just what the padded model sees.
     """
 
-    __slots__ = (
-        "_padded",
-        "_stamp",
-        "batch",
-        "data",
-        "is_still_padded",
-        "origin",
-        "places",
-        "shape",
-        "was_read",
-    )
+    origin: Hashable = None  # The kind of operation that made it.
+    was_read = False  # Whether its packed values went into another tensor.
+    _padded: Tensor | None = None
+    _stamp: tuple[int, bool] | None = None  # What `_now` gave when `_padded` was made.
 
     def __init__(
         self, batch: Batch, data: Tensor, places: Places, is_still_padded: bool = False
     ) -> None:
-        self.batch, self.data, self.places, self.is_still_padded = (
-            batch,
-            data,
-            places,
-            is_still_padded,
-        )
-        self.shape: Shape = (
-            tuple(data.shape)
-            if is_still_padded
-            else padded_shape(data.shape, places, batch.layout.count)
-        )
-        self.origin: Hashable = None  # The kind of operation that made it.
-        self.was_read = False  # Whether its packed values went into another tensor.
-        self._padded: Tensor | None = None
-        self._stamp: Any = None
-
-    @classmethod
-    def through(cls, batch: Batch, padded: Tensor, places: Places) -> "Tokens":
-        """Pack `padded`, and keep it as the padded form of the new tokens."""
-        tokens = cls(batch, batch.layout.pack(padded, places), places)
-        tokens._padded, tokens._stamp = padded, tokens._now()
-        return tokens
+        self.batch, self.data, self.places = batch, data, places
+        self.is_still_padded = is_still_padded
+        shape, count = data.shape, batch.layout.count
+        self.shape = tuple(shape) if is_still_padded else padded_shape(shape, places, count)
 
     def like(self, data: Tensor, places: Places | None = None) -> "Tokens":
         """Return the tokens that an operator made from these. They are whole if these are."""
@@ -103,6 +79,14 @@ class Tokens:
         tokens.origin = self.origin
         return tokens
 
+    def with_padded(self, padded: Tensor) -> "Tokens":
+        """Return new tokens that are made from `padded`, and keep it as their padded form."""
+        if self.is_still_padded:
+            return self.with_data(padded)
+        tokens = self.like(self.batch.layout.pack(padded, self.places))
+        tokens._padded, tokens._stamp = padded, tokens._now()
+        return tokens
+
     def values(self) -> Tensor:
         """Return the data, packed or whole, for an operator to read."""
         self.was_read = not self.is_still_padded
@@ -110,11 +94,9 @@ class Tokens:
 
     def packed(self) -> Tensor:
         """Return the values of the kept tokens."""
-        return (
-            self.batch.layout.pack(self.data, self.places)
-            if self.is_still_padded
-            else self.values()
-        )
+        if self.is_still_padded:
+            return self.batch.layout.pack(self.data, self.places)
+        return self.values()
 
     def padded(self) -> Tensor:
         """Return the padded form for the model to read."""
@@ -141,13 +123,10 @@ class Tokens:
 
     def in_graph(self) -> "Tokens":
         """Return the tokens, by way of their padded form if the model may return them."""
-        if (
-            self.is_still_padded
-            or not self.data.requires_grad
-            or self.origin not in self.batch.returned
-        ):
+        may_be_returned = self.data.requires_grad and self.origin in self.batch.returned
+        if self.is_still_padded or not may_be_returned:
             return self
-        tokens = Tokens.through(self.batch, self.padded_fresh(), self.places)
+        tokens = self.with_padded(self.padded_fresh())
         tokens.origin = self.origin
         return tokens
 
@@ -166,3 +145,8 @@ class Tokens:
         data = self.data
         writes = self.batch.layout.writes if data.is_inference() else version_of(data)
         return writes, data.requires_grad and torch.is_grad_enabled()
+
+
+def as_padded(tree: object) -> Any:
+    """Return a value or a container, with all tokens in it padded for the model to read."""
+    return map_nested(Tokens.padded, Tokens, tree)

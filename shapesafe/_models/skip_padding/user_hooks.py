@@ -6,7 +6,7 @@ another that changes its tokens is unchecked, and the model then runs padded.
 """
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private.modules import has_hooks
 from ..._runtime.torch_private.tracing import version_of
-from ..._runtime.trees import map_values, nested
-from ..wrap import Order, layers_of, wrap
+from ..._runtime.trees import Args, Function, Kwargs, map_values, nested
+from ..wrap import Order, call_with, layers_of, wrap
 from .forward_pass import thread
 from .layout import RunPadded
 from .packed_tensor import Packed, as_tensor, tokens_of
@@ -29,35 +29,26 @@ class _Loan:
         self.module = module
         self._lent: dict[Hashable, tuple[Tokens, Tensor, int]] = {}
 
-    def lend(self, tree: Any) -> Any:
+    def lend(self, tree: object) -> Any:
         return map_values(lambda _, x: self._unpacked(x) if type(x) is Packed else x, tree)
 
-    def take_back(self, tree: Any) -> Any:
+    def take_back(self, tree: object) -> Any:
         lent, self._lent, back = self._lent, {}, {}
 
-        def packed(path: str, x: Any) -> Any:
+        def packed(path: str, x: Tensor) -> Tensor:
             # A backward hook replaces each tensor with a view of all of it.
-            if (
-                type(x) is not Tensor
-                or x.layout != torch.strided
-                or (key := _memory(x)) not in lent
-            ):
+            key = _memory(x) if type(x) is Tensor and x.layout == torch.strided else None
+            if key not in lent:
                 return x
             tokens, padded, version = lent[key]
             if key not in back and version_of(padded) == version:
-                again = (
-                    tokens.with_data(x)
-                    if tokens.is_still_padded
-                    else Tokens.through(tokens.batch, x, tokens.places)
-                )
-                back[key] = as_tensor(again)
+                back[key] = as_tensor(tokens.with_padded(x))
             return back.get(key, x)
 
         tree = map_values(packed, tree) if lent else tree
         if len(back) < len(lent):
-            raise RunPadded(
-                f"has a hook on its {type(self.module).__name__} that changes the tokens"
-            )
+            name = type(self.module).__name__
+            raise RunPadded(f"has a hook on its {name} that changes the tokens")
         return tree
 
     def _unpacked(self, x: Packed) -> Tensor:
@@ -75,7 +66,7 @@ def _memory(x: Tensor) -> Hashable:
 
 
 class _Thread(threading.local):
-    loan: _Loan | None = None
+    current: _Loan | None = None  # The loan whose module's pre-hooks are running.
 
 
 _thread = _Thread()
@@ -86,7 +77,7 @@ class OutsideHooks:
 
     order, is_optional = Order.OUTSIDE_HOOKS, True
 
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
         if torch.compiler.is_compiling() or not has_hooks(module):
             return inner(*args, **kwargs)
         current = thread.current
@@ -95,13 +86,9 @@ class OutsideHooks:
         own = () if current is None else current.call.survey.own_hooks
         if not (has_hooks(module, own) and nested(Packed, (args, kwargs))):
             return inner(*args, **kwargs)
-        outer, loan = _thread.loan, _Loan(module)
+        loan = _Loan(module)
         args, kwargs = loan.lend((args, kwargs))
-        _thread.loan = loan
-        try:
-            return loan.take_back(inner(*args, **kwargs))
-        finally:
-            _thread.loan = outer
+        return loan.take_back(call_with(_thread, loan, lambda: inner(*args, **kwargs)))
 
 
 class InsideHooks:
@@ -109,12 +96,12 @@ class InsideHooks:
 
     order, is_optional = Order.INSIDE_HOOKS, True
 
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        loan = None if torch.compiler.is_compiling() else _thread.loan
+    def run(self, module: nn.Module, inner: Function, args: Args, kwargs: Kwargs) -> object:
+        loan = None if torch.compiler.is_compiling() else _thread.current
         if loan is None or loan.module is not module:
             return inner(*args, **kwargs)
         args, kwargs = loan.take_back((args, kwargs))
-        _thread.loan = None
+        _thread.current = None
         return loan.lend(inner(*args, **kwargs))
 
 

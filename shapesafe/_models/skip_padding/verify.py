@@ -8,7 +8,7 @@ import random
 import traceback
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy
 import torch
@@ -17,30 +17,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._runtime.model_copy import has_storage
-from ..._runtime.torch_private import dispatch
-from ..._runtime.trial import Trial, is_out_of_memory
+from ..._runtime.trees import Args, Function, Kwargs
+from ..._runtime.trial import NoCollectives, Trial, is_out_of_memory
 from ..find_leak import leaking_module
 from ..find_mask import Found
-from ..wrap import drop_layers
-from .compare import (
-    Output,
-    changes,
-    differences,
-    first_difference,
-    first_drift,
-    has_only_padding,
-    has_values,
-    outputs_of,
-    skipped_positions,
-    state_of,
-    without_flips,
-)
-from .forward_pass import ForwardPass, ModelCall, outside_any_pass
+from ..wrap import call_with, drop_layers
+from . import compare
+from .compare import Output, changes, differences, first_difference, outputs_of, state_of
+from .forward_pass import ForwardPass, ModelCall, thread
 from .guard import LEFT_PADDING
 from .layout import Layout, RunPadded
 from .ops import first_module, operators
 from .packed_tensor import Packed
-from .rules import Args, Kwargs
 from .tokens import Batch, Unpacking
 
 _DROPOUTS = frozenset(
@@ -97,19 +85,19 @@ class TrialPass(ForwardPass):
         """Run the pass on a trial's model, and keep its outputs."""
         args, kwargs = trial.copy(arguments)
 
-        def forward() -> Any:
+        def forward() -> object:
             torch.set_grad_enabled(self.call.needs_grad)
             return self.run(trial.model, trial.model.forward, args, kwargs)
 
         # No backward follows, so the graph need keep no activation.
         no_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _refuse_gradients)
         has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        modes = [NoDropout(), RefuseCollectives()] if has_ranks else [NoDropout()]
+        modes = [NoDropout(), no_collectives()] if has_ranks else [NoDropout()]
         result = trial.run(forward, no_saving, *modes)
         self.outputs = outputs_of(result, self.unpacked)
         self.held.clear()
 
-    def keep_state(self, changed: dict[str, Any]) -> None:
+    def keep_state(self, changed: dict[str, object]) -> None:
         """Keep what the pass changed in the model. It raises if packed tokens outlive the pass."""
         for path, value in changed.items():
             if type(value) is Packed:
@@ -133,7 +121,7 @@ class Check:
     """Checks one call, with these arguments. Its passes copy `model`, which nothing changes."""
 
     model: nn.Module
-    state: dict[str, Any]
+    state: dict[str, object]
 
     def __init__(
         self, call: ModelCall, arguments: tuple[Args, Kwargs], device: torch.device
@@ -159,9 +147,8 @@ class Check:
             if isinstance(error, RunPadded):
                 raise RunPadded(f"{error}{where}") from None
             first_line = f"{error}".partition("\n")[0]
-            raise RunPadded(
-                f"raised {type(error).__name__} in the check{where}: {first_line}"
-            ) from None
+            reason = f"raised {type(error).__name__} in the check{where}: {first_line}"
+            raise RunPadded(reason) from None
 
     def _pass(self, packs: bool, noisy: bool = False, logs: bool = False) -> TrialPass:
         trial, each = Trial(self.model), TrialPass(self.call, packs, noisy, logs)
@@ -177,13 +164,13 @@ class Check:
             _open_gates(self.model)
         self.state = state_of(self.model)
         plain = self._steady_pass()
-        if not has_values(plain.outputs):
+        if not compare.has_values(plain.outputs):
             raise RunPadded("returns no finite tensor or number, so there is nothing to check")
         packed = self._pass(packs=True)
         if self._state_difference(plain, packed) is not None:
             self._repeats(plain)  # It may only hold a time, or a count of its own.
         if self._is_coarse:
-            plain.outputs = without_flips(plain.outputs, packed.outputs, packed.layouts)
+            plain.outputs = compare.without_flips(plain.outputs, packed.outputs, packed.layouts)
         self._compare(plain, packed, self._loose)
         if is_inverted(plain, packed):
             raise RunPadded(
@@ -195,9 +182,8 @@ class Check:
         noisy = self._pass(packs=True, noisy=True)
         self._compare(packed, noisy, self._tight)
         if self._is_coarse:
-            self._refuse(
-                first_drift(packed.outputs, noisy.outputs, noisy.layouts, self._tight), noisy
-            )
+            drift = compare.first_drift(packed.outputs, noisy.outputs, noisy.layouts, self._tight)
+            self._refuse(drift, noisy)
         self._compare_updates(packed, noisy)
         for path, found in self._pads(packed, noisy, were_equal=True).items():
             pads[path] = found._replace(were_equal=path not in pads)
@@ -266,8 +252,8 @@ class Check:
         for path, output in packed.outputs.items():
             theirs = other.outputs[path].value
             if (wrong := differences(output.value, theirs, self._loose)).any():
-                where = skipped_positions(wrong, output, packed.layouts)
-                found[path] = Pads(wrong if where is None else where, theirs, were_equal)
+                where = compare.skipped_positions(wrong, output, packed.layouts)
+                found[path] = Pads(where, theirs, were_equal)
         return found
 
     def _blame(self) -> str:
@@ -282,8 +268,9 @@ class Check:
             if first_difference(*results, quiet.layouts, self._tight) is not None:
                 module, operator = self._named(a.module), f"with {a.operator}"
                 break
-        with outside_any_pass():  # Or the copy's layers would join the real pass, and check again.
-            first = leaking_module(self.model, *self._arguments, self.call.history.mask)
+        # Outside any pass, or the copy's layers would join the real one, and check again.
+        mask = self.call.history.mask
+        first = call_with(thread, None, leaking_module, self.model, *self._arguments, mask)
         path = first.split("`")[1] if first and "`" in first else ""
         if not path or f"`{path}`" in module or f"`{path}." in module:  # The operator says more.
             return f"reads its padding{module}, {operator}"
@@ -296,14 +283,16 @@ class Check:
         return f" in `{name}` ({kind})" if name else f" in {kind}"
 
 
-def _refuse_gradients(*_: Any) -> NoReturn:
+def _refuse_gradients(*_: object) -> NoReturn:
     raise RunPadded("takes gradients in its forward pass")
 
 
 class NoDropout(TorchFunctionMode):
     """Turns dropout off, since it draws other numbers for packed tokens. It allows no backward."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
@@ -319,21 +308,20 @@ class NoDropout(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class RefuseCollectives(dispatch.QuietMode):
-    """Stops a collective before it runs, since the other ranks are not in a check."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RunPadded("calls a collective, which its ranks would reach at different times")
-        return func(*args, **(kwargs or {}))
+def no_collectives() -> NoCollectives:
+    reason = "calls a collective, which its ranks would reach at different times"
+    return NoCollectives(RunPadded(reason))
 
 
 def is_inverted(plain: TrialPass, packed: TrialPass) -> bool:
     """Return True if the model zeroes the positions that its mask was thought to call real."""
-    return any(
-        x.is_floating_point() and has_only_padding(x, packed.outputs[path].where)
-        for path, (x, _) in plain.outputs.items()
-    )
+    for path, (x, _) in plain.outputs.items():
+        where = packed.outputs[path].where
+        if where and x.is_floating_point() and x.any():
+            layout, places = where
+            if not layout.is_on_real_tokens(x != 0, places):
+                return True
+    return False
 
 
 def _keeps(path: str) -> str:
@@ -354,7 +342,7 @@ def _open_gates(model: nn.Module) -> None:
             x.data = values.to(x.data) / (4 * max(x.shape[-1:], default=1) ** 0.5)
 
 
-def _shared_generators() -> tuple[Any, ...]:
+def _shared_generators() -> object:
     _, keys, position, *_ = numpy.random.get_state()
     return bytes(numpy.asarray(keys).data), position, random.getstate()
 
@@ -366,11 +354,9 @@ def packing_tolerance(rounding: float) -> float:
 
 def rounding_of(weights: Sequence[Tensor], device: torch.device) -> float:
     """Return the coarsest precision that the model computes in."""
-    dtypes = {x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1} | {
-        torch.float64
-    }
+    dtypes = {x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1}
     if torch.is_autocast_enabled(device.type):
         dtypes.add(torch.get_autocast_dtype(device.type))
     if device.type == "cuda":  # TF32, which cuDNN uses by default, has float16's precision.
         dtypes.add(torch.float16)
-    return max(torch.finfo(dtype).eps for dtype in dtypes)
+    return max(torch.finfo(dtype).eps for dtype in (torch.float64, *dtypes))

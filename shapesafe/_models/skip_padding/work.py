@@ -7,13 +7,11 @@ from torch import Tensor, nn
 
 from ..._runtime.torch_private import dispatch
 from ..._runtime.torch_private.modules import compiled_original, is_compiled
-from ..._runtime.trees import nested
+from ..._runtime.trees import Args, Kwargs, nested
 from ..._runtime.trial import Trial
-from ..wrap import layers_of
 from .history import History, Survey
-from .layer import SkipLayer
-from .rules import Args, Kwargs
-from .verify import NoDropout, RefuseCollectives
+from .layer import skip_layers
+from .verify import NoDropout, no_collectives
 
 # By name: the argument whose last axis is summed over.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
@@ -25,17 +23,17 @@ def work_skipped(model: nn.Module, args: Args, kwargs: Kwargs) -> str | None:
 
     It returns None if the model is not under `skip_padding`. It runs only copies of the model.
     """
-    if not _layers_in(model):
+    if not skip_layers(model.modules()):
         return None
-    if any(is_compiled(m) and _layers_in(compiled_original(m)) for m in model.modules()):
+    if any(skip_layers(compiled_original(m).modules()) for m in model.modules() if is_compiled(m)):
         return "skip_padding skips no work in this call: compiled code runs padded."
     trial = Trial(model)
     histories = _give_own_histories(trial.model, model)
 
-    def multiplications(*modes: Any) -> int:
+    def multiplications(*modes: NoDropout) -> int:
         given, named = trial.copy((args, kwargs))
         count = _Multiplications()
-        trial.run(lambda: trial.model(*given, **named), RefuseCollectives(), count, *modes)
+        trial.run(lambda: trial.model(*given, **named), no_collectives(), count, *modes)
         return count.total
 
     multiplications()  # This call is checked, so its count is too high.
@@ -53,24 +51,16 @@ def work_skipped(model: nn.Module, args: Args, kwargs: Kwargs) -> str | None:
     return f"skip_padding skips {share:.0%} of the multiplications in this call."
 
 
-def _layers_in(model: nn.Module) -> list[SkipLayer]:
-    layers = (x for module in model.modules() for x in layers_of(module).get("forward", ()))
-    return [layer for layer in layers if isinstance(layer, SkipLayer)]
-
-
 def _give_own_histories(copy: nn.Module, model: nn.Module) -> list[History]:
     """Give the copy's layers histories that record outcomes, and know only the model's refusals."""
     hooks = Survey(model).kind_of_hooks()  # The copy has none of these.
     histories: dict[History, History] = {}
-    for layer in _layers_in(copy):
+    for layer in skip_layers(copy.modules()):
         old = layer.owner
         if old not in histories:
-            refusals = [*old.refused.items()]
-            refused: dict[Any, str] = {
-                (kind, None): why for (kind, of), why in refusals if of in (None, hooks)
-            }
-            settings = old.mask, old.check, old.weights, old.modules
-            histories[old] = History(*settings, refused=refused, outcomes=[])
+            new = histories[old] = History(old.mask, old.check, old.weights, old.modules)
+            new.outcomes, refusals = [], [*old.refused.items()]
+            new.refused = {(kind, None): why for (kind, of), why in refusals if of in (None, hooks)}
         layer.owner = histories[old]
     return list(histories.values())
 
@@ -80,11 +70,11 @@ class _Multiplications(dispatch.QuietMode):
 
     total = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: object, args: Args, kwargs: Kwargs) -> object:
         if torch.is_inference_mode_enabled() and dispatch.is_composite(func):
             with self:  # Autograd has not taken it apart.
-                return func.decompose(*args, **(kwargs or {}))
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+                return func.decompose(*args, **kwargs)
+        result, name = func(*args, **kwargs), func.overloadpacket.__name__
         if name in _PRODUCTS:
             self.total += result.numel() * args[_PRODUCTS[name]].shape[-1]
         elif name.startswith("_scaled_dot_product"):
