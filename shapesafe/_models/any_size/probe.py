@@ -283,9 +283,9 @@ class _QuickMeta(dispatch.QuietMode):
         known = self._known[key]
         if full is None:
             return map_nested(_blank, Tensor, known)
-        if isinstance(known, Tensor):
-            return _blank(full, known.dtype)
-        return _blank(full, known[0].dtype), *map(_blank, known[1:])
+        if func in _NORMS:
+            return _blank(full, known[0].dtype), *map(_blank, known[1:])
+        return map_nested(lambda x: _blank(full, x.dtype), Tensor, known)
 
 
 def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -23,6 +23,11 @@ def test_valid_convolutions():
     assert str(pickle.loads(pickle.dumps(rule))) == str(rule)
 
 
+def test_a_pointwise_operator_with_two_results():
+    model = Calls(lambda x: F.pixel_unshuffle(torch.frexp(x).exponent * x, 4))
+    assert size_rule(model, rand(1, 1, 16, 16)).multiple == (4, 4)
+
+
 @pytest.mark.parametrize("window", [2, 7, 12, 56])
 def test_a_window_that_no_stride_shows(window):
     model = Calls(lambda x: x.unflatten(2, (-1, window)).flip(3).flatten(2, 3))
