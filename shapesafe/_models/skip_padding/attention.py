@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import Args, Function, Kwargs
 from .layout import Layout
-from .tokens import Tokens, as_padded
+from .tokens import Snapshot, Tokens, as_padded
 
 _NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 # A key whose bias is this far below the query's best has a weight of exactly 0. Masks use -1e4.
@@ -88,14 +87,15 @@ def _cached_visible(
     """Find the visible keys once for each mask, since a model's layers share a few masks."""
     if mask is not None and mask.requires_grad:
         return _find_visible(query, keys, width, mask, causal)
-    version = None if mask is None or mask.is_inference() else version_of(mask)
     cache = query.batch.layout.visible_keys
-    name = id(mask), version, id(keys), width, causal, query.places
-    if name not in cache:
+    name = id(mask), id(keys), width, causal, query.places
+    visible, snapshot = cache.get(name, (None, None))
+    if visible is None or (snapshot and snapshot.is_stale()):
         if len(cache) > 3:
             cache.clear()
-        cache[name] = _find_visible(query, keys, width, mask, causal), mask  # It keeps its id.
-    return cache[name][0]
+        visible = _find_visible(query, keys, width, mask, causal)
+        cache[name] = visible, None if mask is None else Snapshot(mask)  # It keeps the mask's id.
+    return visible
 
 
 def _find_visible(

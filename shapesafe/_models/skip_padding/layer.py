@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..._runtime.torch_private.autograd import is_in_backward, next_node_number
-from ..._runtime.torch_private.tracing import is_recording, version_of
+from ..._runtime.torch_private.tracing import is_recording
 from ..._runtime.trees import Args, Function, Kwargs, map_values, nested, tensors_of
 from ..._runtime.trial import is_in_trial, is_out_of_memory
 from ..find_mask import Found, by_function, by_name, misfit
@@ -25,7 +25,7 @@ from .history import History, Passed, has_cache, kind_of_call, kind_of_padding, 
 from .layout import Layout, RunPadded, leading_places
 from .packed_tensor import Packed, as_tensor, ordinary, tokens_of
 from .short_check import ShortCheck, may_be_short, pads_of
-from .tokens import Batch, Tokens
+from .tokens import Batch, Snapshot, Tokens
 from .user_hooks import surround_hooks
 from .verify import Check, Pads
 
@@ -175,7 +175,7 @@ class RealPass(ForwardPass):
         super().__init__(call)
         self.first_node = next_node_number() - 1  # A reentrant checkpoint has made its own.
         self._kind: Any = None
-        self._versions: list[tuple[Tensor, int]] = []
+        self._arguments: list[Snapshot] = []
         self._first_site: tuple[str, Found, Layout] | None = None
         self._passed: dict[Hashable, Passed] = {}
         self._pads: dict[str, Pads] = {}
@@ -320,8 +320,7 @@ class RealPass(ForwardPass):
             return
         call = self.call
         surround_hooks(call.survey.hooked)
-        tensors = [x for x in nested(Tensor, (call.args, call.kwargs)) if not x.is_inference()]
-        self._versions = [(x, version_of(x)) for x in tensors]
+        self._arguments = [Snapshot(x) for x in nested(Tensor, (call.args, call.kwargs))]
         arguments = kind_of_call(call.args, call.kwargs, device)
         self._kind = type(call.module), arguments, call.allows_fast_path
         call.history.limit_size()
@@ -347,7 +346,7 @@ class RealPass(ForwardPass):
         if self._first_site is None:
             raise reason
         kind = self._kind_at(*self._first_site), self.call.survey.kind_of_hooks()
-        is_stuck = self._changes_state() or any(version_of(x) != was for x, was in self._versions)
+        is_stuck = self._changes_state() or any(x.is_stale() for x in self._arguments)
         self.refusal, self._pads, self.batches = (kind, f"{reason}"), {}, []
         if is_stuck:
             self.call.history.refused[kind] = f"{reason}"

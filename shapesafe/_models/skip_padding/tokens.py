@@ -9,6 +9,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.model_copy import has_storage
+from ..._runtime.torch_private.dispatch import no_subclass_function
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import map_nested
 from .guard import BackwardGuard
@@ -150,3 +152,29 @@ class Tokens:
 def as_padded(tree: object) -> Any:
     """Return a value or a container, with all tokens in it padded for the model to read."""
     return map_nested(Tokens.padded, Tokens, tree)
+
+
+class Snapshot:
+    """Tells whether an ordinary tensor has been changed in place since now."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+        self._before = self._now()
+
+    def is_stale(self) -> bool:
+        before, now = self._before, self._now()
+        if isinstance(before, Tensor) and isinstance(now, Tensor):
+            return not torch.equal(before, now)
+        return bool(before != now)
+
+    def _now(self) -> Tensor | int | None:
+        """Return the tensor's version. One from inference mode has none, so copy its bits."""
+        if not self._x.is_inference():
+            return version_of(self._x)
+        if not has_storage(self._x):
+            return None
+        with no_subclass_function():
+            # An axis that was expanded repeats one slice.
+            x = self._x[tuple(slice(None if step else 1) for step in self._x.stride())]
+            bits = x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+        return bits if len(bits) % 8 else bits.view(torch.int64)  # Those compare faster.

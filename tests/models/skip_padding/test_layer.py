@@ -140,6 +140,36 @@ def test_a_hook_that_changes_tokens_does_not_fill_a_cache_twice():
     assert cache.calls == 2
 
 
+class Doubling(nn.Sequential):
+    def forward(self, x, attention_mask, in_place):
+        return super().forward(x.mul_(2) if in_place else x * 2)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_call_starts_again_only_if_its_arguments_are_unchanged(mode):
+    padded = Doubling(nn.Linear(8, 8), nn.Linear(8, 8))
+    padded[0].register_forward_hook(lambda m, a, x: x + 1)
+    ours = skip_padding(copy.deepcopy(padded))
+    with mode():
+        x = torch.randn(*REAL.shape, 8)
+        with pytest.warns(UserWarning, match="hook on its"):
+            close(ours(x, REAL, False), padded(x, REAL, False))
+        with pytest.raises(RuntimeError, match="cannot start again"):
+            ours(x, REAL, True)
+
+
+def test_attention_sees_a_mask_change_in_place_in_inference_mode():
+    def global_then_local(model, x, real):
+        seen = real[:, None, None].repeat(1, 1, real.shape[1], 1)
+        x = x + model.attend(x, seen)
+        return x + model.attend(x, seen.tril_(4))
+
+    ours, padded = skip_padding(Tagger(global_then_local)), Tagger(global_then_local)
+    for mode in torch.no_grad, torch.inference_mode:  # The first call is the one that is checked.
+        with mode():
+            close(ours(IDS, REAL)[REAL], padded(IDS, REAL)[REAL])
+
+
 def test_a_call_that_cannot_start_again_raises_and_then_runs_padded():
     model = skip_padding(Caching(lambda m, x, real: x * (x.data_ptr() > 0)), check=False)
     with pytest.raises(RuntimeError, match="cannot start again"):
