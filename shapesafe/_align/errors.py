@@ -173,7 +173,7 @@ def unclear_axes(call: AlignCall, option: str) -> ShapeError:
 def not_dense(shape: Sizes) -> TypeError:
     return TypeError(
         f"Only dense tensors can be aligned, but the one of shape {_show(shape)} is sparse or "
-        "quantized. AlignCall to_dense() or dequantize() first."
+        "quantized. Call to_dense() or dequantize() first."
     )
 
 

@@ -187,7 +187,7 @@ def test_what_is_not_a_dense_tensor():
         align([x, x])
     with pytest.raises(TypeError):
         cat([x, None], 1, like=x)
-    with pytest.raises(TypeError, match="to_dense"):
+    with pytest.raises(TypeError, match="Call to_dense"):
         fit(x.to_sparse(), 3)
     for options in ({}, {"size": 3, "multiple": 2}, {"multiple": 0}, {"size": "min"}):
         with pytest.raises(ValueError):
