@@ -22,7 +22,9 @@ from .._runtime.model_copy import has_storage
 from .._runtime.trees import map_nested, map_values, nested, tensors_of, values_of
 from .._runtime.trial import is_out_of_memory
 from .batch_invariant import (
+    Args,
     AxisMemory,
+    Kwargs,
     MaskFunction,
     NamedArguments,
     PaddedBatch,
@@ -31,6 +33,7 @@ from .batch_invariant import (
     find_masks,
     gap,
     ids_in_caches,
+    inside,
     read_masks,
     settle_matches,
     training_batch_norm,
@@ -73,7 +76,7 @@ class Comparison(NamedTuple):
 
 
 def leaking_module(
-    model: nn.Module, args: Any, kwargs: dict[str, Any], mask: MaskFunction | None = None
+    model: nn.Module, args: Args, kwargs: Kwargs, mask: MaskFunction | None = None
 ) -> str | None:
     """Name the first module that reads its padding, as in "`encoder.conv` (Conv1d)".
 
@@ -88,8 +91,8 @@ def leaking_module(
 
 def compare_with_rows_alone(
     fn: Callable[..., Any],
-    args: Any,
-    kwargs: dict[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     mask: MaskFunction | None = None,
     dims: tuple[int, ...] | None = None,
     change: Callable[[nn.Module], object] | None = None,
@@ -108,10 +111,10 @@ def compare_with_rows_alone(
         return None
     if any(x.is_meta for x in tensors_of(arguments.named).values()):
         raise ShapeError("The call's tensors are on the meta device, so they have no values.")
-    masks = read_masks(sources)[0]
+    masks = read_masks(sources)
     runner, padded = _first_that_runs(fn, arguments, change)
-    batch = find_batch(model, arguments, masks, dims, AxisMemory(), runner.run)
-    batch = settle_matches(batch, AxisMemory(), model.training, runner.run)
+    batch = find_batch(model, arguments, masks, dims, AxisMemory(), runner.run_cut)
+    batch = settle_matches(batch, AxisMemory(), model.training, runner.run_cut, {})
     if _largest_gap(padded, runner.run(arguments)) > runner.tolerance:
         padded = runner.without_randomness(arguments)
     try:
@@ -166,10 +169,14 @@ class _Runner:
         no_autocast = torch.autocast("cpu", enabled=False)
         return self._trial.run(function, arguments._replace(named=named), no_autocast)
 
-    def attempt(self, arguments: NamedArguments) -> Any:
+    def run_cut(self, arguments: NamedArguments) -> Any:
+        """Run samples that are already cut. A `mask=` may describe only the whole batch."""
+        return inside(self.model, self.run, arguments)
+
+    def attempt(self, arguments: NamedArguments, is_cut: bool = False) -> Any:
         """Return the copy's result, or the error that it raises."""
         try:
-            return self.run(arguments)
+            return self.run_cut(arguments) if is_cut else self.run(arguments)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -204,7 +211,7 @@ def _compare(runner: _Runner, batch: PaddedBatch, padded: Any) -> Comparison:
     skipped: dict[str, None] = {}
     rows, failure = [], None
     for row in _rows_to_try(batch):
-        if isinstance(alone := runner.attempt(batch.select([row])), Exception):
+        if isinstance(alone := runner.attempt(batch.select([row]), is_cut=True), Exception):
             failure = f"Sample {row} alone raises {type(alone).__name__}: {alone}"
             continue
         rows.append(row)

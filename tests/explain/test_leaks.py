@@ -232,9 +232,9 @@ def blamed(found):
     return cause
 
 
-def apply_fix(found, model):
+def apply_fix(found, model, **names):
     (line,) = re.findall(r"^Fix: after the model is built, add (.+)$", found, re.M)
-    exec(line, {"shapesafe": shapesafe, "model": model})
+    exec(line, {"shapesafe": shapesafe, "model": model, **names})
 
 
 @pytest.mark.parametrize("name", LEAKY)
@@ -255,6 +255,26 @@ def test_a_sound_model_gets_no_cause_and_no_fix(name):
 
 def test_a_call_with_no_mask_is_left_to_the_other_explanations():
     assert explain_batch(conv_net(), vectors()[:1], {}) is None
+
+
+def nonzero(x):
+    return x[..., 0] != 0
+
+
+@pytest.mark.parametrize("mask", [nonzero, lambda x: LENGTHS])
+def test_it_takes_the_mask_function_that_the_model_was_given(mask):
+    x, real = vectors()
+    x, model = x * real[..., None], nn.Sequential(linear(), conv_net())
+    assert SOUND_TEXT not in shapesafe.explain(model, x)
+    found = shapesafe.explain(shapesafe.skip_padding(model, mask=mask), x)
+    assert blamed(found) == "1.conv"
+    apply_fix(found, model, mask=mask, nonzero=nonzero)
+    assert SOUND_TEXT in shapesafe.explain(model, x)
+
+
+def test_it_takes_the_dims_that_batch_invariant_was_given():
+    model = shapesafe.batch_invariant(Net(lambda net, x, real: x.flip(1).cumsum(1)), dims=1)
+    assert shapesafe.explain(model, *vectors([6, 3], channels=6)).startswith(SOUND_TEXT)
 
 
 def test_says_how_far_the_result_is_off():
@@ -366,7 +386,8 @@ def test_a_leak_after_torchs_fast_path_is_found():
 
 def test_a_batch_with_no_padding_or_with_holes_proves_nothing_and_says_so():
     x, real = vectors()
-    assert "has no padding" in explain_batch(conv_net(), (x, torch.ones_like(real)), {})
+    found = explain_batch(conv_net(), (x, torch.ones_like(real)), {})
+    assert "has no padding" in found and SOUND_TEXT not in found
     real[0, 3] = False
     found = explain_batch(conv_net(), (x, real), {})
     assert "hole in row 0" in found and "Cause:" not in found and SOUND_TEXT not in found

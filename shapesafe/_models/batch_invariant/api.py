@@ -17,6 +17,7 @@ def batch_invariant(
     It changes the model in place. The model runs once for each group of samples of one size,
     without their padding. Its outputs are padded again with zeros, on the input's side. An output
     axis that keeps its input's length gets the input's width. Any other gets the longest sample's.
+    What `forward` stores on the model from its samples is put together in the same way.
 
     Args:
         model: A `torch.nn.Module`. Masks are found by name among its arguments: `attention_mask`,
@@ -30,7 +31,8 @@ def batch_invariant(
     Raises:
         TypeError: `model` is no module or is TorchScript, or `mask` is no function.
         ShapeError: A later call has no mask, passes a cache, or has a batch norm in training mode.
-            Or an output has no batch axis, as a loss has none. Or the axes are in doubt.
+            Or an output or a stored value has no batch axis, as a loss has none. Or the axes are
+            in doubt.
 
     Examples:
         >>> model = torch.nn.Sequential(torch.nn.Conv1d(1, 4, 3), torch.nn.AdaptiveAvgPool1d(1))

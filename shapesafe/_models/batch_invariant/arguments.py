@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Run = Callable[["NamedArguments"], Any]  # Gives a trial's result for arguments that are cut.
+
 
 class NamedArguments(NamedTuple):
     """The arguments of one call."""
@@ -13,9 +17,7 @@ class NamedArguments(NamedTuple):
     positional: tuple[str, ...]
 
     @classmethod
-    def of(
-        cls, parameters: Sequence[str], args: Any, kwargs: Mapping[str, Any]
-    ) -> "NamedArguments":
+    def of(cls, parameters: Sequence[str], args: Args, kwargs: Kwargs) -> "NamedArguments":
         """Name the arguments of a call of a function that has these parameters."""
         names = (*parameters[: len(args)], *map(str, range(len(parameters), len(args))))
         if repeated := [name for name in names if name in kwargs]:
@@ -33,7 +35,7 @@ class NamedArguments(NamedTuple):
         return tuple([(name, _kind_of(value)) for name, value in self.named.items()])
 
 
-def _kind_of(value: Any) -> Any:
+def _kind_of(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.ndim, value.dtype
     if isinstance(value, Mapping):

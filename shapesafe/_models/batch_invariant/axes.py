@@ -1,8 +1,8 @@
 """Decides which axes of a call's arguments hold the batch, and which are padded."""
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from ..._align import Padding
 from ..._runtime.errors import ShapeError
-from ..._runtime.trees import tensors_of, values_of
-from .arguments import NamedArguments
+from ..._runtime.trees import map_values, tensors_of, values_of
+from .arguments import NamedArguments, Run
 from .batch import Cut, PaddedBatch, Reading, places_of
-from .masks import GIVEN, Box, Mask
+from .masks import GIVEN, Box, Mask, Span
+from .memory import AxisMemory
 from .trials import any_differs, unless_it_fails
 
 # An argument whose name starts with one of these is another input, with a mask of its own.
@@ -22,35 +23,21 @@ _OTHER_INPUTS = ("decoder", "tgt", "memory", "pixel")
 # These are another input in cross-attention, and the same one in self-attention.
 _DOUBTFUL_INPUTS = ("query", "q", "context")
 _NO_SIDES = ("attention", "padding", "lengths")  # These masks name no argument.
-_MOST_READINGS, _MOST_REMEMBERED = 32, 1024
+_MOST_READINGS = 32
 
 
-@dataclass
-class AxisMemory:
-    """What earlier calls have shown. It settles sizes that are equal only by chance."""
-
-    not_batch: set[Hashable] = field(default_factory=set)  # Each is a path, a rank and an axis.
-    not_padded: set[Hashable] = field(default_factory=set)
-    runnable: dict[Hashable, list[int]] = field(default_factory=dict)  # Of readings in doubt.
-    changes: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)  # Of matches by chance.
-
-    def note(self, batch: PaddedBatch) -> None:
-        """Record the axes that were neither split nor trimmed in a call that has worked."""
-        if len(self.changes) > _MOST_REMEMBERED:
-            self.changes.clear()
-        self.changes.update(batch.changes)
-        for path, x in batch.tensors.items():
-            cut = batch.cuts[path]
-            padded = dict(cut.padded)
-            for axis, size in enumerate(x.shape):
-                if size > 1 and size != batch.count:
-                    self.not_batch.add((path, x.ndim, axis))
-                if size > 1 and axis not in padded and size not in batch.widths:
-                    self.not_padded.add((path, x.ndim, axis))
-        lists = lists_of(batch.arguments.named)
-        self.not_batch.update(
-            (path, 1, 0) for path, x in lists if len(x) not in (0, 1, batch.count)
-        )
+def note_axes(memory: AxisMemory, batch: PaddedBatch) -> None:
+    """Record the axes that were neither split nor trimmed in a call that has worked."""
+    memory.findings.update(batch.untried)
+    for path, x in batch.tensors.items():
+        padded = dict(batch.cuts[path].padded)
+        for axis, size in enumerate(x.shape):
+            if size > 1 and size != batch.count:
+                memory.not_batch.add((path, x.ndim, axis))
+            if size > 1 and axis not in padded and size not in batch.widths:
+                memory.not_padded.add((path, x.ndim, axis))
+    lists = lists_of(batch.arguments.named)
+    memory.not_batch.update((path, 1, 0) for path, x in lists if len(x) not in (0, 1, batch.count))
 
 
 def find_batch(
@@ -59,9 +46,13 @@ def find_batch(
     masks: list[Mask],
     dims: tuple[int, ...] | None,
     memory: AxisMemory,
-    run: Callable[[NamedArguments], Any],
+    run: Run,
+    is_guess: bool = False,
 ) -> PaddedBatch:
-    """Find where the samples lie. If shapes leave a doubt, only one reading must be able to run."""
+    """Find where the samples lie. If shapes leave a doubt, only one reading must be able to run.
+
+    If the masks are a guess, it runs the trials, but reads no verdict.
+    """
     tensors = tensors_of(arguments.named)
     if len({len(mask.boxes) for mask in masks}) > 1:
         sizes = ", ".join(f"{mask.label} has {len(mask.boxes)}" for mask in masks)
@@ -71,55 +62,78 @@ def find_batch(
         for path, value in lists_of(arguments.named)
         if (path, 1, 0) not in memory.not_batch and _has_item_for_each_sample(value, masks)
     }
-    distinct: dict[Hashable, PaddedBatch] = {}
     reader = _Reader(model, tensors, masks, dims, memory)
-    for widths, cuts in reader.readings():
-        reading = Reading(widths, cuts, sample_lists, reader.subjects)
-        batch = PaddedBatch(arguments, tensors, masks, reading)
-        distinct.setdefault(_effect_of(batch), batch)
-        if len(distinct) > _MOST_READINGS:
-            raise _in_doubt(list(distinct.values()))
-    batches = list(distinct.values())
+    readings = (
+        PaddedBatch(arguments, tensors, masks, Reading(*each, sample_lists, reader.subjects))
+        for each in reader.readings()
+    )
+    if len(batches := list(itertools.islice(readings, 2))) > 1:
+        distinct: dict[Hashable, PaddedBatch] = {}
+        for batch in itertools.chain(batches, readings):
+            distinct.setdefault(_effect_of(batch), batch)
+            if len(distinct) > _MOST_READINGS:
+                raise _in_doubt(list(distinct.values()))
+        batches = list(distinct.values())
     if len(batches) == 1:
         return batches[0]
     if not batches:
         raise _disagreeing(masks)
     key = arguments.kind(), tuple((*batch.cuts.items(), batch.has_padding) for batch in batches)
     if not (runnable := memory.runnable.get(key)):
-        runnable = _runnable(batches, run)
-        if len(memory.runnable) > _MOST_REMEMBERED:
-            memory.runnable.clear()
-        memory.runnable[key] = runnable
+        runnable = [index for index, batch in enumerate(batches) if _can_run(batch, run)]
+        runnable = runnable or [i for i, batch in enumerate(batches) if not batch.has_padding]
+        if not is_guess:  # The model may refuse a length that was guessed.
+            memory.runnable[key] = runnable
     # If none runs, the call raises the model's own error.
     left = [batches[i] for i in runnable] or batches[:1]
     # Lengths prefer an axis that their longest fills. If all fill it, it may be the channels.
     left = [b for b in left if b.has_padding and _longest(b.boxes) == b.widths] or left
-    if len(left) > 1:
-        raise _in_doubt(left)
-    return left[0]
+    first, *others = left
+    for other in others:  # Readings that differ only in unused arguments count as one.
+        if any(first.cuts[path] != other.cuts[path] for path in first.subjects):
+            raise _in_doubt([first, other])
+        pair = key[0], *first.cuts.items(), *other.cuts.items()
+        if (differs := memory.readings_differ.get(pair)) is None:
+            if (flag := unless_it_fails(functools.partial(_differ, first, other), run)) is None:
+                raise _in_doubt([first, other])
+            differs = memory.readings_differ[pair] = memory.later(flag)
+        if not is_guess and differs.read():
+            raise _in_doubt([first, other])
+    return first
 
 
-def _runnable(batches: list[PaddedBatch], run: Callable[[NamedArguments], Any]) -> list[int]:
-    """Return the readings that run. Those that differ only in unused arguments count as one."""
+def _can_run(batch: PaddedBatch, run: Run) -> bool:
+    """Return True if the model takes copies of a sample at another size than the batch's own."""
+    padded = [row for row in range(batch.count) if batch.boxes[row] != batch.whole]
+    row = max(padded or [0], key=lambda row: sum(batch.lengths(row)))
+    box = batch.boxes[row] if padded else tuple([Span(0, max(n - 1, 1)) for n in batch.widths])
+    sizes = batch.count, *(span.length for span in box)
+    rows = [row] * next(n for n in itertools.count(2) if n not in sizes)
 
-    def outputs(arguments: NamedArguments) -> list[Any]:
-        return list(values_of(run(arguments)).values())
+    def doubled(path: str, x: Tensor) -> Tensor:
+        for axis, _ in batch.cuts[path].padded if path in batch.cuts else ():
+            x = torch.cat([x, x], axis)
+        return x
 
-    def are_alike(pair: tuple[PaddedBatch, PaddedBatch]) -> bool:
-        a, b = pair
-        if any(a.cuts[path] != b.cuts[path] for path in a.subjects):
-            return False
-        # One sample may get the same values from both by chance.
-        results = [(outputs(a.select([row])), outputs(b.select([row]))) for row in range(a.count)]
-        return not any_differs(results, a.tensors[a.subjects[0]])
+    def runs(arguments: NamedArguments) -> bool:
+        return unless_it_fails(run, arguments) is not None
 
-    kept: list[int] = []
-    for index, batch in enumerate(batches):
-        if unless_it_fails(outputs, _telling_pair(batch)) is None:
-            continue
-        if not any(unless_it_fails(are_alike, (batches[other], batch)) for other in kept):
-            kept.append(index)
-    return kept
+    if padded:
+        return runs(batch.select(rows))
+    # Channels take no other size. Time may need a multiple or have a limit, but takes one of these.
+    whole = batch.select(rows)
+    longer = whole._replace(named=map_values(doubled, whole.named))
+    return runs(batch.as_if(rows, box)) or runs(longer)
+
+
+def _differ(a: PaddedBatch, b: PaddedBatch, run: Run) -> Tensor:
+    """Return a flag: whether any sample gets another result. One might get the same by chance."""
+
+    def outputs(batch: PaddedBatch, row: int) -> list[object]:
+        return list(values_of(run(batch.as_if([row], batch.boxes[row]))).values())
+
+    results = [(outputs(a, row), outputs(b, row)) for row in range(a.count)]
+    return any_differs(results, a.tensors[a.subjects[0]])
 
 
 class _Reader:
@@ -257,7 +271,8 @@ class _Reader:
             if x.shape[axis] == self._count and self._is_possible(path, Cut(axis, ()))
         ]
         cuts = []
-        for batch_axis, chosen in itertools.product([*batch_axes, None], _subsets(runs)):
+        subsets = [each for n in range(len(runs) + 1) for each in itertools.combinations(runs, n)]
+        for batch_axis, chosen in itertools.product([*batch_axes, None], subsets):
             padded = sum(chosen, ())
             axes, places = [batch_axis, *dict(padded)], {place for _, place in padded}
             has_free_batch = batch_axis is None and any(axis not in axes for axis in batch_axes)
@@ -324,11 +339,6 @@ def _runs(rank: int, count: int) -> list[tuple[int, ...]]:
     return [tuple(range(first, first + count)) for first in range(rank - count + 1)]
 
 
-def _subsets(items: list[Any]) -> Iterable[tuple[Any, ...]]:
-    sizes = range(len(items) + 1)
-    return itertools.chain.from_iterable(itertools.combinations(items, n) for n in sizes)
-
-
 def _fits(
     x: Tensor, axes: Sequence[int], widths: Sequence[int] | None, longest: Sequence[int]
 ) -> bool:
@@ -367,14 +377,6 @@ def _effect_of(batch: PaddedBatch) -> Hashable:
         )
         for cut in batch.cuts.values()
     )
-
-
-def _telling_pair(batch: PaddedBatch) -> NamedArguments:
-    """Return copies of the largest padded sample, on which a wrong reading is likely to fail."""
-    padded = [row for row in range(batch.count) if batch.boxes[row] != batch.whole]
-    row = max(padded or [0], key=lambda row: sum(batch.lengths(row)))
-    count = next(n for n in itertools.count(2) if n not in (batch.count, *batch.lengths(row)))
-    return batch.select([row] * count)
 
 
 def _longest(boxes: list[Box]) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from ..._align import Padding
 from ..._runtime.trees import map_values, tensors_of
 from .arguments import NamedArguments
 from .masks import Box, Mask, Span, is_inverted
+from .memory import Findings
 
 
 class Cut(NamedTuple):
@@ -52,8 +53,8 @@ class PaddedBatch:
         self.count = len(self.boxes)
         self.whole: Box = tuple([Span(0, width) for width in self.widths])
         self.has_padding = any(box != self.whole for box in self.boxes)
-        # What trials made of sizes that may match by chance. It holds only if the call works.
-        self.changes: dict[Hashable, tuple[Any, ...]] = {}
+        # Matches whose trials all failed. They are not tried again if the call works.
+        self.untried: dict[Hashable, Findings] = {}
         self._rows: dict[str, tuple[Tensor, ...]] = {}
 
     def groups(self) -> list[list[int]]:
@@ -78,13 +79,13 @@ class PaddedBatch:
         named = {name: self._select(name, x, rows, box) for name, x in self.arguments.named.items()}
         return NamedArguments(named, self.arguments.positional)
 
-    def as_if_full(self, row: int) -> NamedArguments:
-        """Return the arguments for one row, with masks that call its padding real."""
-        selected = self.select([row], self.whole)
+    def as_if(self, rows: list[int], box: Box) -> NamedArguments:
+        """Return the arguments for these rows, trimmed to `box`, with masks that call it real."""
+        selected = self.select(rows, box)
         for mask, places in zip(self.masks, places_of(self.masks), strict=True):
             for name, value in self.arguments.named.items():
                 if value is mask.source:
-                    widths = [self.widths[place] for place in places]
+                    widths = [box[place].length for place in places]
                     selected.named[name] = _filled(mask, selected.named[name], widths)
         return selected
 
@@ -142,14 +143,14 @@ def places_of(masks: list[Mask]) -> list[range]:
 
 
 def _filled(mask: Mask, value: Any, widths: list[int]) -> Any:
-    """Return one sample's mask or lengths as they would be if it filled these widths."""
+    """Return a mask or lengths as they would be if each sample filled these widths."""
     if isinstance(value, (list, tuple)) and not mask.widths:
-        return type(value)([tuple(widths) if numpy.ndim(value[0]) else widths[0]])
+        return type(value)([tuple(widths) if numpy.ndim(value[0]) else widths[0]] * len(value))
     if not isinstance(value, Tensor):
         return value
     full = torch.full_like(value, not is_inverted(mask.name))
     for index, width in enumerate(() if mask.widths else widths):
-        full.view(-1)[index].fill_(width)
+        full.view(len(full), -1)[:, index].fill_(width)
     return full
 
 

@@ -1,40 +1,86 @@
-"""Tests whether an argument belongs to the samples, or has the batch's size or width by chance."""
+"""Tests whether an argument belongs to the samples, or has the batch's size or width by chance.
+
+The trials read no value. They leave verdicts, which reach the host together with the masks.
+"""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
+from torch import Tensor
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import is_within
-from .arguments import NamedArguments
-from .axes import AxisMemory, lists_of
+from .arguments import NamedArguments, Run
+from .axes import lists_of
 from .batch import PaddedBatch, Reading
 from .masks import Box, Span
+from .memory import AxisMemory, Choice, Findings, Match, Pending
 from .outputs import OutputLayout
 from .trials import any_differs, unless_it_fails
 
-
-class Match(NamedTuple):
-    """An argument that no mask describes, but that has the batch's size or its width."""
-
-    path: str
-    is_width: bool
+Results = list[list[object]]  # By sample.
 
 
 def settle_matches(
-    batch: PaddedBatch, memory: AxisMemory, is_training: bool, run: Callable[[NamedArguments], Any]
+    batch: PaddedBatch,
+    memory: AxisMemory,
+    is_training: bool,
+    run: Run,
+    fetched: Mapping[str, Pending],
 ) -> PaddedBatch:
-    """Return the batch, cut as trials show that the model needs. If they cannot tell, raise."""
+    """Return the batch, cut as trials show that the model needs. If they cannot tell, raise.
+
+    `fetched` has those arguments that came to the host with the masks.
+    """
     if not (matches := _matches(batch, memory)):
         return batch
-    key: Hashable = batch.arguments.kind(), is_training, *batch.cuts.items(), *matches
-    if (changes := memory.changes.get(key)) is None:
-        changes = _changes(batch, matches, run)
-    settled = _changed(batch, changes) if changes else batch
-    settled.changes = {key: changes}
-    return settled
+    key, findings = _try_once(batch, matches, memory, is_training, run)
+    if findings is None:
+        batch.untried = {key: Findings(frozenset(matches), (), {})}
+        return batch
+    tried, needed, doubts = findings
+    # A rehearsal may have tried an axis that has no padding in this batch.
+    left = {choice: x for choice, x in doubts.items() if not set(choice) <= set(matches)}
+    for choice in (choice for choice in doubts if choice not in left):
+        works, other_works, differs = doubts[choice].read().tolist()
+        if other_works and not works:
+            needed += tuple([match for match in choice if match not in needed])
+            break
+        has_tuple = any(p not in batch.cuts and p not in batch.sample_lists for p, _ in choice)
+        is_padded = (
+            _has_padding(batch, p, (fetched.get(p) or Pending(batch.tensors[p].detach())).read())
+            for p, is_width in choice
+            if is_width
+        )
+        if other_works and differs and not has_tuple and not any(is_padded):
+            raise _in_doubt(batch, choice[0])
+    if doubts:
+        memory.findings[key] = Findings(tried, needed, left)
+    return _changed(batch, needed) if needed else batch
+
+
+def open_doubts(
+    batch: PaddedBatch, memory: AxisMemory, is_training: bool, run: Run
+) -> list[Choice]:
+    """Run the trials, and return the choices whose verdicts `settle_matches` will read."""
+    matches = _matches(batch, memory)
+    findings = _try_once(batch, matches, memory, is_training, run)[1] if matches else None
+    return [*findings.doubts] if findings else []
+
+
+def _try_once(
+    batch: PaddedBatch, matches: list[Match], memory: AxisMemory, is_training: bool, run: Run
+) -> tuple[Hashable, Findings | None]:
+    """Return the call's key in the memory, and what trials show about its matches."""
+    on_left = any(span.start for box in batch.boxes for span in box)
+    key = batch.arguments.kind(), is_training, on_left, *batch.cuts.items(), *batch.sample_lists
+    known = memory.findings.get(key)
+    if known is not None and known.tried.issuperset(matches):
+        return key, known
+    if (found := _findings(batch, matches, memory, run)) is not None:
+        memory.findings[key] = found
+    return key, found
 
 
 def _matches(batch: PaddedBatch, memory: AxisMemory) -> list[Match]:
@@ -58,30 +104,23 @@ def _matches(batch: PaddedBatch, memory: AxisMemory) -> list[Match]:
     return found
 
 
-def _changes(
-    batch: PaddedBatch, matches: list[Match], run: Callable[[NamedArguments], Any]
-) -> tuple[Match, ...]:
-    """Return the matches that must be read the other way: left whole, or for a tuple, split."""
-    trial = _CopiesTrial(batch, run)
+def _findings(
+    batch: PaddedBatch, matches: list[Match], memory: AxisMemory, run: Run
+) -> Findings | None:
+    """Run the model with each choice of matches read the other way. None means that all fail."""
+    trial, doubts = _CopiesTrial(batch, run), {}
     for choice in _choices(matches):
-        if (found := trial.result(_changed(batch, choice))) is None:
+        if (found := trial.results(_changed(batch, choice))) is None:
             continue
-        if any(match.is_width and _has_padding(batch, match.path) for match in choice):
-            continue
-        if (expected := trial.result(batch)) is None:
+        if trial.expected is None:
             others = [match for match in matches if match not in choice]
-            return *choice, *_changes(_changed(batch, choice), others, run)
-        has_tuple = any(p not in batch.cuts and p not in batch.sample_lists for p, _ in choice)
-        if has_tuple:
-            continue
-        if trial.differ(expected, found) or trial.shows_nan(choice, found):
-            again = _CopiesTrial(batch, run).result(batch)  # The model may draw from NumPy.
-            if again is not None and not trial.differ(expected, again):
-                raise _in_doubt(batch, choice[0])
-    return ()
+            rest = _findings(_changed(batch, choice), others, memory, run)
+            return rest and Findings(frozenset(matches), choice + rest.needed, rest.doubts)
+        doubts[choice] = memory.later(trial.verdict(choice, trial.expected, found))
+    return None if trial.expected is None else Findings(frozenset(matches), (), doubts)
 
 
-def _choices(matches: list[Match]) -> Iterator[tuple[Match, ...]]:
+def _choices(matches: list[Match]) -> Iterator[Choice]:
     """Yield each match, each related pair, such as a text and its mask, and then all of a kind."""
     yield from ((match,) for match in matches)
     for a, b in itertools.combinations(matches, 2):
@@ -92,7 +131,7 @@ def _choices(matches: list[Match]) -> Iterator[tuple[Match, ...]]:
             yield tuple(alike)
 
 
-def _changed(batch: PaddedBatch, matches: tuple[Match, ...]) -> PaddedBatch:
+def _changed(batch: PaddedBatch, matches: Choice) -> PaddedBatch:
     cuts, lists = dict(batch.cuts), set(batch.sample_lists)
     for path, is_width in matches:
         if path not in cuts:
@@ -111,63 +150,65 @@ class _CopiesTrial:
     An argument that has an item for each sample, and is left whole, then fails or sets them apart.
     """
 
-    def __init__(self, batch: PaddedBatch, run: Callable[[NamedArguments], Any]) -> None:
+    def __init__(self, batch: PaddedBatch, run: Run) -> None:
         self._batch, self._run = batch, run
         self._row = min(
             batch.by_size(), key=lambda row: sum(map(Span.__eq__, batch.boxes[row], batch.whole))
         )
         self._box: Box = tuple(map(_unbroadcastable, batch.boxes[self._row], batch.widths))
-        self._results: dict[PaddedBatch, list[Any] | None] = {}
-        self._layouts: dict[PaddedBatch, OutputLayout | None] = {}
+        self._layout: OutputLayout | None = None
+        self.expected = self.results(batch)
 
-    def result(self, reading: PaddedBatch) -> list[Any] | None:
-        """Return what a copy gets there and alone, or None if the model fails or copies differ."""
-        if reading not in self._results:
-            self._results[reading] = unless_it_fails(self._result, reading)
-        return self._results[reading]
+    def results(self, reading: PaddedBatch) -> Results | None:
+        """Return what each copy gets, and then what one gets alone. None means that it fails."""
+        return unless_it_fails(self._results, reading)
 
-    def differ(self, first: list[Any], *others: list[Any]) -> bool:
-        """Return True if one of the other results is further from the first than rounding."""
-        like = self._batch.tensors[self._batch.subjects[0]]
-        return bool(any_differs([(first, other) for other in others], like))
+    def verdict(self, choice: Choice, expected: Results, found: Results) -> Tensor:
+        """Return three flags: whether the copies agree in each way, and whether the ways differ."""
+        differs = self._differ(expected, found)
+        # A gate of zero hides what the model reads. Then NaN shows, though other values do not.
+        tensors = self._batch.tensors
+        if floats := [p for p, _ in choice if p in tensors and tensors[p].is_floating_point()]:
+            spoilt = self._altered(choice, floats, self._spoilt)
+            flipped = self._altered(choice, floats, lambda _, x: x.flatten().flip(0).view_as(x))
+            differs |= self._differ(found, spoilt) & ~self._differ(found, flipped)
+        differs &= ~self._differ(expected, self.results(self._batch))  # It may draw from NumPy.
+        works = [~self._differ(each[:-2], each[1:-1]) for each in (expected, found)]
+        return torch.stack([*works, differs])
 
-    def shows_nan(self, matches: tuple[Match, ...], result: list[Any]) -> bool:
-        """Return True if the model reads what the cuts drop, though a gate of zero may hide it."""
-        reading, tensors = _changed(self._batch, matches), dict(self._batch.tensors)
-        floats = {p for p, _ in matches if p in tensors and tensors[p].is_floating_point()}
-        for path in floats:
-            x, (batch_axis, padded) = tensors[path].detach(), self._batch.cuts[path]
-            tensors[path] = kept = torch.full_like(x, torch.nan)
-            spans = [(axis, *self._box[place]) for axis, place in padded]
-            for span in spans if batch_axis is None else [*spans, (batch_axis, self._row, 1)]:
-                x, kept = x.narrow(*span), kept.narrow(*span)
-            kept.copy_(x)
-        reading.tensors = tensors
-        found = self.result(reading) if floats else result
-        return found is None or self.differ(result, found)
+    def _differ(self, first: Results, second: Results | None) -> Tensor:
+        pairs = [(x, second[index] if second else []) for index, x in enumerate(first)]
+        return any_differs(pairs, self._batch.tensors[self._batch.subjects[0]])
 
-    def _result(self, reading: PaddedBatch) -> list[Any] | None:
-        rows = [self._row] * (reading.count + 1)
-        arguments = reading.select(rows, self._box)
-        result = self._run(arguments)
-        # Fewer rows than a whole argument has could put an index out of range on a device.
-        if (layout := self._layout(self._batch) or self._layout(reading)) is None:
-            return None
-        group = layout.read(rows, arguments, result)
-        samples = [layout.sample(group, index) for index in range(len(rows))]
-        if self.differ(*samples):
-            return None
-        alone = reading.select(rows[:1], self._box)
-        return samples[0] + layout.sample(layout.read(rows[:1], alone, self._run(alone)), 0)
+    def _altered(
+        self, choice: Choice, paths: list[str], alter: Callable[[str, Tensor], Tensor]
+    ) -> Results | None:
+        reading = _changed(self._batch, choice)
+        altered = {path: alter(path, reading.tensors[path].detach()) for path in paths}
+        reading.tensors = reading.tensors | altered
+        return self.results(reading)
 
-    def _layout(self, reading: PaddedBatch) -> OutputLayout | None:
-        def learn(reading: PaddedBatch) -> OutputLayout:
-            one, two = (self._run(reading.select([self._row] * n, self._box)) for n in (1, 2))
-            return OutputLayout.of(one, two, ())
+    def _spoilt(self, path: str, x: Tensor) -> Tensor:
+        """Return `x` with NaN in the part that its cut drops."""
+        batch_axis, padded = self._batch.cuts[path]
+        whole = kept = torch.full_like(x, torch.nan)
+        spans = [(axis, *self._box[place]) for axis, place in padded]
+        for span in spans if batch_axis is None else [*spans, (batch_axis, self._row, 1)]:
+            x, kept = x.narrow(*span), kept.narrow(*span)
+        kept.copy_(x)
+        return whole
 
-        if reading not in self._layouts:
-            self._layouts[reading] = unless_it_fails(learn, reading)
-        return self._layouts[reading]
+    def _results(self, reading: PaddedBatch) -> Results:
+        def copies(count: int) -> tuple[list[int], NamedArguments, object]:
+            arguments = reading.as_if(rows := [self._row] * count, self._box)
+            return rows, arguments, self._run(arguments)
+
+        # Fewer rows than a whole argument has could put an index out of range, so they come last.
+        many = copies(reading.count + 1)
+        layout = self._layout or OutputLayout.of(copies(1)[2], copies(2)[2], ())
+        groups = layout.read(*many), layout.read(*copies(1))
+        self._layout = layout
+        return [layout.sample(group, index) for group in groups for index in range(len(group.rows))]
 
 
 def _unbroadcastable(span: Span, width: int) -> Span:
@@ -175,23 +216,24 @@ def _unbroadcastable(span: Span, width: int) -> Span:
     return span if span.length > 1 or width < 2 else Span(min(span.start, width - 2), 2)
 
 
-def _has_padding(batch: PaddedBatch, path: str) -> bool:
-    """Return True if a tensor holds one value on the padding, up to each sample's very edge."""
-    x, (batch_axis, padded) = batch.tensors[path].detach().cpu(), batch.cuts[path]
-    pads, edges = [], []
-    for row, box in enumerate(batch.boxes):
-        sample = x if batch_axis is None else x.narrow(batch_axis, row, 1)
-        for axis, place in padded:
-            start, length = box[place]
-            before, real, after = sample.tensor_split([start, start + length], axis)
-            for pad, edge in (before, 0), (after, -1):
-                if pad.numel() and length:
-                    pads.append(pad.flatten())
-                    edges.append(real.select(axis, edge))
-    if not pads:
+def _has_padding(batch: PaddedBatch, path: str, x: Tensor) -> bool:
+    """Return True if `x` holds one value or vector on the padding, and has no more of its own."""
+    batch_axis, padded = batch.cuts[path]
+    if batch_axis is None:
+        x, batch_axis = x[..., None].expand(*x.shape, batch.count), x.ndim
+    axes, places = zip(*padded, strict=True)
+    x = x.movedim((batch_axis, *axes), tuple(range(1 + len(axes))))[..., None].flatten(
+        1 + len(axes)
+    )
+    real = torch.zeros(x.shape[:-1], dtype=torch.bool, device="cpu")
+    for row, box in zip(real, batch.boxes, strict=True):
+        row[tuple([slice(box[place].start, sum(box[place])) for place in places])] = True
+    if real.all() or (is_set := (x != x[~real][0]).any(-1))[~real].any():
         return False
-    values = torch.cat(pads)
-    return bool((values == values[0]).all()) and all((edge != values[0]).any() for edge in edges)
+    # A second input that is shorter in each row holds that value only at its ends.
+    on_left = [axis for axis, p in enumerate(places, 1) if any(b[p].start for b in batch.boxes)]
+    steps = (is_set.flip(on_left).int().diff(dim=axis) for axis in range(1, real.ndim))
+    return torch.equal(is_set, real) or any((step > 0).any() for step in steps)
 
 
 def _in_doubt(batch: PaddedBatch, match: Match) -> ShapeError:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +19,14 @@ from ..._runtime.torch_private.tracing import is_thread_recording
 from ..._runtime.trees import tensors_of
 from ..._runtime.trial import is_out_of_memory
 from ..wrap import Order
-from .arguments import NamedArguments
-from .axes import AxisMemory, find_batch
+from .arguments import Args, Kwargs, NamedArguments
+from .axes import find_batch, lists_of, note_axes
 from .batch import PaddedBatch
-from .chance import settle_matches
-from .masks import Mask, MaskFunction, find_masks, read_masks
-from .outputs import OutputLayout
+from .chance import open_doubts, settle_matches
+from .masks import MaskFunction, find_masks, guess_masks, read_masks
+from .memory import AxisMemory, Choice, Pending
+from .outputs import GroupResult, OutputLayout
+from .stored import Flow, Stored, find_stored
 from .trials import SteadyTrial, any_differs, autocast_dtype
 
 _BATCH_NORMS = (
@@ -48,15 +51,9 @@ class _CallKind:
     """What trials have shown about one kind of call."""
 
     outputs: OutputLayout
-    mixes_samples: bool | None = None  # None until a group has been compared with its rows alone.
-    unread: Tensor | None = None  # That comparison's verdict, while it is still on the device.
-
-    def settle(self, verdict: Tensor) -> None:
-        """Take in a verdict that has reached the host. Equal rows prove nothing."""
-        differs, rows_are_distinct = verdict.tolist()
-        self.unread = None
-        if differs or rows_are_distinct:
-            self.mixes_samples = differs
+    stored: Stored
+    runs_singly: bool | None  # None until a group has been compared with its rows alone.
+    verdict: Pending | None = None  # Of that comparison, until it is read.
 
 
 @dataclass(eq=False)
@@ -70,14 +67,13 @@ class BatchInvariant:
     kinds: dict[Hashable, _CallKind] = field(default_factory=dict)
     order = Order.BATCH_INVARIANT
 
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, module: nn.Module, inner: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if torch.compiler.is_dynamo_compiling():  # The groups depend on the mask's values.
             return torch.compiler.disable(self.run)(module, inner, args, kwargs)
         if any(module is other for other in _thread.running):
             return inner(*args, **kwargs)
-        return _inside(
-            module, self._run, module, inner, NamedArguments.of(self.parameters, args, kwargs)
-        )
+        arguments = NamedArguments.of(self.parameters, args, kwargs)
+        return inside(module, self._run, module, inner, arguments)
 
     def _run(self, module: nn.Module, inner: Callable[..., Any], arguments: NamedArguments) -> Any:
         """Read the masks, cut the batch into groups, run each, and put the results together."""
@@ -85,57 +81,86 @@ class BatchInvariant:
         _check_not_recording(tensors)
         if any(x.is_meta for x in tensors):  # They have shapes, and no padding to read.
             return arguments.pass_to(inner)
-        masks = self._read_masks(module, arguments, tensors)
-        if not masks:
+        if not (sources := find_masks(arguments, self.mask)):
+            if self.mask is None and not (tensors and tensors[0].shape[:1] == (1,)):
+                raise _no_mask_error(module)
             return arguments.pass_to(inner)
-        trials = _Trials(module)
-        batch = find_batch(module, arguments, masks, self.dims, self.memory, trials.run)
+        trials, memory = _Trials(module), self.memory
+        pattern = None if all(x.is_cpu for x in tensors) else self._new_pattern(module, arguments)
+        suspects = self._rehearse(module, arguments, sources, trials) if pattern else {}
+        if pattern and not suspects:
+            memory.rehearsed.add(pattern)
+        masks = read_masks(sources, [*memory.take_unread(), *suspects.values()])  # The one wait.
+        batch = find_batch(module, arguments, masks, self.dims, memory, trials.run)
         if batch.boxes == [batch.whole]:  # One sample, with no padding.
             return arguments.pass_to(inner)
 
         modules = list(module.modules())
         _check_separable(module, modules, arguments)
-        batch = settle_matches(batch, self.memory, module.training, trials.run)
-        key = arguments.kind(), tuple([m.training for m in modules]), autocast_dtype(tensors[0])
+        batch = settle_matches(batch, memory, module.training, trials.run, suspects)
+        if suspects and batch.has_padding:  # Their padding has been seen.
+            memory.rehearsed.add(pattern)
+        switches = [x for m in modules for x in [*vars(m).values()] if type(x) is bool]
+        key = arguments.kind(), bytes(switches), autocast_dtype(tensors[0])
         kind = self.kinds.get(key) or self._new_kind(key, batch, trials)
-        groups = _groups_to_run(kind, batch, trials)
-        calls = [batch.select(rows) for rows in groups]
-        results = [
-            _on_sample(batch, rows[0], call.pass_to, inner)
-            for rows, call in zip(groups, calls, strict=True)
-        ]
-        if not kind.outputs.fits(results[0]):  # A setting of the model has changed.
-            kind = self._new_kind(key, batch, trials)
-        parts = list(map(kind.outputs.read, groups, calls, results))
-        self.memory.note(batch)
-        return kind.outputs.merge(batch, parts, trials.run)
+        parts: list[GroupResult] = []
+        stored: list[GroupResult] = []
+        for rows in _groups_to_run(kind, batch, memory, trials):
+            call = batch.select(rows)
+            result = _on_sample(batch, rows[0], call.pass_to, inner)
+            if not parts and not kind.outputs.fits(result):  # A setting of the model has changed.
+                kind = self._new_kind(key, batch, trials)
+            parts.append(kind.outputs.read(rows, call, result))
+            if kind.stored.paths:
+                stored.append(kind.stored.layout.read(rows, call, kind.stored.take(module)))
+        result = kind.outputs.merge(batch, parts, trials.run)
+        if stored:
+            run = functools.partial(trials.stored, kind.stored)
+            kind.stored.put(module, kind.stored.layout.merge(batch, stored, run))
+        note_axes(memory, batch)
+        return result
 
-    def _read_masks(
-        self, module: nn.Module, arguments: NamedArguments, tensors: list[Tensor]
-    ) -> list[Mask]:
-        """Read the masks and earlier calls' verdicts. It is the call's one wait for a device."""
-        sources = find_masks(arguments, self.mask)
-        if not sources and self.mask is None and not (tensors and tensors[0].shape[:1] == (1,)):
-            raise ShapeError(
-                f"batch_invariant found no mask in this call of {type(module).__name__}, so it "
-                "cannot tell the samples from their padding. It looks for the arguments "
-                "attention_mask, pixel_mask, lengths and *padding_mask.\nPass one, even if nothing "
-                "is padded. A processor of transformers may need return_attention_mask=True. Or "
-                "say where the mask is: batch_invariant(model, mask=lambda ids: ids != 0)."
-            )
-        waiting = [(k, unread) for k in [*self.kinds.values()] if (unread := k.unread) is not None]
-        masks, verdicts = read_masks(sources, [unread for _, unread in waiting])
-        for (kind, _), verdict in zip(waiting, verdicts, strict=True):
-            kind.settle(verdict)
-        return masks
+    def _new_pattern(self, module: nn.Module, arguments: NamedArguments) -> Hashable | None:
+        """Return what decides which trials a call needs, or None if those have been rehearsed."""
+        sizes = [n for x in tensors_of(arguments.named).values() for n in x.shape]
+        sizes += [len(x) for _, x in lists_of(arguments.named)]
+        known = len(self.memory.not_batch), len(self.memory.not_padded)
+        pattern = arguments.kind(), module.training, known, *map(sizes.index, sizes)
+        return None if pattern in self.memory.rehearsed else pattern
+
+    def _rehearse(
+        self,
+        module: nn.Module,
+        arguments: NamedArguments,
+        sources: dict[str, Any],
+        trials: "_Trials",
+    ) -> dict[str, Pending]:
+        """Run the trials on guessed masks, so that their verdicts can be read with the real ones.
+
+        It returns the arguments whose padding may settle a doubt, which must be read then too.
+        """
+        tensors, memory, run = tensors_of(arguments.named), self.memory, trials.run
+        inputs = [x for x in tensors.values() if all(x is not mask for mask in sources.values())]
+        if len(inputs) < 2 and all(x is sources.get(p) for p, x in lists_of(arguments.named)):
+            return {}
+        first = next((x for x in inputs if x.ndim > 1), None)
+        doubts: list[Choice] = []
+        for masks in guess_masks(sources, () if first is None else first.shape):
+            with suppress(ShapeError):  # If the real call has this fault too, it will say so.
+                _check_separable(module, list(module.modules()), arguments)
+                batch = find_batch(module, arguments, masks, self.dims, memory, run, is_guess=True)
+                doubts += open_doubts(batch, memory, module.training, run)
+        return {p: Pending(tensors[p].detach()) for c in doubts for p, is_width in c if is_width}
 
     def _new_kind(self, key: Hashable, batch: PaddedBatch, trials: "_Trials") -> _CallKind:
-        """Learn the outputs' batch axes from the smallest sample, run alone and then doubled."""
+        """Learn the batch axes from the smallest sample, run alone and then doubled."""
         row = batch.by_size()[0]
-        one, two = (_on_sample(batch, row, trials.run, batch.select([row] * n)) for n in (1, 2))
+        run = functools.partial(_on_sample, batch, row, trials.run)
+        one, two, stored = find_stored(trials.model, batch, row, run)
         if len(self.kinds) > _MOST_KINDS:
             self.kinds.clear()
-        kind = self.kinds[key] = _CallKind(OutputLayout.of(one, two, batch.lengths(row)))
+        outputs = OutputLayout.of(one, two, batch.lengths(row))
+        kind = self.kinds[key] = _CallKind(outputs, stored, stored.has_running_total or None)
         return kind
 
 
@@ -149,21 +174,31 @@ class _Trials:
     def _trial(self) -> SteadyTrial:
         return SteadyTrial(self._module)
 
-    def run(self, arguments: NamedArguments) -> Any:
+    @property
+    def model(self) -> nn.Module:
+        return self._trial.model
+
+    def stored(self, stored: Stored, arguments: NamedArguments) -> object:
+        """Return what the model stores for arguments that are already cut."""
+        self.run(arguments)
+        return stored.take(self.model)
+
+    def run(self, arguments: NamedArguments, *flows: Flow) -> object:
         """Return what the model gives for arguments that are already cut."""
-        model = self._trial.model
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             named = NamedArguments.of(arguments.positional, args, kwargs).named
             before = tensors_of(named)
-            result = _inside(model, model.forward, *args, **kwargs)
+            for flow in flows:
+                flow.start(before)
+            result = inside(self.model, self.model.forward, *args, **kwargs)
             for path, x in tensors_of(named).items():
                 if before.get(path) is not x:
                     raise _cache_error(path.partition(".")[0])
             return result
 
         with torch.no_grad():
-            return self._trial.run(forward, arguments)
+            return self._trial.run(forward, arguments, *flows)
 
 
 def training_batch_norm(model: nn.Module) -> str | None:
@@ -175,7 +210,7 @@ def _is_training_norm(module: nn.Module) -> bool:
     return module.training and isinstance(module, _BATCH_NORMS)
 
 
-def _inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`. Meanwhile this thread's calls of `module` are not cut again."""
     outer = _thread.running
     try:
@@ -188,24 +223,26 @@ def _inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
         _thread.running = outer  # Ctrl-C may have stopped the first.
 
 
-def _groups_to_run(kind: _CallKind, batch: PaddedBatch, trials: _Trials) -> list[list[int]]:
+def _groups_to_run(
+    kind: _CallKind, batch: PaddedBatch, memory: AxisMemory, trials: _Trials
+) -> list[list[int]]:
     """Return the groups of one size, or single rows unless the model is known not to mix them."""
     groups = batch.groups()
-    # A length of 0 or 1 may hide the mixing.
-    largest = max(
-        groups, key=lambda rows: (len(rows) > 1, min(batch.lengths(rows[0])) > 1, len(rows))
-    )
-    may_group = kind.mixes_samples is False
-    if kind.mixes_samples is None and len(largest) > 1:
-        verdict = _compare_with_rows_alone(kind.outputs, batch, largest, trials)
-        # To read it now would be a second wait for the device, so this call runs singly. But a
-        # checkpoint must get the same groups when it repeats the call.
-        if verdict.is_cpu or may_be_repeated():
-            kind.settle(verdict.cpu())
-            may_group = not kind.mixes_samples
-        else:
-            kind.unread = verdict
-    return groups if may_group else [[row] for row in range(batch.count)]
+    if is_fresh := kind.runs_singly is None and kind.verdict is None and len(groups) < batch.count:
+        # A length of 0 or 1 may hide the mixing.
+        rows = max(groups, key=lambda g: (len(g) > 1, min(batch.lengths(g[0])) > 1, len(g)))
+        kind.verdict = memory.later(_compare_with_rows_alone(kind.outputs, batch, rows, trials))
+    runs_singly = kind.runs_singly
+    # To read it from a device would be a second wait, so this call runs singly. But a checkpoint
+    # must get the same groups when it repeats the call.
+    if (verdict := kind.verdict) is not None and (verdict.value.is_cpu or may_be_repeated()):
+        runs_singly, rows_are_distinct = verdict.read().tolist()
+        kind.verdict = None
+        if runs_singly or rows_are_distinct:
+            kind.runs_singly = runs_singly
+        elif not is_fresh:  # Equal rows prove nothing about those of a later call.
+            return _groups_to_run(kind, batch, memory, trials)
+    return groups if runs_singly is False else [[row] for row in range(batch.count)]
 
 
 def _compare_with_rows_alone(
@@ -258,6 +295,16 @@ def _check_separable(
             raise _cache_error(name)
 
 
+def _no_mask_error(module: nn.Module) -> ShapeError:
+    return ShapeError(
+        f"batch_invariant found no mask in this call of {type(module).__name__}, so it cannot tell "
+        "the samples from their padding. It looks for the arguments attention_mask, pixel_mask, "
+        "lengths and *padding_mask.\nPass one, even if nothing is padded. A processor of "
+        "transformers may need return_attention_mask=True. Or say where the mask is: "
+        "batch_invariant(model, mask=lambda ids: ids != 0)."
+    )
+
+
 def _cache_error(name: str) -> ShapeError:
     return ShapeError(
         f"The argument `{name}` is a cache, which holds the whole padded batch, so it cannot be "
@@ -266,10 +313,10 @@ def _cache_error(name: str) -> ShapeError:
     )
 
 
-def _on_sample(batch: PaddedBatch, row: int, run: Callable[[Any], Any], argument: Any) -> Any:
-    """Return `run(argument)`. An error names the sample, since the caller passed other sizes."""
+def _on_sample(batch: PaddedBatch, row: int, run: Callable[..., Any], *args: object) -> Any:
+    """Return `run(*args)`. An error names the sample, since the caller passed other sizes."""
     try:
-        return run(argument)
+        return run(*args)
     except _SIZE_ERRORS as error:
         if isinstance(error, ShapeError) or is_out_of_memory(error):
             raise

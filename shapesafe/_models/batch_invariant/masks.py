@@ -1,6 +1,7 @@
 """Finds a call's masks, and reads from them where each sample lies in the padded batch."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -11,6 +12,7 @@ from ..._align import Padding
 from ..._runtime.errors import ShapeError
 from ..find_mask import is_mask_name
 from .arguments import NamedArguments
+from .memory import Pending, fetch
 
 MaskFunction = Callable[..., Any]
 
@@ -64,16 +66,36 @@ def find_masks(arguments: NamedArguments, function: MaskFunction | None) -> dict
     }
 
 
-def read_masks(
-    sources: dict[str, Any], others: Sequence[Tensor] = ()
-) -> tuple[list[Mask], list[Tensor]]:
+def read_masks(sources: dict[str, Any], others: Iterable[Pending] = ()) -> list[Mask]:
     """Read the masks, and bring `others` to the host too. It waits for a device only once."""
-    on_host = _to_host([*(_as_tensor(name, x) for name, x in sources.items()), *others])
-    masks = [
-        _parse(name, source, (values.float() if values.is_floating_point() else values).numpy())
-        for (name, source), values in zip(sources.items(), on_host, strict=False)
-    ]
-    return masks, on_host[len(sources) :]
+    pending = {name: Pending(_as_tensor(name, x)) for name, x in sources.items()}
+    fetch([*pending.values(), *others])
+    return [_parse(name, sources[name], each.value) for name, each in pending.items()]
+
+
+def guess_masks(sources: dict[str, Any], sizes: Sequence[int]) -> Iterator[list[Mask]]:
+    """Yield stand-ins for masks that are still on a device, in which half of an axis is real.
+
+    Lengths do not say how wide their axis is, so each of `sizes` has its turn.
+    """
+
+    def guess(name: str, x: Tensor, size: int, on_left: bool) -> Tensor:
+        if x.is_cpu:
+            return x
+        may_be_sizes = name == GIVEN and x.ndim == 2 and x.shape[1] < 4 and x.dtype != torch.bool
+        if name == "lengths" or x.ndim < 2 or may_be_sizes:
+            return torch.full(x.shape, (size + 1) // 2, device="cpu")
+        real = torch.zeros(x.shape, dtype=torch.bool, device="cpu")
+        halves = [slice(n // 2, n) if on_left else slice((n + 1) // 2) for n in x.shape[1:]]
+        real[(slice(None), *halves)] = True
+        return ~real if is_inverted(name) else real
+
+    tensors, seen = {name: _as_tensor(name, x) for name, x in sources.items()}, []
+    for case in itertools.product(sizes, (False, True)):
+        masks = [_parse(name, sources[name], guess(name, x, *case)) for name, x in tensors.items()]
+        if (boxes := [mask.boxes for mask in masks]) not in seen:
+            seen.append(boxes)
+            yield masks
 
 
 def _as_tensor(name: str, source: Any) -> Tensor:
@@ -93,18 +115,8 @@ def _as_tensor(name: str, source: Any) -> Tensor:
         ) from error
 
 
-def _to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """Copy the tensors to the host, as one run of bytes."""
-    away = [x for x in tensors if not x.is_cpu]
-    if not away:
-        return tensors
-    parts = [x.clone(memory_format=torch.contiguous_format).flatten() for x in away]
-    parts = [part.view(torch.uint8).to(away[0].device) for part in parts]
-    copies = iter(torch.cat(parts).cpu().split([len(part) for part in parts]))
-    return [x if x.is_cpu else next(copies).clone().view(x.dtype).view(x.shape) for x in tensors]
-
-
-def _parse(name: str, source: Any, values: numpy.ndarray) -> Mask:
+def _parse(name: str, source: object, on_host: Tensor) -> Mask:
+    values = (on_host.float() if on_host.is_floating_point() else on_host).numpy()
     if not values.ndim or not len(values):
         raise ShapeError(
             f"{_label(name)} has shape {values.shape}, so it describes no sample. Give it one "

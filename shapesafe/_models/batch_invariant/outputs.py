@@ -1,7 +1,7 @@
 """Finds the batch axis of each output, and pads the groups' outputs into one batch again."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._runtime.errors import ShapeError
 from ..._runtime.trees import map_nested, map_values, nested, tensors_of, values_of
-from .arguments import NamedArguments
+from .arguments import NamedArguments, Run
 from .batch import PaddedBatch
 from .masks import Box, is_inverted
 
@@ -33,6 +33,7 @@ class OutputLayout:
     """Where the samples lie in the outputs of one kind of call."""
 
     sample_lists: set[int]  # The indices of the outermost lists that have an item for each sample.
+    is_stored: bool  # Whether these are values that `forward` stores on the model.
     batch_axes: dict[str, int] = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)
     cache_settings: set[str] = field(default_factory=set)  # They are the longest sample's.
@@ -40,32 +41,34 @@ class OutputLayout:
     witnesses: dict[tuple[int, ...], Shapes] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, one: Any, two: Any, lengths: tuple[int, ...]) -> "OutputLayout":
+    def of(
+        cls, one: object, two: object, lengths: tuple[int, ...], is_stored: bool = False
+    ) -> "OutputLayout":
         """Learn the layout from the outputs for a sample, and for two copies of it."""
         lists = zip(nested(list, one), nested(list, two), strict=False)
-        layout = cls({i for i, (a, b) in enumerate(lists) if (len(a), len(b)) == (1, 2)})
+        layout = cls({i for i, (a, b) in enumerate(lists) if (len(a), len(b)) == (1, 2)}, is_stored)
         singles, doubles = (values_of(layout._with_arrays(tree)) for tree in (one, two))
         cached = ids_in_caches(one)
         for path in {**singles, **doubles}:
             single, double = singles.get(path), doubles.get(path)
-            if isinstance(single, int) and single == double:  # A setting, such as a stride.
+            if isinstance(single, int) and single == double:  # It may be a setting, as a stride is.
                 continue
             if (axis := _batch_axis(single, double)) is not None:
                 layout.batch_axes[path], layout.ranks[path] = axis, doubles[path].ndim
             elif id(single) in cached:
                 layout.cache_settings.add(path)
             else:
-                raise _no_batch_axis(path, double if single is None else single)
+                raise layout._no_batch_axis(path, double if single is None else single)
         layout.witnesses[lengths] = _shapes(doubles)
         return layout
 
-    def fits(self, result: Any) -> bool:
+    def fits(self, result: object) -> bool:
         """Return True if `result` has the outputs that this layout describes."""
         values = values_of(self._with_arrays(result))
         paths = {path for path, y in values.items() if not isinstance(y, int)}
         return paths == self.batch_axes.keys() | self.cache_settings
 
-    def read(self, rows: list[int], arguments: NamedArguments, result: Any) -> GroupResult:
+    def read(self, rows: list[int], arguments: NamedArguments, result: object) -> GroupResult:
         """Take a group's result apart, and check that each output has its batch axis."""
         tree = self._with_arrays(result)
         values = values_of(tree)
@@ -76,7 +79,7 @@ class OutputLayout:
             if len(rows) == 1 and y.ndim == self.ranks[path] - 1:  # The model called `squeeze()`.
                 y = values[path] = y[(slice(None),) * axis + (None,)]
             if y.ndim != self.ranks[path] or y.shape[axis] != len(rows):
-                raise _no_batch_axis(path, y)
+                raise self._no_batch_axis(path, y)
         masks = [x for name, x in arguments.named.items() if is_inverted(name)]
         inverted = {p for p, y in values.items() if is_inverted(p) or any(y is x for x in masks)}
         return GroupResult(rows, tree, values, inverted)
@@ -92,12 +95,7 @@ class OutputLayout:
                 found.append(torch.as_tensor(y).select(axis, index))
         return found
 
-    def merge(
-        self,
-        batch: PaddedBatch,
-        groups: list[GroupResult],
-        run_trial: Callable[[NamedArguments], Any],
-    ) -> Any:
+    def merge(self, batch: PaddedBatch, groups: list[GroupResult], run_trial: Run) -> Any:
         """Return the result for the whole batch, in the structure that the model gave it."""
         longest = max(groups, key=lambda group: sum(batch.lengths(group.rows[0])))
         for group in groups:
@@ -110,7 +108,7 @@ class OutputLayout:
             parts = [group.values[path] for group in groups]
             if path not in self.batch_axes:
                 if path not in self.cache_settings and any(part != y for part in parts):
-                    raise _no_batch_axis(path, y)
+                    raise self._no_batch_axis(path, y)
                 return y
             if _is_list(y):
                 return numpy.concatenate(parts)[order].tolist()
@@ -129,7 +127,7 @@ class OutputLayout:
         groups: list[GroupResult],
         path: str,
         parts: list[Tensor],
-        run_trial: Callable[[NamedArguments], Any],
+        run_trial: Run,
     ) -> list[Tensor]:
         """Pad each group's part of one output to the size that the whole batch has."""
         boxes = [batch.boxes[group.rows[0]] for group in groups]
@@ -160,7 +158,7 @@ class OutputLayout:
         path: str,
         axis: int,
         sizes: list[int],
-        run_trial: Callable[[NamedArguments], Any],
+        run_trial: Run,
     ) -> list[int]:
         """Return the padded axes whose length this axis of an output keeps."""
         columns = list(zip(*boxes, strict=True))
@@ -177,11 +175,25 @@ class OutputLayout:
         left = confirmed()
         is_sure = len(left) == 1 and any(at[left[0]] != sizes[0] for at in [*self.witnesses])
         if left and not is_sure and batch.widths not in self.witnesses:
-            full = self.read([0], batch.arguments, run_trial(batch.as_if_full(0)))
+            full = self.read([0], batch.arguments, run_trial(batch.as_if([0], batch.whole)))
             self.witnesses[batch.widths] = _shapes(full.values)
         return confirmed()
 
-    def _with_arrays(self, result: Any) -> Any:
+    def _no_batch_axis(self, path: str, y: object) -> ShapeError:
+        shape = f", of shape {tuple(y.shape)}," if isinstance(y, Tensor) else ""
+        name = f"The attribute `{path}` that forward stores" if self.is_stored else _name(path)
+        advice = (
+            "Store or return one value for each sample. Or wrap a submodule that does not store it."
+            if self.is_stored
+            else "If it is a loss, wrap the encoder inside the model instead, as in "
+            "shapesafe.batch_invariant(model.encoder). Or compute the loss outside the model."
+        )
+        return ShapeError(
+            f"{name}{shape} has no batch axis, so it cannot be put together from the samples' own "
+            f"results.\n{advice}"
+        )
+
+    def _with_arrays(self, result: object) -> object:
         """Turn each list of samples into an array, so that it counts as one output."""
         if not self.sample_lists:
             return result
@@ -194,7 +206,7 @@ class OutputLayout:
         return map_nested(change, list, result)
 
 
-def ids_in_caches(tree: Any) -> set[int]:
+def ids_in_caches(tree: object) -> set[int]:
     """Return the id of each tensor that lies in a cache of keys and values."""
     if isinstance(tree, (Mapping, tuple)):
         parts = tree.values() if isinstance(tree, Mapping) else tree
@@ -243,7 +255,7 @@ def _padding_value(mask: Tensor) -> float:
     return float("-inf") if mask.is_floating_point() else 1
 
 
-def _is_list(y: Any) -> bool:
+def _is_list(y: object) -> bool:
     return isinstance(y, numpy.ndarray) and y.dtype == object
 
 
@@ -253,15 +265,6 @@ def _shapes(values: dict[str, Any]) -> Shapes:
 
 def _name(path: str) -> str:
     return f"The output `{path}`" if path else "The model's output"
-
-
-def _no_batch_axis(path: str, y: Any) -> ShapeError:
-    shape = f", of shape {tuple(y.shape)}," if tensors_of(y) else ""
-    return ShapeError(
-        f"{_name(path)}{shape} has no batch axis, so it cannot be put together from the samples' "
-        "own results.\nIf it is a loss, wrap the encoder inside the model instead, as in "
-        "shapesafe.batch_invariant(model.encoder). Or compute the loss outside the model."
-    )
 
 
 def _differs(path: str) -> ShapeError:

@@ -13,6 +13,8 @@ from ..._runtime.trial import Trial, is_out_of_memory
 from .arguments import NamedArguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 # Larger values are masks, and would hide every difference if they set the scale.
 _LARGEST_SCALE = 5000
@@ -40,7 +42,7 @@ class SteadyTrial:
             return self._trial.run(lambda: copied.pass_to(function), _MeanDraws(), *scopes)
 
 
-def unless_it_fails(function: Callable[[Any], Any], argument: Any) -> Any:
+def unless_it_fails(function: Callable[[Argument], Result], argument: Argument) -> Result | None:
     """Return `function(argument)`, or None if it raises. A lack of memory is still raised."""
     try:
         return function(argument)

@@ -3,11 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from shapesafe import ShapeError, batch_invariant
 from shapesafe._explain.leaks import explain_batch
-from tests.models.batch_invariant.nets import LENGTHS, Net, loop, stacked, vectors
+from tests.models.batch_invariant.nets import (
+    LENGTHS,
+    Net,
+    loop,
+    masked_mean,
+    real_of,
+    stacked,
+    vectors,
+)
 
 
 def attend(net, x, real, other):
@@ -67,6 +76,34 @@ def test_an_argument_whose_padding_follows_the_mask_is_trimmed(side):
             model(x, real, other=other)
     means = (ids * real).sum(1) / real.sum(1)
     assert_close(model(x, real, other=ids * real), (x + means[:, None, None]) * real[..., None])
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("kind", ["flags", "vectors"])
+def test_a_pooled_argument_may_hold_its_paddings_value_or_be_padded_with_a_vector(kind, side):
+    x, real = vectors(side=side)
+    if kind == "flags":
+        other = (torch.arange(12) % 3 == 1)[:, None] * real[..., None].float()
+    else:
+        other = nn.Embedding(9, 6)(torch.randint(1, 9, real.shape) * real)
+    model = batch_invariant(Net(lambda net, x, real, other: x.mean(1) + other.mean(1)))
+    assert_close(model(x, real, other=other), masked_mean(x + other, real))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_second_text_that_is_shorter_in_each_row_is_not_trimmed_as_the_first(side):
+    other = torch.randint(1, 9, (5, 12)) * real_of([9, 3, 2, 7, 5], 12, side)
+    with pytest.raises(ShapeError, match="`other` is as wide"):
+        batch_invariant(Net(pooled))(*vectors(side=side), other=other)
+
+
+def test_an_argument_that_the_model_pools_by_its_lengths_may_have_any_padding():
+    def body(net, x, _, lengths, other):
+        return x.mean(1) + masked_mean(other, real_of(lengths, other.shape[1]))
+
+    (x, real), other = vectors(), torch.randn(5, 12, 6)
+    found = batch_invariant(Net(body))(x, lengths=LENGTHS, other=other)
+    assert_close(found, masked_mean(x + other, real))
 
 
 @pytest.mark.parametrize(

@@ -171,14 +171,19 @@ def test_two_axes_that_both_fit_are_an_error_until_dims_or_an_earlier_call_decid
     assert_close(taught(x, real), expected)
 
 
-def test_lengths_that_all_equal_the_channels_are_not_taken_for_a_full_batch():
+@pytest.mark.parametrize("form", [list, torch.tensor])
+def test_lengths_that_all_equal_the_channels_are_not_taken_for_a_full_batch(form):
     model = Net(lambda net, x, _, lengths: net.first(x).mean(1), first=nn.Linear(6, 2))
-    ours, x = wrapped(model), torch.randn(2, 9, 6)
+    x = torch.randn(2, 9, 6)
+    assert_close(wrapped(model)(x, lengths=form([6, 6])), model(x[:, :6], lengths=[6, 6]))
+    channels_first = Net(lambda net, x, _, lengths: net.first(x), first=nn.Conv1d(9, 2, 6))
+    assert_close(wrapped(channels_first)(x, lengths=form([6, 6])), channels_first(x, lengths=None))
+
+
+def test_a_full_axis_that_needs_a_multiple_is_not_taken_for_the_channels():
+    model = batch_invariant(Net(lambda net, x, _, lengths: x.unflatten(2, (-1, 6)).mean((1, 2))))
     with pytest.raises(ShapeError, match="in doubt"):
-        ours(x, lengths=[6, 6])
-    expected = torch.cat([model(x[:1, :6], lengths=[6]), model(x[1:, :3], lengths=[3])])
-    assert_close(ours(x, lengths=[6, 3]), expected)
-    assert_close(ours(x, lengths=[6, 6]), model(x[:, :6], lengths=[6, 6]))
+        model(torch.randn(2, 9, 6), lengths=[6, 6])
 
 
 SIZES = {

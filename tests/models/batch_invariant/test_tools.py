@@ -21,6 +21,7 @@ from tests.models.batch_invariant.nets import (
     from_config,
     ids_of,
     loop,
+    masked_mean,
     stacked,
     vectors,
 )
@@ -197,6 +198,53 @@ def test_each_call_reads_from_the_device_once_the_first_too(mixes):
         assert OnDevice.reads == ["cpu"]
         assert_close(found.as_subclass(torch.Tensor), stacked(rows))
     assert max(sizes) == (1 if mixes else 2)
+
+
+def _sliced(net, x, real, other, lengths=None):
+    return net.first(x).mean(1) + other[:, : x.shape[1]].mean(1)
+
+
+def _pooled(net, x, real, other, lengths=None):
+    return net.first(x).mean(1) + other.mean(1)
+
+
+def _unused(net, x, real, other, names, each, lengths=None):
+    return (net.first(x) + other).mean(1)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("lengths", [LENGTHS, [4, 2, 3, 1]])
+@pytest.mark.parametrize(
+    ("body", "form"),
+    [
+        *((body, form) for body in (_sliced, _pooled, _unused) for form in ("right", "lengths")),
+        (_pooled, "left"),
+        (_pooled, "lengths on the host"),
+    ],
+)
+def test_an_argument_that_works_both_cut_and_whole_costs_no_second_read(body, form, lengths):
+    model = batch_invariant(Net(body, first=nn.Linear(6, 6)))
+    for index, width in enumerate([max(lengths), 15, 15]):
+        x, real = vectors(lengths, width, "left" if form == "left" else "right")
+        other = torch.randn_like(x) * real[..., None]
+        call = {"x": x, "other": other}
+        call |= {"lengths": real.sum(1)} if "lengths" in form else {"attention_mask": real}
+        call |= {"each": torch.randn(len(x))} if body is _unused else {}
+        call = {name: value.as_subclass(OnDevice) for name, value in call.items()}
+        call |= {"names": [*map(str, lengths)]} if body is _unused else {}
+        call |= {"lengths": lengths} if "host" in form else {}
+        OnDevice.reads = []
+        found = model(**call)
+        assert OnDevice.reads == ["cpu"] or (OnDevice.reads == [] and index and "host" in form)
+        assert_close(found.as_subclass(torch.Tensor), masked_mean(model.first(x) + other, real))
+
+
+def test_a_doubt_about_an_argument_on_a_device_is_raised_after_one_read():
+    x, real, other = (each.as_subclass(OnDevice) for each in (*vectors(), torch.randn(5, 12, 6)))
+    OnDevice.reads = []
+    with pytest.raises(shapesafe.ShapeError, match="`other` is as wide"):
+        batch_invariant(Net(_pooled, first=nn.Identity()))(x, real, other=other)
+    assert OnDevice.reads == ["cpu"]
 
 
 @pytest.mark.gpu
