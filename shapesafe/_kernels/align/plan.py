@@ -1,4 +1,4 @@
-"""What the align kernel is to do, and the memory of its output. A plan holds no tensor."""
+"""What the align kernel is to do, and the memory of its output. A plan holds no operand."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
