@@ -35,6 +35,8 @@ set_property(SOURCE csrc/module.cpp PROPERTY
 if(NOT MSVC)
   # A fused multiply-add would round differently from the reference.
   set(cxx_flags -Wall -Wextra -ffp-contract=off -fno-strict-aliasing)
+  # Returning a py::tuple as a py::object needs std::move in C++17, but GCC 13 moves it anyway.
+  list(APPEND cxx_flags -Wno-redundant-move)
   if(SHAPESAFE_STRICT)
     list(APPEND cxx_flags -Werror)
   endif()
@@ -47,7 +49,7 @@ if(NOT MSVC)
 endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # Keeps the static CUDA runtime's symbols from meeting torch's own.
+  # Keeps the symbols of the static CUDA and C++ runtimes from meeting torch's own.
   target_link_options(${module} PRIVATE "LINKER:--exclude-libs,ALL")
 endif()
 

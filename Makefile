@@ -3,9 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+BASE_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+GPU_PYTHON ?= $(BASE_PYTHON)
 WORKERS ?= 2
 OLDEST_PYTHON ?= python3.10
+# The environment in which `make test-install` tries the wheels on torch 2.6.
+OLDEST_TORCH ?= build/torch-2.6
 # Versions for pip to install in place of the newest, when it sets up a new VENV.
 PINS ?=
 GPU_WORKERS ?= auto
@@ -32,8 +35,15 @@ test: build
 test-quick: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --quick
 
-test-install: build
-	$(BIN)/python -m pytest -q -n $(WORKERS) -m install
+test-install: build dist $(OLDEST_TORCH)/ready
+	SHAPESAFE_TEST_OLDEST_TORCH=$(abspath $(OLDEST_TORCH))/bin/python \
+		$(BIN)/python -m pytest -q -n $(WORKERS) -m install
+
+# A wheel is for one Python, so this environment has the same one as the build.
+$(OLDEST_TORCH)/ready: | $(VENV)/with-test
+	$(BIN)/python -m venv $(OLDEST_TORCH)
+	$(OLDEST_TORCH)/bin/python -m pip install --quiet "torch~=2.6.0" numpy rich safetensors
+	touch $@
 
 # The extension does not link torch, so compiling its CUDA again would test nothing new.
 test-oldest:
@@ -49,11 +59,12 @@ lint: $(VENV)/with-test
 docs: $(VENV)/with-docs
 	$(BIN)/mkdocs build --strict
 
-# The wheel is built from the sdist, which shows that the sdist is complete.
-dist: $(VENV)/with-dist
-	rm -rf dist
-	$(BIN)/python -m build
-	$(BIN)/twine check --strict dist/*
+# Its tools have their own environment, since building needs no torch.
+dist:
+	$(BASE_PYTHON) -m venv --clear build/dist-tools
+	build/dist-tools/bin/python -m pip install --quiet "build>=1.6" twine wheel \
+		"auditwheel; sys_platform == 'linux'" "patchelf; sys_platform == 'linux'"
+	build/dist-tools/bin/python scripts/dist.py
 
 bench: build
 	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/ --plot docs/speedups.png

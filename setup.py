@@ -2,7 +2,7 @@
 
 A failed build falls back, first to a build without CUDA and then to none, unless
 SHAPESAFE_STRICT_BUILD=1. SHAPESAFE_CUDA=0 leaves CUDA out even where nvcc exists, and
-CUDAARCHS names the cards to build for.
+CUDAARCHS names the cards to build for. SHAPESAFE_NATIVE=0 builds no extension, for a pure wheel.
 """
 
 import os
@@ -18,6 +18,7 @@ from setuptools.errors import CompileError
 
 ROOT = Path(__file__).parent.resolve()
 STRICT = os.environ.get("SHAPESAFE_STRICT_BUILD") == "1"
+NATIVE = os.environ.get("SHAPESAFE_NATIVE") != "0"
 # Not imported, since the package needs torch and the build does not.
 sources_digest = runpy.run_path(str(ROOT / "shapesafe/_runtime/digest.py"))["sources_digest"]
 
@@ -73,6 +74,6 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("shapesafe._C", sources=[], optional=not STRICT)],
+    ext_modules=[Extension("shapesafe._C", sources=[], optional=not STRICT)] if NATIVE else [],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -1,51 +1,36 @@
-"""Each way to install runs the main job outside the checkout. Installs take the last commit."""
+"""Each way to install works outside the checkout.
+
+Wheels come from dist/, which `make test-install` fills. Other installs take the last commit.
+"""
 
 import os
+import platform
 import re
 import shlex
 import shutil
 import sys
-import sysconfig
 import tarfile
-from importlib.metadata import Distribution
+import zipfile
+from importlib.metadata import PathDistribution
+from pathlib import Path
 
 import pytest
 
 import shapesafe
 from tests.support.host_build import ROOT, run, tool_environment
 
-pytestmark = pytest.mark.install
+pytestmark = [
+    pytest.mark.install,
+    pytest.mark.skipif(sys.platform != "linux", reason="the release workflow tests other systems"),
+]
 
-MAIN_JOB = """
-import pathlib, sys, torch
-# The checkout's editable install would supply an extension that this one lacks.
-sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
-import shapesafe
-from shapesafe._cli.bench.networks import UNet
-here = pathlib.Path(shapesafe.__file__).parent
-assert here.parent == pathlib.Path(sys.argv[1]) and (here / "py.typed").exists()
-image = torch.rand(1, 3, 61, 75)
-result = UNet(lambda up, skip: shapesafe.cat([up, skip], 1, like=skip))(image)
-result.sum().backward()
-assert shapesafe.attention_mask([2], 3, causal=True).sdpa().sum() == 5
-with shapesafe.deferred_init():
-    layer = torch.nn.Linear(2, 2, bias=False)
-shapesafe.materialize(layer, {"weight": torch.eye(2)}, dtype=torch.bfloat16)
-assert layer.weight.tolist() == [[1, 0], [0, 1]]
-shuffle = torch.nn.Sequential(torch.nn.PixelUnshuffle(8), torch.nn.PixelShuffle(8))
-assert torch.equal(shapesafe.any_size(shuffle, torch.rand(1, 3, 16, 16))(image), image)
-encoder = torch.nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
-x, real = torch.rand(4, 40, 16), shapesafe.length_mask([40, 9, 5, 12], 40)
-padded = encoder(x, src_key_padding_mask=~real)
-skipped = shapesafe.skip_padding(encoder)(x, src_key_padding_mask=~real)
-assert torch.allclose(skipped[real], padded[real], atol=1e-5)
-assert not torch.allclose(skipped, padded)
-print(tuple(result.shape), shapesafe.available_backends("cpu"))
-"""
+PURE, BINARY = "*-py3-none-any.whl", f"*-cp3{sys.version_info.minor}-manylinux*.whl"
+HAS_NVCC = bool(shutil.which("nvcc")) and os.environ.get("SHAPESAFE_CUDA") != "0"
 
-# A pool of our own would add threads, and a kernel on one thread would leave torch's idle.
-SHARES_THREADS = """
-import os, pathlib, torch, shapesafe
+# A second OpenMP would bring a second pool of threads, and a kernel on one thread would leave
+# torch's idle.
+SHARES_THREADS = r"""
+import os, pathlib, re, torch, shapesafe
 def busy_times():
     tasks = pathlib.Path("/proc/self/task").iterdir()
     return {int(task.name): int((task / "schedstat").read_text().split()[0]) for task in tasks}
@@ -56,8 +41,38 @@ for _ in range(50):
     shapesafe.cat([up, skip], 1)
 spent = {task: time - before[task] for task, time in busy_times().items()}
 assert spent.pop(os.getpid()) < 4 * max(spent.values()), spent
-print(shapesafe.__file__)
+print(*set(re.findall(r"/\S+/lib[gi]?omp[^/\s]*$", open("/proc/self/maps").read(), re.M)))
 """
+
+
+def built(pattern):
+    found = list(ROOT.glob(f"dist/{pattern}"))
+    assert found, f"dist/ has no {pattern}. Run `make test-install`, which builds it."
+    return found[0]
+
+
+class Install:
+    """A new environment that has shapesafe, borrows the packages of `base`, and has no compiler."""
+
+    def __init__(self, source, folder, base=sys.executable, **variables):
+        self.folder, self.programs = folder, folder / "env/bin"
+        run([base, "-m", "venv", "--clear", "--without-pip", folder / "env"])
+        pip = [sys.executable, "-m", "pip", "--python", self.programs / "python"]
+        env = tool_environment(PYTHONPATH="", **variables)
+        run([*pip, "install", "--no-deps", source], env=env, timeout=3600)
+        # Python runs no .pth file of a borrowed folder, so an editable checkout stays out of sight.
+        borrowed = run([base, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"])
+        (site,) = folder.glob("env/lib/*/site-packages")
+        (site / "borrowed.pth").write_text(borrowed)
+
+    def python(self, *arguments):
+        # An idle thread that spins would look busy.
+        env = {"PATH": str(self.programs), "OMP_WAIT_POLICY": "passive"}
+        return run([self.programs / "python", *arguments], env=env, cwd=self.folder)
+
+    def use(self, kernels):
+        """Run all three jobs, `shapesafe run` and `doctor`. Return what `doctor` printed."""
+        return self.python(ROOT / "tests/installed.py", kernels)
 
 
 @pytest.fixture
@@ -66,92 +81,94 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-def install(source, folder, **variables):
-    """Returns a function that runs Python with that install first on its path."""
-    site = folder / "site"
-    env = tool_environment(PYTHONPATH="", **variables)
-    run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source], env=env)
-    env = {**os.environ, "PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}
-    env["OMP_WAIT_POLICY"] = "passive"  # An idle thread that spins would look busy.
-    return lambda *arguments: run([sys.executable, *arguments], env=env, cwd=folder), site
+@pytest.fixture(params=["this torch", "torch 2.6"])
+def base(request):
+    if request.param == "this torch":
+        return sys.executable
+    python = os.environ.get("SHAPESAFE_TEST_OLDEST_TORCH")
+    if not python:
+        pytest.skip("SHAPESAFE_TEST_OLDEST_TORCH names no Python that has torch 2.6")
+    assert run([python, "-c", "import torch; print(torch.__version__)"]).startswith("2.6.")
+    return python
 
 
-def test_a_wheel_built_from_the_sdist(clone, tmp_path):
-    run([sys.executable, "-m", "build", clone], env=tool_environment(SHAPESAFE_STRICT_BUILD="1"))
-    with tarfile.open(next(clone.glob("dist/*.tar.gz"))) as sdist:
+def test_the_sdist_has_the_manual_and_the_tests():
+    with tarfile.open(built("*.tar.gz")) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     assert {"LICENSE", "CHANGELOG.md", "docs/api.md", "tests/conftest.py"} <= names
-    python, site = install(next(clone.glob("dist/*.whl")), tmp_path)
-    metadata = Distribution.at(next(site.glob("*.dist-info"))).metadata
-    assert (metadata["Version"], metadata["License-Expression"]) == (shapesafe.__version__, "MIT")
-    assert str(site) in python("-c", SHARES_THREADS)
-    assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
-    assert "working: align, convert, resize, span" in python(site / "bin/shapesafe", "doctor")
-    assert "Geometric mean" in python(site / "bin/shapesafe", "bench", "--quick")
+    assert {"Makefile", "scripts/dist.py"} <= names
 
 
-@pytest.mark.parametrize(
-    ("compiler", "options"),
-    [
-        ("clang++", []),
-        (
-            "aarch64-linux-gnu-g++",
-            ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"],
-        ),
-    ],
-    ids=["clang", "aarch64"],
-)
-def test_other_compilers_give_no_warning(compiler, options, tmp_path):
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
-    pybind11 = pytest.importorskip("pybind11")
-    defines = [
-        f"-DCMAKE_CXX_COMPILER={compiler}",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        # Nothing is run or linked to Python, so this machine's headers serve the other too.
-        f"-DPython_INCLUDE_DIR={sysconfig.get_path('include')}",
-        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-        "-DSHAPESAFE_STRICT=1",
-    ]
-    run(["cmake", "-S", ROOT, "-B", tmp_path, "-GNinja", *defines, *options])
-    assert "warning" not in run(["cmake", "--build", tmp_path])
-    assert list(tmp_path.glob("_C*.so"))
+@pytest.mark.parametrize("pattern", [PURE, BINARY], ids=["pure", "binary"])
+def test_a_wheel_has_its_metadata_and_no_library_but_the_extension(pattern):
+    with zipfile.ZipFile(built(pattern)) as wheel:
+        libraries = [name for name in wheel.namelist() if re.search(r"\.so($|\.)", name)]
+        folder = zipfile.Path(wheel, f"shapesafe-{shapesafe.__version__}.dist-info/")
+        assert PathDistribution(folder).metadata["License-Expression"] == "MIT"
+    expected = ["shapesafe/_C"] if pattern == BINARY else []
+    assert [name.partition(".")[0] for name in libraries] == expected
+
+
+def test_the_binary_wheel_needs_only_glibc_2_28(tmp_path):
+    if platform.machine() != "x86_64" or not any(
+        map(shutil.which, ["micromamba", "mamba", "conda"])
+    ):
+        pytest.skip("the compiler for an old glibc needs x86-64, and micromamba or conda")
+    assert built(BINARY).name.endswith("manylinux_2_28_x86_64.whl")
+    shutil.unpack_archive(built(BINARY), tmp_path, "zip")
+    headers = run(["objdump", "--private-headers", *tmp_path.glob("shapesafe/_C.*")])
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28
+    assert not re.search(r"RPATH|RUNPATH|libstdc\+\+|libcuda|lib[gi]?omp", headers)
+
+
+def test_the_binary_wheel_runs_its_kernels_on_torchs_own_threads(base, tmp_path):
+    install = Install(built(BINARY), tmp_path, base)
+    doctor = install.use("cuda" if HAS_NVCC else "cpu")
+    assert re.search("cpu +working: align, convert, resize, span", doctor)
+    assert ("with AVX2" in doctor) == ("avx2" in Path("/proc/cpuinfo").read_text())
+    (openmp,) = install.python("-c", SHARES_THREADS).split()
+    assert "/torch" in openmp
+
+
+def test_the_binary_wheel_passes_the_kernels_tests(tmp_path):
+    """Another compiler built it, with a C++ library of its own."""
+    install = Install(built(BINARY), tmp_path)
+    for name in "tests", "benchmarks", "pyproject.toml":
+        run(["cp", "-r", ROOT / name, tmp_path])
+    tests = "tests/kernels", "tests/runtime/test_tensors.py"
+    assert " passed" in install.python("-m", "pytest", "-q", "--quick", *tests)
+    assert "Geometric mean" in install.python("-m", "shapesafe", "bench", "--quick")
+
+
+def test_the_pure_wheel(base, tmp_path):
+    Install(built(PURE), tmp_path, base).use("none")
 
 
 def test_a_git_url_with_no_cuda(clone, tmp_path):
-    python, site = install(
-        f"git+{clone.as_uri()}", tmp_path, SHAPESAFE_CUDA="0", SHAPESAFE_STRICT_BUILD="0"
-    )
-    assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
-    assert "without CUDA" in python("-m", "shapesafe", "doctor")
+    variables = {"SHAPESAFE_CUDA": "0", "SHAPESAFE_STRICT_BUILD": "0"}
+    Install(f"git+{clone.as_uri()}", tmp_path, **variables).use("cpu")
 
 
 def test_with_no_compiler_it_installs_unless_the_build_is_strict(clone, tmp_path):
     with pytest.raises(AssertionError, match="did not build"):
-        install(clone, tmp_path, CXX="/no/compiler", SHAPESAFE_STRICT_BUILD="1")
-    python, site = install(clone, tmp_path, CXX="/no/compiler", SHAPESAFE_STRICT_BUILD="0")
-    printed = python("-c", MAIN_JOB, site)
-    assert "(1, 3, 61, 75) ['torch']" in printed
-    assert printed.count("runs on its torch backend") == 1
+        Install(clone, tmp_path, CXX="/no/compiler", SHAPESAFE_STRICT_BUILD="1")
+    Install(clone, tmp_path, CXX="/no/compiler", SHAPESAFE_STRICT_BUILD="0").use("none")
 
 
-def test_a_cpu_only_torch_with_no_triton(clone, tmp_path):
+def test_pip_brings_all_that_it_needs_beside_a_cpu_only_torch(tmp_path):
     torch = os.environ.get("SHAPESAFE_TEST_CPU_TORCH")
     if not torch:
         pytest.skip(
             "set SHAPESAFE_TEST_CPU_TORCH to what pip needs to install a CPU build of torch"
         )
-    env = tool_environment(PYTHONPATH="", TRITON_INTERPRET="0", SHAPESAFE_CUDA="0")
+    env = tool_environment(PYTHONPATH="", TRITON_INTERPRET="0")
     run([sys.executable, "-m", "venv", tmp_path / "env"])
 
     def python(*arguments):
         return run([tmp_path / "env/bin/python", *arguments], env=env, cwd=tmp_path)
 
     python("-m", "pip", "install", *shlex.split(torch))
-    python("-m", "pip", "install", clone)
-    (site,) = tmp_path.glob("env/lib/*/site-packages")
-    assert "(1, 3, 61, 75) ['cpu', 'torch']" in python("-c", MAIN_JOB, site)
-    printed = python("-m", "shapesafe", "doctor")
-    assert re.search(r"triton +not installed\n.*\n +cuda +none", printed)
-    assert "working: align, convert, resize, span" in printed
+    python("-m", "pip", "install", built(BINARY))
+    doctor = python(ROOT / "tests/installed.py", "cuda" if HAS_NVCC else "cpu")
+    assert re.search(r"triton +not installed\n.*\n +cuda +none", doctor)
     assert "Geometric mean" in python("-m", "shapesafe", "bench", "--quick")
