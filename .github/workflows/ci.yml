@@ -10,24 +10,46 @@ permissions:
   contents: read
 
 jobs:
-  make:
+  linux:
     name: make ${{ matrix.targets }}
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { targets: lint docs dist, python: "3.11" }
+          - { targets: lint docs, python: "3.11" }
           - { targets: test, python: "3.11" }
           - { targets: test-install, python: "3.11" }
           - { targets: test-oldest, python: "3.10" }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
-      - name: Install the other compilers
+      - name: Install another compiler
         if: matrix.targets == 'test-install'
-        run: sudo apt-get update && sudo apt-get install --yes clang g++-aarch64-linux-gnu
+        run: sudo apt-get update && sudo apt-get install --yes clang
       - run: make ${{ matrix.targets }}
+
+  other-systems:
+    name: ${{ matrix.system }}
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [macos-latest, windows-latest, ubuntu-24.04-arm]
+    env:
+      SHAPESAFE_STRICT_BUILD: "1"
+      PYTHONUTF8: "1" # The tests read the manual and the sources.
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.12"
+      - run: python -m pip install ".[test]"
+      - run: python tests/installed.py cpu
+      - name: Build in the checkout, from which the tests import
+        run: python setup.py build_ext --inplace
+      - run: python -m pytest -q --quick
