@@ -137,6 +137,10 @@ def test_the_binary_wheel_passes_the_kernels_tests(tmp_path):
         run(["cp", "-r", ROOT / name, tmp_path])
     tests = "tests/kernels", "tests/runtime/test_tensors.py"
     assert " passed" in install.python("-m", "pytest", "-q", "--quick", *tests)
+
+
+def test_the_benchmark_runs_from_the_wheel(tmp_path):
+    install = Install(built(BINARY), tmp_path)
     assert "Geometric mean" in install.python("-m", "shapesafe", "bench", "--quick")
 
 
