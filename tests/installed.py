@@ -86,6 +86,7 @@ def main(kernels):
         "cuda": "with CUDA, with threads",
     }
     assert re.search(f"extension +{expected[kernels]}", doctor.stdout)
+    assert ("this install has no native extension" in doctor.stdout) == (kernels == "none")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 from .digest import sources_digest
 from .torch_private.threads import thread_entries
 
-REINSTALL = "Install {}, then reinstall shapesafe with SHAPESAFE_STRICT_BUILD=1"
+REINSTALL = "Install {}, then install shapesafe from its source with SHAPESAFE_STRICT_BUILD=1"
 
 
 def _load() -> tuple[Any, str | None]:
@@ -19,6 +19,11 @@ def _load() -> tuple[Any, str | None]:
         found = importlib.import_module("shapesafe._C")
     except ImportError as error:
         fix = REINSTALL.format("a C++ compiler and Python's headers")
+        if isinstance(error, ModuleNotFoundError):
+            return None, (
+                f"this install has no native extension. {fix}. A binary wheel for this system "
+                "and Python needs no compiler"
+            )
         return None, f"the native extension did not load ({error}). {fix}"
     csrc = Path(__file__).parents[2] / "csrc"
     is_checkout = (csrc / "align").is_dir()

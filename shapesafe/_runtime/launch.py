@@ -23,7 +23,8 @@ _MOST_TRIES = 3
 
 FIXES = {
     "cuda": "The build serves cards from sm_75 up, with a driver as new as its nvcc. Update the "
-    "driver, or reinstall shapesafe with an older nvcc in CUDACXX and this card in CUDAARCHS",
+    "driver, or install shapesafe from its source with an older nvcc in CUDACXX and this card in "
+    "CUDAARCHS",
     "triton": "Triton needs a card from sm_80 up, a C compiler and Python's headers",
 }
 
