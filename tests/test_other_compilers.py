@@ -1,4 +1,4 @@
-"""The kernels build with clang, and pass their tests on an emulated 64-bit Arm."""
+"""The kernels build with clang and MinGW, and pass their tests on an emulated 64-bit Arm."""
 
 import shutil
 import sys
@@ -39,6 +39,19 @@ def build(folder, compiler, include, *options):
 def test_clang_gives_no_warning(tmp_path):
     require("clang++")
     assert build(tmp_path, "clang++", sysconfig.get_path("include")).stat().st_size
+
+
+def test_the_benchmark_gets_one_result_from_clang_and_gcc():
+    require("clang++", "g++")
+    assert "compilers: clang" in run([sys.executable, "-m", "benchmarks", "compilers", "crop"])
+
+
+def test_mingw_compiles_all_that_needs_no_python_for_windows():
+    require(mingw := "x86_64-w64-mingw32-g++")
+    bindings = "bindings", "at_once", "planner"
+    sources = [path for path in ROOT.glob("csrc/*/*.cpp") if path.stem not in bindings]
+    flags = "-std=c++17", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-Icsrc"
+    assert sources and run([mingw, *flags, *sources]) == ""
 
 
 def install_arm_python(prefix):

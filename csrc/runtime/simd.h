@@ -1,7 +1,8 @@
 // Chooses SIMD at run time, so that one build serves every x86-64 processor.
 #pragma once
 
-#if defined(__x86_64__) && defined(__GNUC__)
+// On Windows, GCC does not align the stack for the 32-byte registers that it spills.
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(__MINGW32__)
 #include <cpuid.h>
 #include <immintrin.h>
 #define SHAPESAFE_X86 1
