@@ -72,6 +72,7 @@ bench: build
 	$(BIN)/python -m benchmarks batch_invariant --json benchmarks/results/batch_invariant.json
 	$(BIN)/python -m benchmarks sizes --json benchmarks/results/sizes.json
 	$(BIN)/python -m benchmarks run --json benchmarks/results/run.json
+	$(BIN)/python -m benchmarks compilers --json benchmarks/results/compilers.json
 	$(BIN)/python benchmarks/tables.py
 
 test-gpu: build-gpu

@@ -4,6 +4,7 @@ It downloads the two, and takes about a quarter of an hour on two cores.
 """
 
 from functools import partial
+from unittest import mock
 
 import torch
 from transformers import AutoModel, AutoModelForTokenClassification
@@ -17,6 +18,7 @@ from shapesafe._cli.bench.suites.padding import (
     training,
     whole_job,
 )
+from shapesafe._models.skip_padding import forward_pass
 
 PRETRAINED = {
     "bert-base-NER": partial(
@@ -51,6 +53,16 @@ OTHERS = {
 }
 
 
+def declining(settings):
+    """Time a call that a fast GPU would leave padded, on BERT's layers with almost no width."""
+    build = partial(from_config, "bert", hidden_size=12, intermediate_size=8, vocab_size=1000)
+    with (
+        mock.patch.object(forward_pass, "_ALWAYS_PAYS", ()),
+        mock.patch.object(forward_pass, "flops_of", lambda device, dtype: 1e14),
+    ):
+        return inference(settings, build, lengths_of(4, 20), others=False)
+
+
 def cases(settings):
     def case(name, group, measure, *args):
         return Case(name, group, 0, partial(measure, settings, *args))
@@ -82,6 +94,7 @@ def cases(settings):
         for title, lengths in jobs.items():
             name = f"all-MiniLM-L6-v2, {title} of {BATCH}x{width}"
             yield case(name, "whole job", whole_job, PRETRAINED["all-MiniLM-L6-v2"], lengths)
+    yield case("BERT, 12 wide, 4x20", "declining", declining)
     for name, build in OTHERS.items():
         group = "mixture of experts" if name == "Mixtral" else "other models"
         yield case(f"{name}, {BATCH}x128", group, inference, build, lengths_of(BATCH, 128))

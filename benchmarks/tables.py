@@ -6,6 +6,7 @@ A page marks a table's place with `<!-- KIND FILE: SUBJECT -->` and `<!-- end --
 """
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,10 +16,18 @@ from shapesafe._cli.bench.case import Result
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md"]
-# The README's rows: a title, a file if it is not the marked one, and the groups.
+# The README's rows: a title, a file if it is not the marked one, the groups, and any one peer.
 HEADLINES = {
-    "BERT and MiniLM with `skip_padding`, inference": ("padding.json", "padding: inference"),
-    "The same, a training step": ("padding.json", "padding: training"),
+    "BERT and MiniLM with `skip_padding`, inference, against the padded model": (
+        "padding.json",
+        "padding: inference",
+        "padded",
+    ),
+    "The same, against the batch sorted and run in four parts": (
+        "padding.json",
+        "padding: inference",
+    ),
+    "A training step, against the padded model": ("padding.json", "padding: training"),
     "Segmentation nets with `fast_resize`, a training step": ("", "models: fast_resize"),
     "A U-Net with `cat`, eager and compiled": ("", "models: U-Net; models: compiled U-Net"),
     "`materialize`, first load in a new process": ("", "weights: no cast; weights: cast"),
@@ -74,9 +83,14 @@ def against(run: stored.Run, subject: str) -> str:
 
 
 def headline_groups(run: stored.Run) -> Iterator[tuple[str, list[Result]]]:
-    for title, (name, groups) in HEADLINES.items():
+    for title, (name, groups, *peers) in HEADLINES.items():
         found = chosen(load(name) if name else run, groups)
-        yield title, [result for _, results in found for result in results]
+        yield title, [against_only(peers, result) for _, results in found for result in results]
+
+
+def against_only(peers: Sequence[str], result: Result) -> Result:
+    kept = [t for t in result.timings if t.role != "peer" or not peers or t.name in peers]
+    return dataclasses.replace(result, timings=kept)
 
 
 def headlines(run: stored.Run, subject: str) -> str:

@@ -45,6 +45,7 @@ SUITES = {
     "padding": ("MiniLM.*, 2x12$", "nothing to skip"),
     "batch_invariant": ("BiLSTM.*short", "lengths repeat"),
     "sizes": ("collate", "collate"),
+    "compilers": ("^$", "speed-up"),  # A case takes two builds: see test_other_compilers.py.
     "run": ("empty", "a script that succeeds"),
 }
 
