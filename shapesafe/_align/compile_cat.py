@@ -31,6 +31,8 @@ def record_cat(
     kinds = type(dim), type(anchor), type(value), type("" if resize is None else resize)
     if not tensors or kinds != (int, str, int, str) or type(align_corners) is not bool:
         return None
+    if abs(value) >= 1 << 63:  # An operator's integers have 64 bits.
+        return None
     return _OPERATOR(tensors, dim, like, anchor, name, value, resize, align_corners)
 
 

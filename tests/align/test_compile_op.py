@@ -131,6 +131,14 @@ def test_dynamo_guards_none_of_the_planner_for_the_usual_cat(dynamic):
         assert_close(compiled(*inputs, 1, fill), join(*inputs, 1, fill), rtol=0, atol=0)
 
 
+def test_a_compiled_cat_takes_an_integer_fill_past_64_bits():
+    def join(up, skip):
+        return cat([up, skip], 1, like=up, fill=10**20)
+
+    inputs = operands((4, 4), (3, 4))
+    assert_close(torch.compile(join, backend="aot_eager", fullgraph=True)(*inputs), join(*inputs))
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_compiled_cat_raises_its_own_errors(backend):
     compiled = torch.compile(lambda *x, **options: cat(x, 1, **options), backend=backend)
