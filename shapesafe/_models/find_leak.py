@@ -241,13 +241,15 @@ def _compare(runner: _Runner, batch: PaddedBatch, padded: Any) -> Comparison:
 
 
 def _rows_to_try(batch: PaddedBatch) -> list[int]:
-    """Return the smallest sample of odd length and of even length, and the largest sample."""
+    """Return the smallest samples of odd and even length, each axis's shortest, and the largest."""
     rows = [row for row in batch.by_size() if min(batch.lengths(row))]
     by_parity: dict[tuple[int, ...], int] = {}
     for row in rows:
         by_parity.setdefault(tuple(n % 2 for n in batch.lengths(row)), row)
     largest = sorted(rows, key=lambda row: sum(batch.lengths(row)))[-1:]
-    return list(dict.fromkeys([*list(by_parity.values())[:4], *largest]))
+    axes = zip(*map(batch.lengths, rows), strict=True)
+    shortest = [rows[lengths.index(min(lengths))] for lengths in axes]
+    return list(dict.fromkeys([*list(by_parity.values())[:4], *shortest, *largest]))
 
 
 def _output_gaps(batch: PaddedBatch, row: int, alone: Any, padded: Any) -> dict[str, float | None]:

@@ -5,7 +5,14 @@ import torch
 
 import shapesafe
 from shapesafe._models.find_leak import leaking_module
-from tests.models.batch_invariant.nets import Net, conv_net, speech_model, vectors, waveforms
+from tests.models.batch_invariant.nets import (
+    Net,
+    conv_net,
+    images,
+    speech_model,
+    vectors,
+    waveforms,
+)
 
 
 @pytest.mark.filterwarnings("error")
@@ -35,3 +42,9 @@ def test_takes_a_mask_that_the_call_does_not_name():
 def test_names_nothing_if_the_model_is_sound_or_its_samples_cannot_run_alone():
     assert leaking_module(Net(lambda net, x, real: x.exp()), vectors(), {}) is None
     assert leaking_module(Net(lambda net, x, real: x + torch.ones(12, 1)), vectors(), {}) is None
+
+
+def test_finds_a_leak_on_an_axis_that_the_smallest_image_fills():
+    model = Net(lambda net, x, real: net.pool(x).sum(2), pool=torch.nn.AdaptiveAvgPool2d((None, 1)))
+    batch = images([(8, 8), (2, 8), (8, 6)])
+    assert leaking_module(model, batch, {}) == "`pool` (AdaptiveAvgPool2d)"
