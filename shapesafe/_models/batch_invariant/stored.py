@@ -36,6 +36,7 @@ class Flow(dispatch.QuietMode):
     def __init__(self, inputs: list[str]) -> None:
         super().__init__()
         self._inputs, self._sources = inputs, WeakIdKeyDictionary()
+        self._from_host = WeakIdKeyDictionary()
 
     def start(self, tensors: dict[str, Tensor]) -> None:
         """Mark the inputs among a trial's own arguments."""
@@ -47,15 +48,23 @@ class Flow(dispatch.QuietMode):
     def sources(self, tree: object) -> set[Path]:
         return {s for x in tensors_of(tree).values() for s in self._sources.get(_memory(x), ())}
 
+    def is_from_host(self, x: Tensor) -> bool:
+        """Return True if `x` was made from a list or an array, whose source cannot be followed."""
+        return _memory(x) in self._from_host
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, dispatch.schema_of(func).name.removeprefix("aten::")
         overwrites = name in ("copy_", "fill_", "zero_")
-        sources = self.sources(nested(Tensor, (args[1:] if overwrites else args, kwargs)))
+        read = nested(Tensor, (args[1:] if overwrites else args, kwargs))
+        sources = self.sources(read)
         result = func(*args, **kwargs)
         # These take only a shape from their input, or the rows to bring to their `max_norm`.
         is_blind = name.startswith("new_") or name.endswith("_like") or name == "embedding_renorm_"
-        if sources and not is_blind:
-            self.mark([result, written_by(func, args, kwargs)], sources)
+        written = [] if is_blind else [*nested(Tensor, result), *written_by(func, args, kwargs)]
+        if sources:
+            self.mark(written, sources)
+        if name == "lift_fresh" or any(map(self.is_from_host, read)):
+            self._from_host.update({_memory(x): True for x in written})
         return result
 
 
@@ -97,17 +106,19 @@ def find_stored(
     one, flow, first = step(alone, {})
     stored = {path: x for path, x in first.items() if flow.sources(x)}
     totals: list[Path] = []
-    if stored or any(map(_numbers, first.values())):
+    numbers = {path: _numbers(x, flow) for path, x in first.items() if path not in stored}
+    if stored or any(numbers.values()):
         again, flow, second = step(alone, stored)
         if carried := flow.sources(again) - {_INPUT}:
             raise _carried_error(min(map(_name, carried)))
         totals = [path for path, x in second.items() if path in flow.sources(x)]
         stored |= {path: x for path, x in second.items() if _INPUT in flow.sources(x)}
         # No operator leads to a number or an array. It is a sample's if it follows the values.
-        if other := unless_it_fails(lambda x: step(x, {})[2], _with_other_values(batch, alone)):
-            for path, x in first.items():
-                if _numbers(x) == _numbers(second.get(path)) != _numbers(other.get(path)):
-                    stored[path] = x
+        if varied := unless_it_fails(lambda x: step(x, {}), _with_other_values(batch, alone)):
+            _, other_flow, other = varied
+            for path, own in numbers.items():
+                if own == _numbers(second.get(path), flow) != _numbers(other.get(path), other_flow):
+                    stored[path] = first[path]
     has_total = any(
         x.is_floating_point() for p in totals for x in tensors_of(stored.get(p)).values()
     )
@@ -126,7 +137,7 @@ def _walk(
 ) -> Iterator[tuple[Path, object]]:
     """Yield all that the model holds, with its path, but not the inside of what is new."""
     table = _table_of(holder)
-    objects = sum(not isinstance(x, (nn.Module, dict, list)) for x in above)
+    objects = sum(not isinstance(x, (nn.Module, dict, list, tuple)) for x in above)
     for key, x in [*table.items()] if isinstance(table, dict) else [*enumerate(table)]:
         yield (own := (*path, key)), x
         is_new = before and x is not before.get(own)
@@ -136,7 +147,7 @@ def _walk(
 
 
 def _table_of(holder: object) -> Any:
-    is_table = isinstance(holder, (dict, list, collections.deque))
+    is_table = isinstance(holder, (dict, list, tuple, collections.deque))
     return holder if is_table else getattr(holder, "__dict__", {})
 
 
@@ -155,9 +166,11 @@ def _name(path: Path) -> str:
     return ".".join(str(key) for key in path if key not in _TABLES)
 
 
-def _numbers(tree: object) -> list[str]:
-    """Return the values in a tree that are no tensors, as text, in which NaN equals NaN."""
+def _numbers(tree: object, flow: Flow) -> list[str]:
+    """Return the values in a tree that `flow` cannot follow, as text, in which NaN equals NaN."""
     values = [x for x in values_of(tree).values() if not isinstance(x, Tensor)]
+    tensors = [x for x in tensors_of(tree).values() if has_storage(x) and flow.is_from_host(x)]
+    values += [x.tolist() for x in tensors]
     return [repr(x.tobytes() if hasattr(x, "tobytes") else x) for x in values]
 
 

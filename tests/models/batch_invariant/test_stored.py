@@ -37,6 +37,21 @@ def test_stored_values_with_a_batch_axis_are_the_whole_batchs(side):
     assert inner.last_attention.requires_grad and inner.lengths == LENGTHS
 
 
+def test_a_value_is_found_inside_a_tuple_and_after_a_trip_through_the_host():
+    def body(net, x, real):
+        net.pair[1]["sums"] = sums = x.sum(1)
+        net.from_array = 2 * torch.from_numpy(sums.numpy() / 2)
+        net.from_list, net.table = torch.tensor(sums.tolist()), torch.tensor([1.0, 2.0])
+        return x
+
+    model, (x, real) = Net(body), vectors()
+    model.pair = {}, {}
+    batch_invariant(model)(x, real)
+    for found in model.pair[1]["sums"], model.from_array, model.from_list:
+        assert_close(found, (x * real[..., None]).sum(1))
+    assert model.table.tolist() == [1, 2]
+
+
 def test_a_switch_may_start_the_storing_later():
     def body(net, x, real):
         net.last = x if net.keeps else None
