@@ -163,3 +163,23 @@ def _select_padding(padding: Padding, rows: list[int], box: Box) -> Padding:
         selected.sizes = [padding.sizes[row] for row in rows]
     selected._shape = tuple(shape)
     return selected
+
+
+def holds_padding(batch: PaddedBatch, path: str, x: Tensor) -> bool:
+    """Return True if `x` holds one value or vector on the padding, and has no more of its own."""
+    batch_axis, padded = batch.cuts[path]
+    if batch_axis is None:
+        x, batch_axis = x[..., None].expand(*x.shape, batch.count), x.ndim
+    axes, places = zip(*padded, strict=True)
+    x = x.movedim((batch_axis, *axes), tuple(range(1 + len(axes))))[..., None].flatten(
+        1 + len(axes)
+    )
+    real = torch.zeros(x.shape[:-1], dtype=torch.bool, device="cpu")
+    for row, box in zip(real, batch.boxes, strict=True):
+        row[tuple([slice(box[place].start, sum(box[place])) for place in places])] = True
+    if real.all() or (is_set := (x != x[~real][0]).any(-1))[~real].any():
+        return False
+    # A second input that is shorter in each row holds that value only at its ends.
+    on_left = [axis for axis, p in enumerate(places, 1) if any(b[p].start for b in batch.boxes)]
+    steps = (is_set.flip(on_left).int().diff(dim=axis) for axis in range(1, real.ndim))
+    return torch.equal(is_set, real) or any((step > 0).any() for step in steps)

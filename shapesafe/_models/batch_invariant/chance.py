@@ -13,7 +13,7 @@ from ..._runtime.errors import ShapeError
 from ..._runtime.trees import is_within
 from .arguments import NamedArguments, Run
 from .axes import lists_of
-from .batch import PaddedBatch, Reading
+from .batch import PaddedBatch, Reading, holds_padding
 from .masks import Box, Span
 from .memory import AxisMemory, Choice, Findings, Match, Pending
 from .outputs import OutputLayout
@@ -49,7 +49,7 @@ def settle_matches(
             break
         has_tuple = any(p not in batch.cuts and p not in batch.sample_lists for p, _ in choice)
         is_padded = (
-            _has_padding(batch, p, (fetched.get(p) or Pending(batch.tensors[p].detach())).read())
+            holds_padding(batch, p, (fetched.get(p) or Pending(batch.tensors[p].detach())).read())
             for p, is_width in choice
             if is_width
         )
@@ -214,26 +214,6 @@ class _CopiesTrial:
 def _unbroadcastable(span: Span, width: int) -> Span:
     """Widen a span of one position, which would fit an argument of any width."""
     return span if span.length > 1 or width < 2 else Span(min(span.start, width - 2), 2)
-
-
-def _has_padding(batch: PaddedBatch, path: str, x: Tensor) -> bool:
-    """Return True if `x` holds one value or vector on the padding, and has no more of its own."""
-    batch_axis, padded = batch.cuts[path]
-    if batch_axis is None:
-        x, batch_axis = x[..., None].expand(*x.shape, batch.count), x.ndim
-    axes, places = zip(*padded, strict=True)
-    x = x.movedim((batch_axis, *axes), tuple(range(1 + len(axes))))[..., None].flatten(
-        1 + len(axes)
-    )
-    real = torch.zeros(x.shape[:-1], dtype=torch.bool, device="cpu")
-    for row, box in zip(real, batch.boxes, strict=True):
-        row[tuple([slice(box[place].start, sum(box[place])) for place in places])] = True
-    if real.all() or (is_set := (x != x[~real][0]).any(-1))[~real].any():
-        return False
-    # A second input that is shorter in each row holds that value only at its ends.
-    on_left = [axis for axis, p in enumerate(places, 1) if any(b[p].start for b in batch.boxes)]
-    steps = (is_set.flip(on_left).int().diff(dim=axis) for axis in range(1, real.ndim))
-    return torch.equal(is_set, real) or any((step > 0).any() for step in steps)
 
 
 def _in_doubt(batch: PaddedBatch, match: Match) -> ShapeError:

@@ -166,3 +166,18 @@ def test_explain_does_not_blame_a_sound_model():
     assert text.startswith("The results do not depend on the batch")
     text = explain_batch(Net(attend), vectors(), {"other": torch.randn(5, 6)})
     assert "`other` has 5 items" in text and "Cause:" not in text
+
+
+class _AnyChannels(nn.Module):
+    def forward(self, x, lengths, speaker=None):
+        return x.flip(1).cumsum(1) + (0 if speaker is None else speaker[:, None])
+
+
+@pytest.mark.parametrize("width", [4, 6], ids=["as wide as the channels", "wider than the longest"])
+def test_channels_as_many_as_the_longest_length_are_not_taken_for_the_time(width):
+    (x, real), lengths = vectors([4, 2, 3], width, channels=4), torch.tensor([4, 2, 3])
+    batch = x * real[..., None], lengths, torch.randn(3, 4) if width == 4 else None
+    with pytest.raises(ShapeError, match="Pass dims="):
+        batch_invariant(_AnyChannels())(*batch)
+    alone = _AnyChannels()(x[1:2, :2], None, batch[2][1:2] if width == 4 else None)
+    assert_close(batch_invariant(_AnyChannels(), dims=1)(*batch)[1:2, :2], alone)
