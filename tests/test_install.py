@@ -25,7 +25,11 @@ pytestmark = [
 ]
 
 PURE, BINARY = "*-py3-none-any.whl", f"*-cp3{sys.version_info.minor}-manylinux*.whl"
-HAS_NVCC = bool(shutil.which("nvcc")) and os.environ.get("SHAPESAFE_CUDA") != "0"
+NVCC = (
+    os.environ.get("CUDACXX", "nvcc"),
+    os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin/nvcc",
+)
+HAS_NVCC = any(map(shutil.which, NVCC)) and os.environ.get("SHAPESAFE_CUDA") != "0"
 
 # A second OpenMP would bring a second pool of threads, and a kernel on one thread would leave
 # torch's idle.
