@@ -5,12 +5,14 @@ Dynamo guards every function and constant that it traces, and for our planner th
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._kernels.align.plan import Change
+from .._runtime.digest import sources_digest
 from .._runtime.tensors import describe, may_record_operator
 from .._runtime.torch_private.tracing import is_tracing
 from . import compile_op
@@ -65,10 +67,12 @@ def _cat(
         raise
 
 
+# The compiler's cache on disk knows an operator only by name. Another release's must not match.
+_OVERLOAD = f"v{sources_digest(Path(__file__).parents[1])}"
 _library = torch.library.Library("shapesafe", "FRAGMENT")
 _library.define(
-    "cat(Tensor[] tensors, SymInt dim, Tensor? like, str anchor, str? fill, Scalar value, "
-    "str? resize, bool align_corners) -> Tensor?"
+    f"cat.{_OVERLOAD}(Tensor[] tensors, SymInt dim, Tensor? like, str anchor, str? fill, "
+    "Scalar value, str? resize, bool align_corners) -> Tensor?"
 )
-_library.impl("cat", _cat, "CompositeImplicitAutograd")
-_OPERATOR = torch.ops.shapesafe.cat.default
+_library.impl(f"cat.{_OVERLOAD}", _cat, "CompositeImplicitAutograd")
+_OPERATOR = getattr(torch.ops.shapesafe.cat, _OVERLOAD)
