@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .torch_private import modules
 from .torch_private.tensor_objects import is_wrapper, make_subclass, storage_identity
-from .trees import with_items
+from .trees import slots_of, with_items
 
 Copy = TypeVar("Copy")
 
@@ -110,7 +110,8 @@ class Copier:
             return self._function(value, depth)
         if isinstance(value, weakref.ref) and id(value()) in self._copies:
             return weakref.ref(self._copy(value(), depth))
-        return self._object(value, depth - 1) if depth and hasattr(value, "__dict__") else value
+        has_attributes = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
+        return self._object(value, depth - 1) if depth and has_attributes else value
 
     def _tensor(self, x: Tensor) -> Tensor:
         """Copy a tensor. A parameter's copy shares its memory, unless it changes device."""
@@ -190,6 +191,9 @@ class Copier:
                     copied[key] = new
         for name, item in list(getattr(copied, "__dict__", {}).items()):
             vars(copied)[name] = self._copy(item, depth)
+        for name, item in slots_of(copied).items():
+            if (new := self._copy(item, depth)) is not item:
+                object.__setattr__(copied, name, new)
         return copied
 
 

@@ -97,6 +97,15 @@ def is_within(path: str, name: str) -> bool:
     return path == name or path.startswith(f"{name}.")
 
 
+def slots_of(value: object) -> dict[str, object]:
+    """Return the attributes that an object keeps in `__slots__`."""
+    names: list[str] = []
+    for kind in type(value).__mro__:
+        slots = getattr(kind, "__slots__", ())
+        names += [slots] if isinstance(slots, str) else slots
+    return {x: getattr(value, x) for x in names if x[:2] != "__" and hasattr(value, x)}
+
+
 def _is_dataclass(tree: object) -> bool:
     return hasattr(tree, "__dataclass_fields__")  # Torch 2.6 cannot trace `is_dataclass`.
 
@@ -111,14 +120,8 @@ def _children(tree: Any) -> list[tuple[Any, object]]:
         return list(tree.items())
     if _is_dataclass(tree):
         return [(f.name, getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
-    names = [*getattr(tree, "__dict__", ())]
-    for kind in type(tree).__mro__:
-        slots = getattr(kind, "__slots__", ())
-        names += [
-            name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"
-        ]
     # The numbers in any other object are its settings.
-    pairs = [(name, getattr(tree, name, None)) for name in dict.fromkeys(names)]
+    pairs = [*getattr(tree, "__dict__", {}).items(), *slots_of(tree).items()]
     return [(name, x) for name, x in pairs if not isinstance(x, (int, float, torch.Size))]
 
 

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._runtime.errors import ShapeError
 from ..._runtime.model_copy import has_storage
 from ..._runtime.torch_private import dispatch
-from ..._runtime.trees import map_values, nested, tensors_of, values_of
+from ..._runtime.trees import map_values, nested, slots_of, tensors_of, values_of
 from ..._runtime.trial import written_by
 from .arguments import NamedArguments
 from .batch import PaddedBatch
@@ -148,7 +148,20 @@ def _walk(
 
 def _table_of(holder: object) -> Any:
     is_table = isinstance(holder, (dict, list, tuple, collections.deque))
-    return holder if is_table else getattr(holder, "__dict__", {})
+    if is_table:
+        return holder
+    return _Attributes(holder) if slots_of(holder) else getattr(holder, "__dict__", {})
+
+
+class _Attributes(dict[str, object]):
+    """The attributes of an object that has slots. Setting one sets it on the object."""
+
+    def __init__(self, holder: object) -> None:
+        super().__init__(getattr(holder, "__dict__", {}) | slots_of(holder))
+        self._holder = holder
+
+    def __setitem__(self, name: str, value: object) -> None:
+        object.__setattr__(self._holder, name, value)
 
 
 def _table_at(model: nn.Module, path: Path) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from shapesafe import ShapeError, batch_invariant
+from shapesafe import ShapeError, batch_invariant, explain
 from tests.models.batch_invariant.nets import LENGTHS, Net, loop, over_time, stacked, vectors
 
 
@@ -50,6 +50,23 @@ def test_a_value_is_found_inside_a_tuple_and_after_a_trip_through_the_host():
     for found in model.pair[1]["sums"], model.from_array, model.from_list:
         assert_close(found, (x * real[..., None]).sum(1))
     assert model.table.tolist() == [1, 2]
+
+
+class Notes:
+    __slots__ = ("sums",)
+
+
+def test_a_value_in_slots_is_merged_and_no_trial_writes_it():
+    def body(net, x, real):
+        net.notes.sums = x.sum(1)
+        return x
+
+    model, (x, real) = Net(body), vectors()
+    model.notes = notes = Notes()
+    explain(model, x, attention_mask=real)
+    assert not hasattr(notes, "sums")
+    batch_invariant(model)(x, real)
+    assert_close(notes.sums, (x * real[..., None]).sum(1))
 
 
 def test_a_switch_may_start_the_storing_later():
