@@ -186,7 +186,8 @@ def _check_is_border(call: AlignCall, shape: Sizes, new: list[Any], dims: tuple[
         for other in () if known(crop <= 2) else dims:
             if other == axis or is_one(shape[other]):
                 continue
-            if not _holds(call, 2 * larger(shape[other] - new[other], 0) + 2 - crop):
+            others_crop = larger(shape[other], new[other]) - new[other]
+            if not _holds(call, 2 * others_crop + 2 - crop):
                 raise errors.uneven_crop(call, shape, new, axis, other)
 
 

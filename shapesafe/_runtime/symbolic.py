@@ -44,7 +44,7 @@ def changed_axes(old: Sequence[Any], new: Sequence[Any]) -> list[int]:
 
 
 def larger(a: Any, b: Any) -> Any:
-    """Return the larger of two sizes."""
+    """Return the larger of two sizes. Neither may be negative."""
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
         return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
     if known(a >= b):
@@ -55,7 +55,7 @@ def larger(a: Any, b: Any) -> Any:
 
 
 def smaller(a: Any, b: Any) -> Any:
-    """Return the smaller of two sizes."""
+    """Return the smaller of two sizes. Neither may be negative."""
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
         return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
     if known(a <= b):
