@@ -12,6 +12,7 @@ import pytest
 from tests.explain.scripts import FIXABLE, NETS
 from tests.support.host_build import tool_environment
 
+pytestmark = pytest.mark.slow
 ENTRY = "import sys, _shapesafe_run; sys.exit(_shapesafe_run.main())"
 RUN = [sys.executable, "-c", ENTRY, "run"]
 CRASH = FIXABLE["a U-Net at 60x80"].code
@@ -116,7 +117,6 @@ def test_killing_it_kills_the_program(start):
     assert outcome(process)[0] == -signal.SIGKILL  # It returns only when the pipes have closed.
 
 
-@pytest.mark.slow
 def test_a_crash_keeps_its_output_and_traceback_and_is_explained_after_them(start):
     code = NETS.replace("x, skips =", "print('pass'); x, skips =") + CRASH
     processes = start(code, sys.executable, "train.py"), start(code, *RUN, "train.py")
@@ -127,7 +127,6 @@ def test_a_crash_keeps_its_output_and_traceback_and_is_explained_after_them(star
     )
 
 
-@pytest.mark.slow
 def test_two_ranks_of_torchrun_under_ddp(start):
     code = CRASH.replace(
         "# built",
@@ -138,13 +137,11 @@ def test_two_ranks_of_torchrun_under_ddp(start):
     assert_explained_once_at_the_end(start(NETS + code, *RUN, *torchrun, "train.py"))
 
 
-@pytest.mark.slow
 def test_accelerate_launch(start):
     process = start(NETS + FIXABLE["a prefix"].code, *RUN, "accelerate", "launch", "train.py")
     assert_explained_once_at_the_end(process, "shapesafe.materialize(model, state)")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "launch",
     [
@@ -163,7 +160,6 @@ if __name__ == "__main__":
     assert_explained_once_at_the_end(start(NETS + code, *RUN, "train.py"), "length_mask")
 
 
-@pytest.mark.slow
 def test_loader_workers_behind_a_shell_and_the_scripts_own_excepthook(start):
     code = "import sys, traceback; sys.excepthook = traceback.print_exception"
     code += NETS + FIXABLE["dicts of tokens, in a worker"].code
@@ -171,7 +167,6 @@ def test_loader_workers_behind_a_shell_and_the_scripts_own_excepthook(start):
     assert_explained_once_at_the_end(process, "padding.mask()")
 
 
-@pytest.mark.slow
 def test_explain_in_an_ipython_kernel():
     from jupyter_client.manager import start_new_kernel
 
