@@ -122,7 +122,7 @@ def checked(value: Checked, condition: Tensor, message: str) -> Checked:
         return value
     if isinstance(value, Tensor):
         return failing_unless(condition, value)
-    lengths = value.lengths
+    lengths, start, q_start, prefix_length = value  # Torch 2.6 cannot trace a slice of it.
     if not isinstance(lengths, Tensor):
         lengths = as_int64(lengths, condition.device)[0]
-    return Rows(failing_unless(condition, lengths.long()), *value[1:])
+    return Rows(failing_unless(condition, lengths.long()), start, q_start, prefix_length)
