@@ -28,9 +28,11 @@ def start(tmp_path):
         (tmp_path / "train.py").write_text(code)
         env = tool_environment(TMPDIR=str(tmp_path / "temporary"), OMP_NUM_THREADS="1")
         env["PYTHONPATH"] += os.pathsep + str(tmp_path / "site")
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        options = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        # A shell's background job ignores Ctrl-C, and so would the command.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(
-            command, cwd=tmp_path, env=env | variables, text=True, start_new_session=True, **pipes
+            command, cwd=tmp_path, env=env | variables, text=True, start_new_session=True, **options
         )
 
     return start
@@ -114,7 +116,7 @@ def test_killing_it_kills_the_program(start):
     process = start("import time; print(flush=True); time.sleep(600)", *RUN, "train.py")
     process.stdout.readline()
     process.kill()
-    assert outcome(process)[0] == -signal.SIGKILL  # It returns only when the pipes have closed.
+    assert outcome(process)[0] == -signal.SIGKILL  # It returns only when the options have closed.
 
 
 def test_a_crash_keeps_its_output_and_traceback_and_is_explained_after_them(start):

@@ -42,7 +42,7 @@ def test_checkpointing_with_and_without_lora(reentrant, lora):
 
 def checkpointed(model, reentrant, **options):
     model = copy.deepcopy(model).train()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant}, **options)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant}, **options)
     return model
 
 

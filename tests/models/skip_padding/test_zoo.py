@@ -251,6 +251,8 @@ def test_a_lattice_with_hand_written_attention(kind):
 @slow
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
 def test_experts_get_only_the_kept_tokens(experts):
+    if experts == "grouped_mm" and not hasattr(torch, "_grouped_mm"):
+        pytest.skip("this torch has no grouped product, whose work the test counts")
     options = DECODERS["mixtral"] | {"experts_implementation": experts, "use_cache": False}
     padded, real = (
         built("CausalLM", "mixtral", options | {"intermediate_size": 256}),
