@@ -106,6 +106,8 @@ def _contained(call: Callable[[], Result]) -> Result:
         except KeyboardInterrupt as interrupt:
             # A stopped generator of torch's would put its mode back when it was freed.
             traceback.clear_frames(interrupt.__traceback__)
+            for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+                frame.f_locals  # noqa: B018 (it renews a tracer's copy, in Python 3.10)
             raise
         finally:
             restore()
