@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._runtime.torch_private.modules import has_hooks
 from ..._runtime.torch_private.tracing import version_of
 from ..._runtime.trees import Args, Function, Kwargs, map_values, nested
-from ..wrap import Order, call_with, layers_of, wrap
+from ..wrap import Order, call_with, layers_of, original_class, wrap
 from .forward_pass import thread
 from .layout import RunPadded
 from .packed_tensor import Packed, as_tensor, tokens_of
@@ -86,9 +86,18 @@ class OutsideHooks:
         own = () if current is None else current.call.survey.own_hooks
         if not (has_hooks(module, own) and nested(Packed, (args, kwargs))):
             return inner(*args, **kwargs)
+        if current is not None and current.call.has_backward and _may_checkpoint_its_hooks(module):
+            # Backward would repeat the call from the unpacked tensors, and with no loan.
+            raise RunPadded(f"has a hook on its {type(module).__name__}, inside a checkpoint")
         loan = _Loan(module)
         args, kwargs = loan.lend((args, kwargs))
         return loan.take_back(call_with(_thread, loan, lambda: inner(*args, **kwargs)))
+
+
+def _may_checkpoint_its_hooks(module: nn.Module) -> bool:
+    """Return True if the module has its own `__call__`, where older transformers checkpoints."""
+    has_own_call = original_class(type(module)).__call__ is not nn.Module.__call__
+    return has_own_call and module.training and getattr(module, "gradient_checkpointing", True)
 
 
 class InsideHooks:

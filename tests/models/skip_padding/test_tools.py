@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shapesafe import SizeRule, any_size, patch, skip_padding
+from shapesafe import SizeRule, any_size, patch, skip_padding, unpatch
 from tests.models.skip_padding.nets import Meanwhile, Tagger, during_the_check, tagging
 from tests.models.skip_padding.proof import (
     assert_same_step,
@@ -50,13 +50,32 @@ def checkpointed(model, reentrant, **options):
 @pytest.mark.parametrize("variant", ["plain", "offloaded", "hooked"])
 def test_checkpointing_repeats_the_dropout_of_forward(reentrant, variant):
     plain = skip_padding(built("TokenClassification", "bert", {}).train())
+    if variant == "offloaded" and torch.__version__ < "2.7" and not torch.cuda.is_available():
+        pytest.skip("this torch cannot offload with no GPU")
     ours = checkpointed(plain, reentrant, offload=variant == "offloaded")
     if variant == "hooked":
+        if type(unpatch(copy.deepcopy(ours)).bert.encoder.layer[0]).__call__ != nn.Module.__call__:
+            pytest.skip("this transformers checkpoints round the hooks, as the next test does")
         ours.bert.encoder.layer[0].register_forward_hook(lambda *_: None)
     assert_same_step(ours, plain, lambda m: torch.manual_seed(0) and with_labels(REAL, 2)(m))
     assert saved_values(ours, with_labels(REAL, 2)) < 0.5 * saved_values(
         plain, with_labels(REAL, 2)
     )
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_round_a_users_hook_gives_the_padded_gradients(reentrant):
+    class Checkpointed(nn.Sequential):
+        def __call__(self, x):
+            return checkpoint(super().__call__, x, use_reentrant=reentrant)
+
+    inner = Checkpointed(nn.Dropout(), nn.Linear(16, 16))
+    padded = Tagger(lambda model, x, real: model.inner(x), inner=inner)
+    ours = skip_padding(copy.deepcopy(padded))
+    ours.inner.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="inside a checkpoint"):
+        ours(ids_for(REAL), REAL)
+    assert_same_step(ours, padded, lambda m: torch.manual_seed(0) and tagging(REAL)(m))
 
 
 def saved_values(model, run):
@@ -81,7 +100,7 @@ def test_a_wrapped_model_is_checkpointed_as_its_library_does_it(wrap, head, name
     ours = wrap(copy.deepcopy(unwrapped))
     assert_same_step(ours, plain, run)
     assert saved_values(ours, run) <= saved_values(unwrapped, run) < 0.5 * saved_values(plain, run)
-    ours.activation_checkpointing_disable()
+    ours.gradient_checkpointing_disable()
     assert_same_step(ours, plain, run)
     assert saved_values(ours, run) > saved_values(unwrapped, run)
 
