@@ -36,13 +36,19 @@ void* place_in(py::handle out, const Items& fields) {
 }
 
 const Bindings bindings([](py::module_& module) {
-  module.def("resize_cpu",
-             [](py::handle given, int32_t number, py::handle out, py::handle source, int threads) {
-               const Plan plan = to_plan(Items(given), number);
-               void *const to = place_in(out, Items(given)), *const from = data_of(source);
-               const py::gil_scoped_release release;
-               run_cpu(plan, to, from, threads);
-             });
+  module.def("resize_cpu", [](py::handle given, int32_t number, py::handle out, py::handle source,
+                              py::handle beside, int threads) {
+    const Plan plan = to_plan(Items(given), number);
+    void *const to = place_in(out, Items(given)), *const from = data_of(source);
+    Neighbour neighbour;
+    if (!beside.is_none()) {
+      const int64_t lanes = to_sizes(attribute(beside, SHAPESAFE_NAME("shape")))[1];
+      const bool is_first = to_integer(Items(given)[kOffset]) > 0;
+      neighbour = {data_of(beside), lanes, is_first ? -lanes : plan.lanes.size};
+    }
+    const py::gil_scoped_release release;
+    run_cpu(plan, to, from, neighbour, threads);
+  });
 #ifdef SHAPESAFE_WITH_CUDA
   module.def("resize_cuda", [](py::handle given, int32_t number, py::handle out, py::handle source,
                                uintptr_t stream) {

@@ -1,6 +1,7 @@
 // The resize kernel on the CPU. It cuts the output into tiles that fit the cache, and resizes a
 // tile one axis at a time, through scratch memory in the wide type.
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -93,7 +94,8 @@ class Worker {
  public:
   using W = Wide<T>;
 
-  Worker(const Plan& plan, const Tiling& tiling) : plan_(plan), tiling_(tiling) {}
+  Worker(const Plan& plan, const Tiling& tiling, Neighbour neighbour)
+      : plan_(plan), tiling_(tiling), neighbour_(neighbour) {}
 
   void run_tile(T* out, const T* source, int64_t number) {
     View<T> to{out, {}, {}};
@@ -114,6 +116,7 @@ class Worker {
     };
     // Tiles go in memory order, unless the columns have tables that are costly to make again.
     place(kLanes);
+    const bool has_first_lane = to.data == out;
     if (!few_lanes()) place(kColumns);
     for (const int axis : {kHeight, kDepth, kPlanes}) place(axis);
     for (auto axis = tiling_.outer.rbegin(); axis != tiling_.outer.rend(); ++axis) {
@@ -122,9 +125,21 @@ class Worker {
     }
     if (few_lanes()) place(kColumns);
     run_passes(to, from);
+    if (neighbour_.data && has_first_lane) copy_neighbour(to, out);
   }
 
  private:
+  // The two share cache lines, so a pass of its own would fetch much of the output a second time.
+  void copy_neighbour(const View<T>& tile, const T* first) const {
+    const int64_t lanes = neighbour_.lanes, period = plan_.lanes.size + lanes;
+    const T* const data = static_cast<const T*>(neighbour_.data);
+    View<const T> source{data + (tile.data - first) / period * lanes, tile.sizes, tile.strides};
+    for (int64_t& stride : source.strides) stride = stride / period * lanes;
+    const Walk pixels(tile, source, 0, kLanes);
+    pixels.run(tile.data + neighbour_.offset, source.data,
+               [&](T* to, const T* from) { memcpy(to, from, lanes * sizeof(T)); });
+  }
+
   bool few_lanes() const { return tiling_.axes[kLanes].size < kManyLanes; }
 
   // Whether a pass finds its runs or rows dense in this view.
@@ -179,13 +194,14 @@ class Worker {
 
   const Plan& plan_;
   const Tiling& tiling_;
+  const Neighbour neighbour_;
   std::array<Taps<W>, kTileRank> taps_;
   typename Math::template Rows<W> rows_;
   Buffer buffers_[2];
 };
 
 template <typename Math, typename T>
-void run_tiles(const Plan& plan, T* out, const T* source, int threads) {
+void run_tiles(const Plan& plan, T* out, const T* source, Neighbour neighbour, int threads) {
   const Tiling tiling(plan, kTileBytes / sizeof(Wide<T>), threads);
   int64_t touched = plan.lanes.size * sizeof(Wide<T>);
   for (const Axis& axis : plan.batch) touched *= axis.size;
@@ -193,7 +209,7 @@ void run_tiles(const Plan& plan, T* out, const T* source, int threads) {
   std::atomic<bool> out_of_memory = false;
   parallel_for(tiling.count(), touched, threads, [&](int64_t first, int64_t last) {
     try {
-      Worker<Math, T> worker(plan, tiling);
+      Worker<Math, T> worker(plan, tiling, neighbour);
       for (int64_t tile = first; tile < last; ++tile) worker.run_tile(out, source, tile);
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
@@ -204,17 +220,17 @@ void run_tiles(const Plan& plan, T* out, const T* source, int threads) {
 
 }  // namespace
 
-void run_cpu(const Plan& plan, void* out, const void* source, int threads) {
+void run_cpu(const Plan& plan, void* out, const void* source, Neighbour neighbour, int threads) {
   with_number(plan.number, [&](auto zero) {
     using T = decltype(zero);
     T* const to = static_cast<T*>(out);
     const T* const from = static_cast<const T*>(source);
 #ifdef SHAPESAFE_X86
     if constexpr (!std::is_same_v<T, double>) {
-      if (has_avx2()) return run_tiles<Avx2>(plan, to, from, threads);
+      if (has_avx2()) return run_tiles<Avx2>(plan, to, from, neighbour, threads);
     }
 #endif
-    run_tiles<Portable>(plan, to, from, threads);
+    run_tiles<Portable>(plan, to, from, neighbour, threads);
   });
 }
 

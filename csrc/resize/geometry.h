@@ -90,7 +90,14 @@ struct Map {
   }
 };
 
-void run_cpu(const Plan& plan, void* out, const void* source, int threads);
+// A dense operand whose lanes alternate with the plan's in a dense output, as channels-last has it.
+struct Neighbour {
+  const void* data = nullptr;
+  int64_t lanes = 0;
+  int64_t offset = 0;  // From the plan's place to its own, in elements.
+};
+
+void run_cpu(const Plan& plan, void* out, const void* source, Neighbour neighbour, int threads);
 void run_cuda(const Plan& plan, void* out, const void* source, uintptr_t stream);
 
 }  // namespace shapesafe::resize

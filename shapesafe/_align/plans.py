@@ -10,10 +10,10 @@ from torch import Tensor
 from .._kernels.align import ALIGN
 from .._kernels.align.plan import PASSED_OVER, AlignPlan, AxisRule, Change, is_passed_over, lay_out
 from .._kernels.resize import RESIZE
-from .._kernels.resize.plan import MOST_AXES, ResizePlan, plan_resize
+from .._kernels.resize.plan import MOST_AXES, ResizePlan, fits_kernels, plan_resize
 from .._runtime import extension
 from .._runtime.fills import fill_for
-from .._runtime.launch import launch
+from .._runtime.launch import cpu_backend, launch
 from .._runtime.symbolic import changed_axes
 from .._runtime.tensors import FLOATS, Description, describe, new_output, prepare_pages
 from .._runtime.torch_private.tracing import is_tracing
@@ -27,6 +27,7 @@ Outputs = tuple[AlignPlan | Change | None, ...]
 
 # A plan for more operands than this is not worth its room in the cache.
 MOST_OPERANDS = 16
+_LINE_BYTES = 64
 
 
 def plan_call(
@@ -191,9 +192,14 @@ def write(plan: AlignPlan, tensors: Sequence[Tensor], out: Tensor | None = None)
         launch(ALIGN, plan.device, plan, out, tensors)
         return out
     if RESIZE not in plan.prepared:
-        plan.prepared[RESIZE] = _plan_resizes(plan)
-    resizes = plan.prepared[RESIZE]
+        resizes = _plan_resizes(plan)
+        plan.prepared[RESIZE] = resizes, _neighbour_of(plan, resizes)
+    resizes, neighbour = plan.prepared[RESIZE]
     prepare_pages(out)
+    if neighbour is not None and cpu_backend(RESIZE):
+        resized = 1 - neighbour
+        launch(RESIZE, plan.device, resizes[resized], out, tensors[resized], tensors[neighbour])
+        return out
     if len(resizes) < len(tensors):
         launch(ALIGN, plan.device, plan, out, tensors)
     for operand, each in resizes.items():
@@ -213,3 +219,24 @@ def _plan_resizes(plan: AlignPlan) -> dict[int, ResizePlan]:
         if plan.dim is not None:
             offset += aligned[plan.dim] * plan.strides[plan.dim]
     return resizes
+
+
+def _neighbour_of(plan: AlignPlan, resizes: dict[int, ResizePlan]) -> int | None:
+    """Return the operand that the CPU's resize can copy as it goes, or None.
+
+    That is one of two, on the channels of a channels-last output, and itself dense in that format.
+    """
+    if (len(plan.operands), len(resizes), plan.dim, plan.device.type) != (2, 1, 1, "cpu"):
+        return None
+    ((resized, resize),) = resizes.items()
+    shape, strides, *_ = plan.operands[1 - resized]
+    # It gains an eighth where the two share cache lines, and loses as much where they do not.
+    if 0 in shape or not any(x[1] * plan.dtype.itemsize % _LINE_BYTES for x in plan.aligned):
+        return None
+    is_dense = all(
+        own * plan.shape[1] == step * shape[1]
+        for axis, (own, step) in enumerate(zip(strides, plan.strides, strict=True))
+        if axis != 1 and shape[axis] > 1
+    )
+    has_lanes = resize.lanes.size == plan.aligned[resized][1] > 1 and fits_kernels(resize)
+    return 1 - resized if has_lanes and is_dense and strides[1] == plan.strides[1] == 1 else None

@@ -1,5 +1,7 @@
 """`resize="linear"` as users call it. tests/kernels/resize holds the kernel to `F.interpolate`."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 
 from shapesafe import add, align, cat, fit
 from shapesafe._cli.bench.harness import peak_bytes
+from shapesafe._runtime.kernel import launches
 from tests.align.oracle import interpolated, rand
 
 LOW, SKIP = rand(2, 3, 4, 6), rand(2, 3, 9, 11)
@@ -46,6 +49,23 @@ def test_autocast_does_not_change_the_dtype(backend, dtype):
     with torch.autocast(backend.device.type, torch.bfloat16):
         results = [ours(low, skip), torch.func.vmap(lambda x: ours(x, skip))(low[None])[0]]
     assert_close(results, [ours(low, skip)] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("channels", [(2, 1), (3, 9), (24, 5), (700, 8)], ids=str)
+@pytest.mark.parametrize("sizes", [[(4, 5), (9, 7)], [(20, 67), (41, 67)], [(2, 3, 4), (5, 3, 7)]])
+def test_a_channels_last_skip_is_copied_by_the_resize(dtype, channels, sizes):
+    low, skip = (
+        rand(2, *size, count, dtype=dtype).movedim(-1, 1)
+        for count, size in zip(channels, sizes, strict=True)
+    )
+    resized = fit(low, sizes[1], resize="linear")
+    with_gaps = torch.cat([skip.movedim(1, -1)] * 2, -1).movedim(-1, 1)[:, : channels[1]]
+    for given, order in itertools.product([skip, with_gaps], [1, -1]):
+        before = launches("align")["cpu"]
+        joined = cat([low, given][::order], 1, like=skip, resize="linear")
+        assert torch.equal(joined, torch.cat([resized, skip][::order], 1))
+        assert launches("align")["cpu"] - before == (given is with_gaps)
 
 
 def test_it_allocates_the_output_alone():
