@@ -67,7 +67,7 @@ dist:
 	build/dist-tools/bin/python scripts/dist.py
 
 bench: build
-	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/ --plot docs/speedups.png
+	$(BIN)/python -m shapesafe bench --device cpu --json benchmarks/results/
 	$(BIN)/python -m benchmarks padding --json benchmarks/results/padding.json
 	$(BIN)/python -m benchmarks batch_invariant --json benchmarks/results/batch_invariant.json
 	$(BIN)/python -m benchmarks sizes --json benchmarks/results/sizes.json

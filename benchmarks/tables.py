@@ -1,4 +1,4 @@
-"""Writes the manual's tables, and the README's picture, from the result files.
+"""Writes the manual's tables, and its pictures, from the result files.
 
     python benchmarks/tables.py [--check]
 
@@ -18,12 +18,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md"]
 # The README's rows: a title, a file if it is not the marked one, the groups, and any one peer.
 HEADLINES = {
-    "BERT and MiniLM with `skip_padding`, inference, against the padded model": (
+    "BERT and MiniLM with `skip_padding`, against the padded model": (
         "padding.json",
         "padding: inference",
         "padded",
     ),
-    "The same, against the batch sorted and run in four parts": (
+    "The same, against a sorted batch in four parts": (
         "padding.json",
         "padding: inference",
     ),
@@ -130,7 +130,9 @@ def main() -> None:
         if new != old:
             page.write_text(new, "utf-8")
     if not check:
-        draw_headlines(load("amd-epyc.json"))
+        run = load("intel-r-xeon-r-processor-2-60ghz.json")
+        draw_headlines(run)
+        plot.draw(run, ROOT / "docs/speedups.png")
 
 
 if __name__ == "__main__":

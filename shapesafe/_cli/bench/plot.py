@@ -39,7 +39,7 @@ def draw_rows(rows: list[tuple[str, list[float]]], heading: str, path: Path) -> 
     axes.grid(color="#e6e6e6")
     axes.spines[:].set_visible(False)
     figure.supxlabel(
-        "Speed-up over the fastest peer. A dot is a case; a bar, the geometric mean.", size="medium"
+        "Speed-up over the peer. A dot is a case; a bar, the geometric mean.", size="medium"
     )
     figure.suptitle(heading)
     figure.savefig(path, dpi=120)
