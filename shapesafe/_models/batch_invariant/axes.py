@@ -15,7 +15,7 @@ from .arguments import NamedArguments, Run
 from .batch import Cut, PaddedBatch, Reading, holds_padding
 from .masks import Mask, Span
 from .memory import AxisMemory, Pending
-from .readings import Reader, disagreeing_error, longest_sizes
+from .readings import AxisReader, disagreeing_error, longest_sizes
 from .trials import any_differs, unless_it_fails
 
 _MOST_READINGS = 32
@@ -57,7 +57,7 @@ def find_batch(
         for path, value in lists_of(arguments.named)
         if (path, 1, 0) not in memory.not_batch and _has_item_for_each_sample(value, masks)
     }
-    reader = Reader(model, tensors, masks, dims, memory)
+    reader = AxisReader(model, tensors, masks, dims, memory)
     readings = (
         PaddedBatch(arguments, tensors, masks, Reading(*each, sample_lists, reader.subjects))
         for each in reader.readings()
@@ -83,8 +83,7 @@ def find_batch(
     left = [batches[i] for i in runnable] or batches[:1]
     # Lengths prefer an axis that their longest fills. If all fill it, it may be the channels.
     filled = [b for b in left if b.has_padding and longest_sizes(b.boxes) == b.widths] or left
-    is_contested = not is_guess and any(_looks_padded(b) for b in left if b not in filled)
-    first, *others = left if is_contested else filled
+    first, *others = filled if is_guess or _values_confirm(filled, left) else left
     for other in others:  # Readings that differ only in unused arguments count as one.
         if any(first.cuts[path] != other.cuts[path] for path in first.subjects):
             raise _in_doubt([first, other])
@@ -114,6 +113,14 @@ def _runnable(batches: list[PaddedBatch], run: Run) -> list[int]:
             if cuts != batch.cuts and _can_run(whole, run):
                 found.append(index)
     return found
+
+
+def _values_confirm(preferred: list[PaddedBatch], readings: list[PaddedBatch]) -> bool:
+    """Return True if the input holds padding in a preferred reading, and in no other."""
+    rivals = [batch for batch in readings if batch not in preferred]
+    return not rivals or (
+        any(map(_looks_padded, preferred)) and not any(map(_looks_padded, rivals))
+    )
 
 
 def _looks_padded(batch: PaddedBatch) -> bool:
