@@ -1,4 +1,4 @@
-"""The `shapesafe` command's entry, and `shapesafe run`.
+"""Starts the `shapesafe` command, and carries out `shapesafe run`.
 
 It lies outside the package, whose import would add torch's seconds to every run. It starts the
 command with startup/sitecustomize.py on the path. A Python process that crashes leaves its

@@ -1,4 +1,4 @@
-"""Fused PyTorch kernels that end shape, mask and meta-tensor crashes."""
+"""Fixes shape, mask and meta-tensor crashes in PyTorch, with fused kernels."""
 
 from . import _stored
 from ._align import Padding, SizeRule, add, align, cat, collate, fit, pad

@@ -1,4 +1,4 @@
-"""The format of our pickles, and the migrations that open older ones.
+"""Defines the format of our pickles, and the migrations that open older ones.
 
 A pickle names no module of ours but `shapesafe` and this one. It holds each layer, and each object
 with private fields, as a call of `restore`: a label, a format version and plain data. So classes

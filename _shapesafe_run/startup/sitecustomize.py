@@ -1,4 +1,4 @@
-"""Python imports this at the start of each process under `shapesafe run`.
+"""Adds the hooks of `shapesafe run` to each Python process, as it starts.
 
 It notes what a later explanation needs, and imports neither torch nor shapesafe until there has
 been a crash. No hook lies round the program's own code, where it would show in a traceback.
@@ -85,7 +85,7 @@ def watch_torch() -> None:
 
 
 class _TorchWatcher:
-    """A finder that finds nothing. It adds the hooks once torch's own import has got far enough."""
+    """Adds the hooks once torch's own import has got far enough. It finds no module itself."""
 
     def find_spec(self, *args: Any) -> None:
         if hasattr(sys.modules.get("torch.nn.modules.module"), "Module"):

@@ -1,4 +1,4 @@
-"""cat, add, align and fit. Each checks its options, makes a plan, and runs the plan."""
+"""Defines cat, add, align and fit. Each checks its options, makes a plan, and runs it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The walk over samples that `collate` makes: it pads and stacks each member in turn."""
+"""Walks over the samples of a `collate`, and pads and stacks each member in turn."""
 
 import copy
 import math
@@ -22,7 +22,7 @@ Members = dict[str, tuple[Ints, Ints]]
 
 
 class _FirstTensor(NamedTuple):
-    """The member of the samples that decides the padding. Its axes do not count the batch axis."""
+    """Describes the member that decides the padding. Its axes do not count the batch axis."""
 
     name: str
     shapes: list[torch.Size]
@@ -33,7 +33,7 @@ class _FirstTensor(NamedTuple):
 
 
 class Collator:
-    """The state of one call of `collate`, which visits the same member of all samples at once."""
+    """Runs one call of `collate`. It visits the same member of all samples at once."""
 
     def __init__(self, rule: SizeRule, dims: Ints | None, fill: Fills) -> None:
         self._rule, self._dims = rule, dims

@@ -1,4 +1,4 @@
-"""The custom operators that keep the kernels in a compiled graph. Only `torch.compile` imports it.
+"""Defines the operators that keep the kernels in a graph. Only `torch.compile` imports it.
 
 `change` is what Dynamo records. It falls apart into `kernel`, forward and backward, so the graph
 that runs pays for no autograd.

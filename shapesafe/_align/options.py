@@ -18,7 +18,7 @@ Sizes = tuple[Any, ...]  # Under a tracer they may be symbolic.
 
 
 class AlignOptions(NamedTuple):
-    """The checked options of a call. csrc/align/fields.h reads the fields by their places."""
+    """Holds a call's checked options. csrc/align/fields.h reads the fields by their places."""
 
     rule: AxisRule
     size: Any = None  # None, "min", "max", a size for every axis, or a tuple of sizes
@@ -28,7 +28,7 @@ class AlignOptions(NamedTuple):
 
 
 class AlignCall(NamedTuple):
-    """One call of `cat`, `add`, `align` or `fit`, without its data."""
+    """Describes one call of `cat`, `add`, `align` or `fit`, without its data."""
 
     function: str  # "cat", "add", "align" or "fit"
     shapes: tuple[Sizes, ...]

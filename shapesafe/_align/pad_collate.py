@@ -28,7 +28,7 @@ Ratios = Ratio | Sequence[Ratio]
 
 
 class Padding:
-    """A record of what `pad` or `collate` added. Only they make one.
+    """Records what `pad` or `collate` added. Only they make one.
 
     Attributes:
         sizes: The sizes before padding. After `collate`, a list with those of each sample.

@@ -1,4 +1,4 @@
-"""`SizeRule`: the sizes that a model takes, and the size of its output."""
+"""Defines `SizeRule`: the sizes that a model takes, and the size of its output."""
 
 import math
 import numbers
@@ -15,7 +15,7 @@ Ratio = int | float | Fraction
 
 
 class Scale(NamedTuple):
-    """An output's size `ceil(scale * n + offset)`, in integers so that a tracer can follow it."""
+    """Computes an output's size, `ceil(scale * n + offset)`, in integers that a tracer follows."""
 
     times: int
     plus: int
@@ -41,7 +41,7 @@ class Scale(NamedTuple):
 
 
 class SizeRule:
-    """The valid sizes of a model's input, and the size of its output.
+    """Describes the valid sizes of a model's input, and the size of its output.
 
     Valid sizes are `multiple * k + remainder`, from `minimum` up. For an input of size `n`, the
     output's is `ceil(scale * n + offset)`. Each argument is one value, or one for each axis.

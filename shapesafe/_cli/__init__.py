@@ -1,1 +1,1 @@
-"""The command line: bench, doctor and inspect."""
+"""Runs the commands bench, doctor and inspect."""

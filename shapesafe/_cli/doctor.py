@@ -1,4 +1,4 @@
-"""`shapesafe doctor`: what is installed, which backends work, and what to do about the others."""
+"""Runs `shapesafe doctor`: says what is installed, which backends work, and how to fix others."""
 
 import torch
 

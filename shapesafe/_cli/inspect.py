@@ -1,4 +1,4 @@
-"""`shapesafe inspect`: what a checkpoint holds, from its headers alone."""
+"""Runs `shapesafe inspect`: says what a checkpoint holds, from its headers alone."""
 
 import math
 import sys

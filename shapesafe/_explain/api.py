@@ -1,4 +1,4 @@
-"""`explain`: says why a program crashed or a call fails, and gives the fix where one is proved."""
+"""Defines `explain`, which says why a call fails, and gives the fix where one is proved."""
 
 import sys
 from collections.abc import Callable

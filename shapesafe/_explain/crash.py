@@ -23,7 +23,7 @@ _CONVERSIONS = ("to", "cuda", "cpu", "float", "half", "bfloat16")
 
 
 class Site(NamedTuple):
-    """A line of source code."""
+    """Names a line of source code."""
 
     file: str
     line: int
@@ -59,10 +59,10 @@ class Site(NamedTuple):
 
 
 class Crash:
-    """An error, and the frames that led to it from the program's start, outermost first."""
+    """Holds an error, and the frames that led to it from the program's start, outermost first."""
 
     def __init__(self, error: BaseException, caller: "Crash | None" = None) -> None:
-        """With `caller`, the error was raised in a worker thread, and raised again there."""
+        """Read the frames. If the error came from a worker thread, `caller` raised it again."""
         self.error, self.message = error, str(error)
         stack = list(traceback.walk_tb(error.__traceback__))
         if caller is not None:

@@ -30,7 +30,7 @@ _HAS_WEIGHTS = re.compile(r"conv|linear|embedding|norm|matmul|mm$|einsum|attenti
 
 @dataclass(frozen=True, eq=False)
 class SizeOrigin:
-    """How one size came about. Axes that merely keep a size share its origin."""
+    """Records how one size came about. Axes that merely keep a size share its origin."""
 
     size: int
     story: str
@@ -49,7 +49,7 @@ class SizeOrigin:
 
 
 class Clash(NamedTuple):
-    """The operation that failed, and the sizes in it that do not fit."""
+    """Describes the operation that failed, and the sizes in it that do not fit."""
 
     operation: str
     site: Site
@@ -59,10 +59,10 @@ class Clash(NamedTuple):
 
 
 class SizeHistory(TorchFunctionMode):
-    """Watches one replay of a call."""
+    """Watches one replay of a call, and records where each size is made."""
 
     def __init__(self, call: ReplayableCall, outer_site: Site) -> None:
-        """`outer_site` stands for the line of an operation that has no frame of the user's."""
+        """Replay the call. `outer_site` stands for a line that has no frame of the user's."""
         super().__init__()
         self._outer_site = outer_site
         self._origins = WeakIdKeyDictionary()

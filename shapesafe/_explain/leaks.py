@@ -31,7 +31,7 @@ _BATCH_NORM = (
 
 
 class _Options(NamedTuple):
-    """The options of `batch_invariant` that describe a call."""
+    """Holds the options of `batch_invariant` that describe a call."""
 
     mask: MaskFunction | None = None
     dims: tuple[int, ...] | None = None

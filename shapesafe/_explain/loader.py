@@ -38,15 +38,15 @@ Shape = tuple[int, ...]
 
 
 class IntegerMember(NamedTuple):
-    """A member of the samples that needs a fill of its own."""
+    """Names a member of the samples that needs a fill of its own."""
 
     key: str | int
     dtype: torch.dtype
     role: str | None  # "input" and "mask" take 0, and "label" the index that the loss ignores.
 
 
-class Finding(NamedTuple):
-    """What a batch's samples show. It holds no sample, since a worker pickles it."""
+class SampleFinding(NamedTuple):
+    """Says how a batch's samples differ. It holds no sample, since a worker pickles it."""
 
     lines: list[str]
     can_pad: bool = False  # Whether `collate` took them.
@@ -55,9 +55,9 @@ class Finding(NamedTuple):
     tuple_length: int | None = None
 
 
-def explain_loader(crash: Crash, from_worker: Finding | None) -> Iterator[str]:
+def explain_loader(crash: Crash, from_worker: SampleFinding | None) -> Iterator[str]:
     """Yield which samples differ, the cause, and the fix."""
-    finding = from_worker or examine_batch(crash) or _examine_dataset(crash) or Finding([])
+    finding = from_worker or examine_batch(crash) or _examine_dataset(crash) or SampleFinding([])
     yield from finding.lines
     if not finding.can_pad:
         return
@@ -80,7 +80,7 @@ def explain_loader(crash: Crash, from_worker: Finding | None) -> Iterator[str]:
     yield "Without the [0] it gives (batch, padding), and padding.mask() marks the real positions."
 
 
-def examine_batch(crash: Crash) -> Finding | None:
+def examine_batch(crash: Crash) -> SampleFinding | None:
     """Compare the samples that the failing fetch holds, if it ran in this process."""
     for frame in crash.frames("fetch")[-1:]:
         samples, fetcher = frame.f_locals.get("data"), frame.f_locals.get("self")
@@ -92,7 +92,7 @@ def examine_batch(crash: Crash) -> Finding | None:
     return None
 
 
-def _examine_dataset(crash: Crash) -> Finding | None:
+def _examine_dataset(crash: Crash) -> SampleFinding | None:
     """Compare the dataset's first samples, since the worker that had the batch is gone."""
     for frame in crash.frames("_process_data")[-1:]:
         fields = vars(frame.f_locals["self"])
@@ -110,7 +110,7 @@ def _first_samples(dataset: Any) -> list[Any]:
 
 def _examine(
     samples: list[Any], indices: Sequence[Any] | None, collate_fn: Any, further: list[Any]
-) -> Finding | None:
+) -> SampleFinding | None:
     """Say how the samples differ. A fix must also suit the `further` ones, of other batches."""
     columns = _columns_of(samples)
     path = next((path for path, shapes in columns.items() if len(set(shapes)) > 1), None)
@@ -129,14 +129,14 @@ def _examine(
         f"{shapes[0]} and {shapes[other]}{member}."
     )
     if fault:
-        return Finding([seen, f"They differ in {fault}, which the dataset must make alike."])
+        return SampleFinding([seen, f"They differ in {fault}, which the dataset must make alike."])
     axes = _differing_axes(shapes)
     where = f"axes {' and '.join(map(str, axes))}" if len(axes) > 1 else f"axis {axes[0]}"
     # If the inputs agree, this member may be wrong, or be boxes, whose pads would pass for data.
     if path != next(iter(columns)) or any(len(x[0]) > len(shapes[0]) > 1 for x in columns.values()):
-        return Finding([seen, f"They differ on {where}."])
+        return SampleFinding([seen, f"They differ on {where}."])
     cause = f"Cause: the samples differ in size on {where}, and the loader does not pad them."
-    finding = Finding([seen, cause])
+    finding = SampleFinding([seen, cause])
     return _with_padding(finding, samples + further) if collate_fn is default_collate else finding
 
 
@@ -171,7 +171,7 @@ def _fault_between(a: Shape, b: Shape) -> str | None:
     return "their channels" if is_channels else None
 
 
-def _with_padding(finding: Finding, samples: list[Any]) -> Finding:
+def _with_padding(finding: SampleFinding, samples: list[Any]) -> SampleFinding:
     """Add how `collate` takes these samples, if it does."""
     shapes = next(iter(_columns_of(samples).values()))
     if any(_fault_between(shapes[0], shape) for shape in shapes):
@@ -187,7 +187,7 @@ def _with_padding(finding: Finding, samples: list[Any]) -> Finding:
         collate(samples, dims=dims, fill=fills or 0)
     except (ShapeError, TypeError, ValueError):
         return finding
-    return Finding(finding.lines, True, dims, integers, length)
+    return SampleFinding(finding.lines, True, dims, integers, length)
 
 
 def _integer_members(samples: list[Any]) -> list[IntegerMember]:

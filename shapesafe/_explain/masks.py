@@ -22,7 +22,7 @@ _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
 class _Scope(NamedTuple):
-    """A frame of the user's, as it was when the mask was made."""
+    """Holds a frame of the user's, as it was when the mask was made."""
 
     frame: FrameType
     site: Site
@@ -30,7 +30,7 @@ class _Scope(NamedTuple):
 
 
 class _PrefixMask(NamedTuple):
-    """A mask whose rows each begin with their real tokens, and one of which has no padding."""
+    """Describes a mask whose rows begin with their real tokens, and one of which has no padding."""
 
     value: Tensor
     time_axis: int
@@ -68,8 +68,8 @@ class _PrefixMask(NamedTuple):
         return f"{code}[{index}]" if len(shape) > 2 else code
 
 
-class _Found(NamedTuple):
-    """A mask that is too narrow, and the frames in which it could be made otherwise."""
+class _NarrowMask(NamedTuple):
+    """Holds a mask that is too narrow, and the frames in which it could be made otherwise."""
 
     mask: _PrefixMask
     scopes: list[_Scope]  # In the order in which to try them.
@@ -89,7 +89,7 @@ def explain_width(call: ReplayableCall, clash: Clash, crash: Crash) -> Iterator[
         masks = _given_masks(given, narrow)
         wider = call.arguments.with_tensors({path: x.widened(wide) for path, x in masks.items()})
         error = call._replace(arguments=wider).replay()[1] if masks else None
-        found = [_Found(x, _scopes(crash.users_frames()[::-1]), False) for x in masks.values()]
+        found = [_NarrowMask(x, _scopes(crash.users_frames()[::-1]), False) for x in masks.values()]
     yield from _tell_width(found, wide, crash, given.values(), runs_when_wider=error is None)
 
 
@@ -98,7 +98,7 @@ def explain_width_on_line(crash: Crash) -> Iterator[str]:
     sizes, scopes = sorted(crash.numbers()), _scopes(crash.users_frames()[:1])
     if len(sizes) == 2 and "at non-singleton dimension" in crash.message:
         masks = _given_masks(tensors_on_line(crash), sizes[0]).values()
-        found = [_Found(mask, scopes, False) for mask in masks]
+        found = [_NarrowMask(mask, scopes, False) for mask in masks]
         yield from _tell_width(found, sizes[1], crash, scopes[0].tensors.values(), True)
 
 
@@ -135,7 +135,11 @@ def explain_swapped_axes(crash: Crash) -> Iterator[str]:
 
 
 def _tell_width(
-    found: list[_Found], wide: int, crash: Crash, inputs: Iterable[Tensor], runs_when_wider: bool
+    found: list[_NarrowMask],
+    wide: int,
+    crash: Crash,
+    inputs: Iterable[Tensor],
+    runs_when_wider: bool,
 ) -> Iterator[str]:
     """Yield the cause and the fix if the lengths are shown to be right, and else both readings."""
     if not found:
@@ -167,7 +171,7 @@ class _Widening(TorchFunctionMode):
     def __init__(self, narrow: int, wide: int) -> None:
         super().__init__()
         self._narrow, self._wide = narrow, wide
-        self.found: dict[tuple[Site, ...], _Found] = {}  # By the lines that led to it.
+        self.found: dict[tuple[Site, ...], _NarrowMask] = {}  # By the lines that led to it.
 
     def begin(self, model: nn.Module, arguments: Arguments) -> "_Widening":
         return self
@@ -182,7 +186,7 @@ class _Widening(TorchFunctionMode):
             columns = (x.expand_as(result).select(mask.time_axis, 0) for x in nested(Tensor, args))
             if any(column.flatten().tolist() == mask.lengths for column in columns):
                 sites = [(f, Site(f.f_code.co_filename, f.f_lineno)) for f in frames_of_replay()]
-                found = _Found(mask, _scopes(sites), True)
+                found = _NarrowMask(mask, _scopes(sites), True)
                 self.found.setdefault(tuple(scope.site for scope in found.scopes), found)
                 return mask.widened(self._wide)
         return result
@@ -225,7 +229,7 @@ def _padded_axis(x: Tensor, lengths: list[int], width: int) -> int | None:
     return None
 
 
-def _edits_for(found: _Found, width: int) -> Iterator[str]:
+def _edits_for(found: _NarrowMask, width: int) -> Iterator[str]:
     """Yield edits that make the mask with `length_mask`, in the names of a frame that can."""
     mask = found.mask
     for scope in found.scopes:

@@ -21,7 +21,7 @@ META_ERROR = re.compile(
 
 
 class RecordedLoad(NamedTuple):
-    """One call of `load_state_dict` that left tensors on meta, as `shapesafe run` recorded it."""
+    """Describes a `load_state_dict` that left tensors on meta, as `shapesafe run` recorded it."""
 
     module: "weakref.ref[nn.Module]"
     site: tuple[str, int]
@@ -29,7 +29,7 @@ class RecordedLoad(NamedTuple):
     layouts: Mapping[str, tuple[Sequence[int], torch.dtype]]  # Of each key's tensor.
 
 
-class _Finding(NamedTuple):
+class _LoadFinding(NamedTuple):
     lines: list[str]
     cause: str
     fix: str | None
@@ -83,7 +83,7 @@ def _has_other_loads(module: nn.Module, loads: Sequence[RecordedLoad], last: Rec
     return any(load is not last and load.module() in inside for load in loads)
 
 
-def _examine(module: nn.Module, load: RecordedLoad, has_other_loads: bool) -> _Finding:
+def _examine(module: nn.Module, load: RecordedLoad, has_other_loads: bool) -> _LoadFinding:
     """Match one load's keys as `materialize` would, and say what kept them from their tensors."""
     site, empty, saved = Site(*load.site), _on_meta(module), module.state_dict().keys()
     state = {
@@ -117,14 +117,14 @@ def _examine(module: nn.Module, load: RecordedLoad, has_other_loads: bool) -> _F
         cause = f"the keys that {site} loads have other names or another layout than the model's."
     needs_recording = bool(report.missing) and not absent and not ignored_inside
     if has_other_loads or not (fits or needs_recording):
-        return _Finding(lines, cause, None)
+        return _LoadFinding(lines, cause, None)
     # With assign=True the model took the checkpoint's dtypes.
     dtypes = {x.dtype for x in state.values() if x.is_floating_point()}
     option = ', dtype="checkpoint"' if load.assign and dtypes - {torch.float32} else ""
     fix = _replacement(site, option)
     if fix and needs_recording:
         fix += ", and build the model under `with shapesafe.deferred_init():` instead of on meta"
-    return _Finding(lines, cause, fix)
+    return _LoadFinding(lines, cause, fix)
 
 
 def _dry_run(module: nn.Module, state: Mapping[str, Any]) -> tuple[Report, bool]:

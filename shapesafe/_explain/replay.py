@@ -28,7 +28,7 @@ _METHODS = ("forward", "encode", "decode", "forward_features")
 
 
 class ReplayableCall(NamedTuple):
-    """One call of a module's method, and the setting in which to make it again."""
+    """Holds one call of a module's method, and the setting in which to make it again."""
 
     module: nn.Module
     method: str

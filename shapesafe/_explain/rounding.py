@@ -37,7 +37,7 @@ _NEEDS_MULTIPLE = re.compile(r"divi[ds]|invalid for input|multiple|shape mismatc
 
 
 class Sizing(NamedTuple):
-    """A call's input, and the rule for its sizes. A place counts among the rule's axes."""
+    """Holds a call's input, and the rule for its sizes. A place counts among the rule's axes."""
 
     call: ReplayableCall
     prober: Prober
@@ -46,12 +46,12 @@ class Sizing(NamedTuple):
 
     @property
     def valid(self) -> Sizes:
-        """The next valid sizes."""
+        """Return the next valid sizes."""
         return self.rule.next(self.prober.sizes)
 
     @property
     def multiples(self) -> Sizes:
-        """The step between valid sizes, at each place."""
+        """Return the step between valid sizes, at each place."""
         return for_each(self.rule.multiple, len(self.prober.sizes))
 
     def off_places(self) -> list[int]:
@@ -72,7 +72,7 @@ class Sizing(NamedTuple):
 
 
 class Fix(NamedTuple):
-    """A line of code that was seen to fix the call. `{}` in it stands for the model."""
+    """Holds a line of code that was seen to fix the call. `{}` in it stands for the model."""
 
     code: str
     apply: Callable[[nn.Module], object]  # Does what the code does.

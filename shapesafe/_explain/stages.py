@@ -1,4 +1,4 @@
-"""The stages of an explanation, in order: for an error that was raised, and for a call."""
+"""Runs the stages of an explanation in order, for an error that was raised or for a call."""
 
 import ast
 import functools

@@ -1,4 +1,4 @@
-"""A folder for each kernel: its plan, its reference, and its native and Triton backends."""
+"""Holds a folder for each kernel: its plan, its reference, and its native and Triton backends."""
 
 import importlib
 import pkgutil

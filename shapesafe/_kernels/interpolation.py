@@ -1,4 +1,4 @@
-"""Torch's own interpolation on any one to three axes, for the kernels' references."""
+"""Runs torch's own interpolation on any one to three axes, for the kernels' references."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Masks made from lengths, at a width that is never guessed."""
+"""Makes masks from lengths, at a width that is never guessed."""
 
 from .api import attention_mask, document_mask, length_mask
 from .attention_mask import AttentionMask

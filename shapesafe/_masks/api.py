@@ -1,4 +1,4 @@
-"""The functions that make masks."""
+"""Defines length_mask, attention_mask and document_mask."""
 
 from typing import Any
 
@@ -80,9 +80,9 @@ def length_mask(
     if lengths is None:
         raise TypeError("lengths must be a list, an array or a tensor, not None.")
     values = _REAL_TOKENS if dtype is torch.bool and invert is False else _values(dtype, invert)
-    mask = None
-    if start is None:
-        mask = length_mask_at_once(lengths, size, like, dim, pattern, values)
+    if type(lengths) is list:
+        lengths = as_integers(lengths, "lengths")
+    mask = length_mask_at_once(lengths, size, like, dim, pattern, values) if start is None else None
     if mask is None:
         spans = spans_at_once(lengths, size, like, dim, False) if start is None else None
         if spans is None:
@@ -163,16 +163,15 @@ def attention_mask(
     elif lengths is None and start is not None:
         raise ValueError("start says where the real tokens begin, so it needs their lengths.")
     else:
+        if type(lengths) is list:
+            lengths = as_integers(lengths, "lengths")
         is_plain = start is q_start is prefix_length is None
         found = spans_at_once(lengths, size, like, dim, True) if is_plain else None
-        spans = (
-            found
-            if found is not None
-            else copied(
+        if found is None:
+            found = copied(
                 _resolve_spans(lengths, size, like, dim, start, q_size, q_start, prefix_length)
             )
-        )
-        holes = None
+        spans, holes = found, None
     placed = q_size is None or q_start is not None or known(q_size == spans.keys)
     mask = AttentionMask(
         spans, pattern, None if like is None else like.dtype, q_size, placed, holes

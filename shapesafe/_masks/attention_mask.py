@@ -1,4 +1,4 @@
-"""`AttentionMask`: a mask's description, and its form for each attention function."""
+"""Defines `AttentionMask`, which gives one mask in the form of each attention function."""
 
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,7 @@ _BIAS_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class AttentionMask:
-    """A description of the keys that each query sees, from `attention_mask` or `document_mask`.
+    """Describes the keys that each query sees. `attention_mask` and `document_mask` make one.
 
     Name the consumer, and the method gives its shape and polarity. Only keys are masked.
 

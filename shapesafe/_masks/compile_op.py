@@ -1,4 +1,4 @@
-"""What a compiled graph calls in place of our Python. Only `torch.compile` imports this module."""
+"""Defines what a graph calls in place of our Python. Only `torch.compile` imports this module."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -9,7 +9,7 @@ from .._runtime import extension
 from .._runtime.launch import cpu_backend, launch
 from .._runtime.tensors import graph_keeps_kernel, new_output, repays_operator
 from .._runtime.torch_private.tracing import is_tracing
-from .arguments import Integers, as_integers
+from .arguments import Integers
 from .spans import NATIVE_SETTINGS, Spans
 
 
@@ -24,8 +24,6 @@ def length_mask_at_once(
     """Check plain lengths on the CPU and write their mask, in one native call. Or return None."""
     if is_tracing() or (backend := cpu_backend(SPAN)) is None:
         return None
-    if type(lengths) is list:
-        lengths = as_integers(lengths, "lengths")
     constants, threads = constants_of(pattern, values), extension.cpu_threads()
     mask = extension.module.span_length_mask(
         NATIVE_SETTINGS, lengths, size, like, dim, constants, values.dtype, threads

@@ -24,7 +24,7 @@ _INSTEAD = "Pass it the padded batch instead. shapesafe.skip_padding(model) make
 
 
 class MaskSetting(NamedTuple):
-    """The positions and the mask that one model needs for packed rows."""
+    """Holds the positions and the mask that one model needs for packed rows."""
 
     offset: int
     causal: bool

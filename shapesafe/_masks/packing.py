@@ -110,7 +110,7 @@ class Packing:
 
     @property
     def doc_lengths(self) -> Tensor:
-        """The `(rows, documents)` lengths, padded with zeros, as `document_mask` takes them."""
+        """Return the `(rows, documents)` lengths, padded with zeros, for `document_mask`."""
         return cast(Tensor, self.mask._rows.lengths).clone()
 
     def _bin(self, lengths: Integers, size: int, side: str) -> None:

@@ -17,11 +17,11 @@ from .._runtime.errors import ShapeError
 from .._runtime.tensors import FREED, KERNEL_TYPES, is_capturing, kernel_can_take
 from .._runtime.torch_private.shortcuts import empty_on_cpu
 from .._runtime.torch_private.tracing import is_tracing
-from .arguments import INTEGER_DTYPES, Integers, as_integers, as_tensor
+from .arguments import INTEGER_DTYPES, Integers, as_tensor
 
 
 class Spans(NamedTuple):
-    """Where a batch's real tokens are. The rows are on `device`, and checked if they could be."""
+    """Says where a batch's real tokens are. The rows are on `device`, and checked if readable."""
 
     rows: Rows
     batch: int
@@ -41,8 +41,6 @@ def spans_at_once(
     """Return the spans of plain, valid lengths from one native call, or None for any others."""
     if is_tracing() or extension.module is None:
         return None
-    if type(lengths) is list:
-        lengths = as_integers(lengths, "lengths")
     return extension.module.span_read_lengths(NATIVE_SETTINGS, lengths, size, like, dim, copies)
 
 
@@ -167,7 +165,7 @@ def as_keep(keep: Integers) -> Tensor:
 
 
 class KeptSpans(NamedTuple):
-    """A 0/1 mask, as the span from each row's first real token to its last."""
+    """Describes a 0/1 mask by the span from each row's first real token to its last."""
 
     lengths: Tensor
     start: Tensor

@@ -1,1 +1,1 @@
-"""Changes to a whole model, each made in place and undone by `unpatch`."""
+"""Changes a whole model in place, in ways that `unpatch` undoes."""

@@ -49,7 +49,7 @@ _ITEM = "[sample]"  # In a path: a sample's own item in a list.
 
 
 class Leak(NamedTuple):
-    """The place where a sample's result starts to depend on its batch."""
+    """Names the place where a sample's result starts to depend on its batch."""
 
     name: str  # Of the module. The model's own is empty.
     kind: str  # The name of its class.
@@ -67,7 +67,7 @@ class Leak(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """What running some samples alone has shown."""
+    """Holds what running some samples alone has shown."""
 
     batch: PaddedBatch
     rows: list[int]  # The samples that ran alone.
@@ -278,7 +278,7 @@ def _output_gaps(batch: PaddedBatch, row: int, alone: Any, padded: Any) -> dict[
 
 
 class _Event(NamedTuple):
-    """The start or the end of one call of a module."""
+    """Marks the start or the end of one call of a module."""
 
     name: str
     count_before: int  # Of that module's earlier calls.

@@ -15,8 +15,8 @@ _EMBEDDED = "inputs_embeds"  # It takes the place of a first argument that is No
 _GIVEN = "mask="
 
 
-class Found(NamedTuple):
-    """A call has this mask, which describes these tokens."""
+class MaskedTokens(NamedTuple):
+    """Pairs one of a call's masks with the tokens that it describes."""
 
     name: str  # Of the mask's argument.
     mask: Tensor  # Lengths, or `(batch, time)`.
@@ -49,7 +49,7 @@ def masks_among(parameters: Names) -> tuple[tuple[str, list[str]], ...]:
     return tuple(pairs)
 
 
-def by_name(parameters: Names, args: Args, kwargs: Kwargs, time_first: bool) -> list[Found]:
+def by_name(parameters: Names, args: Args, kwargs: Kwargs, time_first: bool) -> list[MaskedTokens]:
     """Find a call's masks by name. `time_first` settles a batch that is as large as its width."""
     given, found = dict(zip(parameters, args, strict=False), **kwargs), []
     for name, candidates in masks_among(parameters):
@@ -64,7 +64,7 @@ def by_name(parameters: Names, args: Args, kwargs: Kwargs, time_first: bool) -> 
         if isinstance(tokens, Tensor) and _are_tokens(tokens):
             orders = [o for o in (time_first, not time_first) if _fits(mask, tokens, o)]
             if orders and not any(_is_rival(given.get(other), tokens) for other in candidates[1:]):
-                found.append(Found(name, mask, tokens, orders[0]))
+                found.append(MaskedTokens(name, mask, tokens, orders[0]))
     return found
 
 
@@ -94,7 +94,7 @@ def _is_rival(other: object, tokens: Tensor) -> bool:
 
 def by_function(
     function: Function, parameters: Names, args: Args, kwargs: Kwargs, time_first: bool
-) -> list[Found]:
+) -> list[MaskedTokens]:
     """Call the user's `mask=` function, and match its result to the first tensor argument."""
     given = function(*args, **kwargs)
     if given is None:
@@ -109,7 +109,7 @@ def by_function(
     tokens = next((x for x in tensors_of(in_order).values() if x.ndim > 1 and x is not mask), None)
     for order in time_first, not time_first:
         if tokens is not None and _fits(mask, tokens, order):
-            found = Found(_GIVEN, mask, tokens, order)
+            found = MaskedTokens(_GIVEN, mask, tokens, order)
             if mask.ndim == 2 or not len(mask) or int(mask.max()) <= found.sizes[1]:
                 return [found]
     seen = (
@@ -126,7 +126,7 @@ def by_function(
     )
 
 
-def real_tokens(found: Found) -> Tensor | None:
+def real_tokens(found: MaskedTokens) -> Tensor | None:
     """Return a bool `(batch, time)` on the host, or None if the values are not those of a mask."""
     mask, width = found.mask.detach().cpu(), found.sizes[1]
     if mask.ndim == 1:
@@ -150,7 +150,7 @@ def real_tokens(found: Found) -> Tensor | None:
     return real if is_valid else None
 
 
-def may_be_a_pattern(found: Found, real: Tensor) -> bool:
+def may_be_a_pattern(found: MaskedTokens, real: Tensor) -> bool:
     """Return True for a square `attention_mask` with a full diagonal, which may be causal."""
     is_square = len(real) == real.shape[1]
     return found.name == "attention_mask" and is_square and bool(real.diagonal().all())

@@ -24,7 +24,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class Order(enum.IntEnum):
-    """The place of each kind of layer around a method, from the outside in."""
+    """Fixes the place of each kind of layer around a method, from the outside in."""
 
     BATCH_INVARIANT = enum.auto()  # It trims each sample, and `any_size` may then pad it.
     ANY_SIZE = enum.auto()
@@ -35,7 +35,7 @@ class Order(enum.IntEnum):
 
 
 class Layer(Protocol):
-    """Code that runs around one method of a module.
+    """Runs around one method of a module.
 
     A layer is pickled with its module and shared with its replicas, so it must not hold a module.
 

@@ -1,1 +1,1 @@
-"""Which backend runs, whether it may take a tensor, and how it is launched. Knows no kernel."""
+"""Chooses a backend, says which tensors it may take, and launches it. It knows no kernel."""

@@ -1,4 +1,4 @@
-"""Which backends a device has, and which one the user has forced."""
+"""Says which backends a device has, and which one the user has forced."""
 
 import functools
 import importlib.util

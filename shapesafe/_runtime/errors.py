@@ -1,4 +1,4 @@
-"""The error and the warning that the features share."""
+"""Defines the error and the warning that the features share."""
 
 
 class ShapeError(RuntimeError):

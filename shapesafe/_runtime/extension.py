@@ -1,4 +1,4 @@
-"""The native extension, and the threads that it may use."""
+"""Loads the native extension, and says how many threads it may use."""
 
 import importlib
 import os

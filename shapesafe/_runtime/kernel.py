@@ -1,4 +1,4 @@
-"""What a kernel registers: its backends, the plans that each takes, and how to check one."""
+"""Defines what a kernel registers: its backends, the plans that each takes, and its self-check."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ registry: dict[str, "Kernel"] = {}
 
 @dataclass(slots=True, eq=False)
 class Backend:
-    """One way to run one kernel."""
+    """Holds one way to run one kernel."""
 
     name: str
     run: Run  # run(plan, ...)
@@ -33,7 +33,7 @@ class Backend:
 
 @dataclass(eq=False)
 class Kernel:
-    """A kernel, its backends and its self-checks. Making one registers it.
+    """Holds a kernel's backends and its self-checks. Making one registers it.
 
     `package` holds reference.py, and native.py and triton.py for the other `backends`. Each of
     those two has `takes(plan)`; the reference takes every plan.

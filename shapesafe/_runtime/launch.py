@@ -1,4 +1,4 @@
-"""The one place that chooses a backend, falls back from it, and counts what ran."""
+"""Chooses a backend, falls back from it, and counts what ran. No other file does."""
 
 import os
 import threading
@@ -30,15 +30,15 @@ FIXES = {
 
 
 @dataclass
-class _Verdict:
-    """What one kernel's self-checks have shown of one backend on one device."""
+class _SelfCheck:
+    """Holds what one kernel's self-checks have shown of one backend on one device."""
 
     passed: bool = False
     failure: str | None = None
     tries_left: int = _MOST_TRIES
 
 
-_verdicts: dict[tuple[Kernel, str, torch.device], _Verdict] = defaultdict(_Verdict)
+_verdicts: dict[tuple[Kernel, str, torch.device], _SelfCheck] = defaultdict(_SelfCheck)
 # By kernel, device and forced backend: the backend, and the index of the GPU to enter.
 _chosen: dict[tuple[Kernel, torch.device, str | None], tuple[Backend, int | None]] = {}
 _warned: set[str] = set()
@@ -115,10 +115,10 @@ def _choose(kernel: Kernel, device: torch.device, forced: str | None) -> tuple[B
         return choice
 
 
-def _examine(kernel: Kernel, backend: str, device: torch.device) -> _Verdict:
+def _examine(kernel: Kernel, backend: str, device: torch.device) -> _SelfCheck:
     """Run a GPU backend's self-check against the reference, unless its verdict is settled."""
     if backend in ("cpu", "torch"):
-        return _Verdict(passed=True)
+        return _SelfCheck(passed=True)
     verdict = _verdicts[kernel, backend, device]
     # A self-check waits for the GPU, which would spoil a graph that is being captured.
     if verdict.passed or not verdict.tries_left or is_capturing(device):

@@ -198,7 +198,7 @@ class Copier:
 
 
 class OwnHooks:
-    """The hooks that belong to a model itself, as a container: `hook in own_hooks`.
+    """Tells whether a hook belongs to the model itself: `hook in own_hooks`.
 
     Transformers and timm gather a model's features with hooks, and torch computes weights in them.
     """

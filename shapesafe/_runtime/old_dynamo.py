@@ -1,4 +1,4 @@
-"""`statically_known_true` for the Dynamo of torch 2.6 and 2.7, which cannot trace it.
+"""Gives `statically_known_true` to the Dynamo of torch 2.6 and 2.7, which cannot trace it.
 
 Only the compiler may import this module, whose decorator would import the compiler.
 """

@@ -1,4 +1,4 @@
-"""Questions about sizes that a tracer may have made symbolic. None of them adds a guard."""
+"""Answers questions about sizes that a tracer may have made symbolic, and adds no guard."""
 
 from collections.abc import Sequence
 from typing import Any

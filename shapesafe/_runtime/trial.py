@@ -27,7 +27,7 @@ _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
 class Trial:
-    """A copy of a model, and the way to run it.
+    """Makes a copy of a model, and runs it.
 
     The copy has its own modules, attributes and buffers, and runs neither the user's hooks nor the
     compiler. It shares the parameters' memory until it writes to them. With `device`, all of its

@@ -17,7 +17,7 @@ from .torch_private.shortcuts import raw_stream
 
 
 class Variant(NamedTuple):
-    """One compilation of a Triton kernel.
+    """Holds one compilation of a Triton kernel.
 
     The kernel takes each call's arguments, then the plan's numbers, then constants. The first
     argument is the output's address, which must be a multiple of 16.
@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
 
 class Long(int):
-    """A number that is an "i64" in any variant. A `float` is an "fp32"."""
+    """Marks a number that is an "i64" in any variant. A `float` is an "fp32"."""
 
 
 # Never emptied: Triton unloads a kernel that is dropped, and a captured graph may still replay it.

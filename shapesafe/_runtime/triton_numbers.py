@@ -1,4 +1,4 @@
-"""Arithmetic that Triton kernels share: floats that move as integers, addresses and division."""
+"""Gives Triton kernels their shared arithmetic: floats as integers, addresses and division."""
 
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ def addresses_of(pointer: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> 
 
 
 class Divisor(NamedTuple):
-    """Division as a multiplication and a shift, as in csrc/runtime/divisor.h.
+    """Divides by a multiplication and a shift, as csrc/runtime/divisor.h does.
 
     Its fields are integers on the host, and scalars in a kernel.
     """

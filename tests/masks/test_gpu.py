@@ -150,7 +150,7 @@ def test_no_call_waits_for_the_gpu(gpu_backend):
 
 def test_a_self_check_that_may_not_wait_is_tried_again_later(gpu_backend, monkeypatch):
     monkeypatch.setattr(launch, "_chosen", {})
-    monkeypatch.setattr(launch, "_verdicts", defaultdict(launch._Verdict))
+    monkeypatch.setattr(launch, "_verdicts", defaultdict(launch._SelfCheck))
     lengths, before = torch.tensor([70, 9], device="cuda"), launches()
     with gpu_backend.falls_back(), waiting_forbidden():
         masks = [causal(lengths) for _ in range(5)]  # More than a backend that raises is tried.

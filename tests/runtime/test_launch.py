@@ -54,7 +54,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(kernel, "registry", {})
     monkeypatch.setattr(launch, "_warned", set())
     monkeypatch.setattr(launch, "_chosen", {})
-    monkeypatch.setattr(launch, "_verdicts", defaultdict(launch._Verdict))
+    monkeypatch.setattr(launch, "_verdicts", defaultdict(launch._SelfCheck))
     monkeypatch.setattr(launch, "current_gpu", lambda: state.current)
     monkeypatch.setattr(backends, "why_unavailable", lambda *key: None)
     monkeypatch.setattr(torch.cuda, "device", enter)

@@ -92,7 +92,7 @@ def unchecked(backend):
     """Forces a backend that could not pass its self-check, since its launches do nothing."""
     with (
         mock.patch.object(backends, "why_unavailable", lambda *given: None),
-        mock.patch.object(launch, "_examine", lambda *given: launch._Verdict(passed=True)),
+        mock.patch.object(launch, "_examine", lambda *given: launch._SelfCheck(passed=True)),
         mock.patch.dict(launch._chosen),
         shapesafe.use_backend(backend),
     ):

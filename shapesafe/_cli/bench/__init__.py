@@ -1,1 +1,1 @@
-"""The benchmark harness and its suites."""
+"""Times shapesafe against its peers, with one harness and a suite for each feature."""

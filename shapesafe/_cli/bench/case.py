@@ -1,4 +1,4 @@
-"""What a suite hands the harness, and what it gets back."""
+"""Defines what a suite hands the harness, and what it gets back."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +32,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Timing:
-    """One contender's seconds a call. `low` and `high` are the quartiles."""
+    """Holds one contender's seconds for a call. `low` and `high` are the quartiles."""
 
     name: str
     role: str
@@ -45,12 +45,12 @@ class Timing:
 
     @property
     def pace(self) -> float:
-        """The seconds a call in a loop of them: on a GPU, the slower of the device and the host."""
+        """Return a call's seconds in a loop: on a GPU, the slower of the device and the host."""
         return max(self.median, self.host or 0)
 
     @property
     def spread(self) -> float:
-        """Half of the distance between the quartiles, as a share of the median."""
+        """Return half of the distance between the quartiles, as a share of the median."""
         return (self.high - self.low) / 2 / self.median
 
     @classmethod
@@ -75,7 +75,7 @@ def assert_equal(result: Any, expected: Any) -> None:
 
 @dataclass(frozen=True)
 class Contest:
-    """Functions to time against each other, with their inputs bound."""
+    """Holds the functions to time against each other, with their inputs bound."""
 
     ours: TimedCall
     peers: Mapping[str, TimedCall]
@@ -92,7 +92,7 @@ class Contest:
 
 @dataclass(frozen=True)
 class Case:
-    """One row of a table. `measure` builds its own inputs, and checks results before timing."""
+    """Describes one row of a table. `measure` builds its inputs, checks results, and times."""
 
     name: str
     group: str  # The cases of a group share a geometric mean.
@@ -123,7 +123,7 @@ class Result:
 
     @property
     def spread(self) -> float:
-        """The larger spread of the two timings that make the speed-up."""
+        """Return the larger spread of the two timings that make the speed-up."""
         compared = [*self.with_role("ours")[:1], self.fastest_peer]
         return max((timing.spread for timing in compared if timing), default=0)
 

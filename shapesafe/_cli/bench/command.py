@@ -1,4 +1,4 @@
-"""`shapesafe bench`: checks the arguments, runs the suites, and reports."""
+"""Runs `shapesafe bench`: checks the arguments, runs the suites, and reports."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""Small whole models, for the benchmark, the demo and the tests. The caller supplies the fix."""
+"""Defines small models for the benchmark, the demo and the tests. The caller supplies the fix."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ def _block(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class UNet(nn.Module):
-    """The usual U-Net. With `plain_join` it needs sides that are multiples of 2 ** levels."""
+    """Runs the usual U-Net. With `plain_join` it needs sides that are multiples of 2 ** levels."""
 
     def __init__(self, join: Join = plain_join, width: int = 16, levels: int = 3) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _EncoderLayer(nn.Module):
 
 
 class Tagger(nn.Module):
-    """An encoder of four layers, 256 wide, that gives each token one of nine tags."""
+    """Gives each token one of nine tags, with an encoder of four layers that is 256 wide."""
 
     WORDS = 8000
 

@@ -38,7 +38,7 @@ _SETTINGS = {
 
 
 class Worker:
-    """A process that has imported `imports`: modules, or "module:name" for a lazy name."""
+    """Runs tasks in a process that has imported `imports`: modules, or "module:lazy_name"."""
 
     def __init__(self, imports: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         # The worker must find this copy of the package, installed or not.

@@ -1,4 +1,4 @@
-"""A run as a JSON file. Users keep these, so every format that was released must stay readable."""
+"""Saves and reads a run as JSON. Users keep these, so every released format must stay readable."""
 
 import dataclasses
 import datetime

@@ -1,4 +1,4 @@
-"""The align kernel. Each backend is `run(plan, out, tensors)`, and fills `out`."""
+"""Registers the align kernel. Each backend is `run(plan, out, tensors)`, and fills `out`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Each operand's axes within the output, for Triton. The extension has csrc/align/layout.cpp."""
+"""Places each operand's axes within the output, for Triton, as csrc/align/layout.cpp does."""
 
 import math
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Axis(NamedTuple):
 
 
 class OperandLayout(NamedTuple):
-    """In each period of the output, an operand owns [begin, begin + length). Gaps may be left."""
+    """Says that an operand owns [begin, begin + length) of each period. Gaps may be left."""
 
     operand: int
     begin: int

@@ -1,4 +1,4 @@
-"""The align kernel in C++ and CUDA: hands a plan and its tensors to the extension."""
+"""Hands an align plan and its tensors to the extension's C++ or CUDA kernel."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the align kernel is to do, and the memory of its output. A plan holds no operand."""
+"""Plans the align kernel's work, and the memory of its output. A plan holds no operand."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ PASSED_OVER = (0,)
 
 
 class AxisRule(NamedTuple):
-    """How an axis gets its new size."""
+    """Says how an axis gets its new size."""
 
     anchor: str
     mode: str  # "constant", "replicate", "reflect", "nearest" or "linear"
@@ -24,7 +24,7 @@ class AxisRule(NamedTuple):
 
 
 class Change(NamedTuple):
-    """An operation and its target shapes, with no strides or device. They may be symbolic."""
+    """Describes an operation and its target shapes, which may be symbolic. It has no strides."""
 
     op: str  # "copy" (side by side on `dim`, or one alone), "add", or "fold" (a copy's gradient)
     dim: int | None
@@ -35,7 +35,7 @@ class Change(NamedTuple):
 
 
 class AlignPlan(NamedTuple):
-    """A change, for operands that have its dtype and that a kernel can read as they are.
+    """Describes a change of operands that have its dtype, and that a kernel can read directly.
 
     csrc/align/fields.h reads the fields by their places.
     """

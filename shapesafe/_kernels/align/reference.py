@@ -1,4 +1,4 @@
-"""The align kernel in plain PyTorch: the reference, and the fallback.
+"""Runs an align plan in plain PyTorch, as the reference and the fallback.
 
 It is all that an install with no compiler has, so it writes straight into the output where it can,
 and works out its views once for each plan.
@@ -23,7 +23,7 @@ _SMALL_PLANE = 1024  # Up to here a plan keeps its index, which takes as long as
 
 
 class _View:
-    """A box within any tensor that has these strides."""
+    """Describes a box within any tensor that has these strides."""
 
     __slots__ = ("offset", "shape", "strides")
 

@@ -1,4 +1,4 @@
-"""The align kernel in Triton: turns a plan into launches."""
+"""Turns an align plan into launches of Triton kernels."""
 
 import math
 import struct
@@ -138,14 +138,14 @@ class _Launcher:
         stride = axis.source_stride if old > 1 else 0  # That of one element may be any number.
         return triton_device.Axis(divisor(new, self.bits), old, stride, how)
 
-    def _place(self, source: OperandLayout | None) -> triton_device.Place:
+    def _place(self, source: OperandLayout | None) -> triton_device.Destination:
         period = period_of(self.plan)
         pieces = math.prod(self.plan.shape) // period
         begin, length = (source.begin, source.length) if source else (0, 0)
         if pieces == 1 or length in (0, period):  # With no gaps, any aligned pieces will do.
-            return triton_device.Place(pieces * length, begin, divisor(16, self.bits), 0)
+            return triton_device.Destination(pieces * length, begin, divisor(16, self.bits), 0)
         piece = divisor(length, self.bits)
-        return triton_device.Place(pieces * length, begin, piece, period - length)
+        return triton_device.Destination(pieces * length, begin, piece, period - length)
 
     def _is_dense(self, source: OperandLayout) -> bool:
         """Return True if the operand is unchanged, aligned, and in the output's order."""

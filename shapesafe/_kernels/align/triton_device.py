@@ -1,4 +1,4 @@
-"""The align kernel's Triton code. Data moves as integers, and no size is compiled in.
+"""Defines the align kernel in Triton. Data moves as integers, and no size is compiled in.
 
 Nor is a rank or an alignment. Those are tested as the kernel runs, and since a whole program takes
 the same branch, a test costs a thread a few instructions, however many elements it has.
@@ -31,8 +31,8 @@ class DeviceOperand(NamedTuple):
     has_chunks: int  # Whether each aligned 16 bytes of its output come from an aligned 16.
 
 
-class Place(NamedTuple):
-    """Where a source's elements go: from `begin` on, in pieces with a gap after each."""
+class Destination(NamedTuple):
+    """Says where a source's elements go: from `begin` on, in pieces with a gap after each."""
 
     elements: int
     begin: int
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """A fold's outputs, in groups that share a box, as csrc/align/fold_threads.h explains."""
+    """Groups a fold's outputs that share a box, as csrc/align/fold_threads.h explains."""
 
     total: int
     by_stride: Divisor  # In the output, of the unchanged axis that groups lie on.
@@ -116,7 +116,7 @@ def _read(
 
 
 @triton.jit
-def _place_of(element: tl.tensor, place: Place) -> tl.tensor:
+def _place_of(element: tl.tensor, place: Destination) -> tl.tensor:
     return place.begin + element + divide(element, place.piece)[0] * place.gap
 
 
@@ -127,7 +127,7 @@ def _write(
     dense: tl.tensor,
     source: DeviceOperand,
     fill: tl.tuple,
-    place: Place,
+    place: Destination,
     start: tl.tensor,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
@@ -161,8 +161,8 @@ def gather(
     dense: tl.tensor,
     source: DeviceOperand,
     fill: tl.tuple,
-    mapped_place: Place,
-    dense_place: Place,
+    mapped_place: Destination,
+    dense_place: Destination,
     MODE: tl.constexpr,
     NUMBER: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -183,7 +183,7 @@ def gather(
 
 @triton.jit
 def _first_copy(i: tl.tensor, axis: Axis, MODE: tl.constexpr) -> tl.tensor:
-    """Output `i` of a fold sums from here up to where `i + 1` starts. See fold_threads.h."""
+    """Return the first source position that output `i` of a fold sums. See fold_threads.h."""
     if MODE == "nearest":
         place = i.to(tl.float32)
         guess = (place * axis.map[1] + 0.5).to(i.dtype)

@@ -1,4 +1,4 @@
-"""The convert kernel: casts, scales and range-checks many tensors in one pass.
+"""Registers the convert kernel, which casts, scales and range-checks many tensors in one pass.
 
 Each backend is `run(plan, flags)`. It does every job, and sets `flags[job.tag]` (int32) to 1 where
 a job met a finite value that its output cannot hold.
@@ -35,7 +35,8 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
 
 
 def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
-    """Float16 holds only even numbers past 2048, and a tie goes to the multiple of four."""
+    """Return a tiny cast to float16, and its right values."""
+    # Float16 holds only even numbers past 2048, and a tie goes to the multiple of four.
     source = torch.tensor([-1.5, 2049, 2051], dtype=torch.float32, device=device)
     out = torch.zeros(3, dtype=torch.float16, device=device)
     for plan in plans_for([Job(source, 0, source.dtype, out, 0, 3, 0)]):

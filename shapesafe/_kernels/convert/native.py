@@ -1,4 +1,4 @@
-"""The convert kernel's C++ and CUDA backends."""
+"""Hands a convert plan to the extension's C++ or CUDA kernel."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The convert kernel's plan: jobs of one kind."""
+"""Gathers jobs of one kind into a plan for the convert kernel."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -45,11 +45,11 @@ class File(Protocol):
 
 
 class ReadError(Exception):
-    """Its `args` are a job's tag, and the errno of its failed read: 0 if the file ended early."""
+    """Reports a failed read. Its `args` are the job's tag and the errno: 0 if the file ended."""
 
 
 class BlockScale(NamedTuple):
-    """Contiguous float32 `values`, one for each block of a weight that is `columns` wide."""
+    """Holds a contiguous float32 value for each block of a weight that is `columns` wide."""
 
     values: Tensor
     columns: int
@@ -58,7 +58,7 @@ class BlockScale(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Convert `length` values of `dtype`, from byte `offset` of `source`, into `out` from `start`.
+    """Converts `length` values of `dtype`, at byte `offset` of `source`, into `out` at `start`.
 
     Tensors are contiguous and taken as flat. Only an `out` on the CPU may have a file as `source`.
     """
@@ -75,7 +75,7 @@ class Job(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of the source's values, in bytes."""
+        """Return the size of the source's values, in bytes."""
         return self.length * self.dtype.itemsize
 
     def part(self, skip: int, length: int) -> "Job":
@@ -98,7 +98,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 class ConvertPlan(NamedTuple):
-    """Jobs that are alike in what decides which backend can do them."""
+    """Lists jobs that are alike in what decides which backend can do them."""
 
     work: str
     location: str

@@ -1,4 +1,4 @@
-"""The convert kernel in plain PyTorch: what every backend must equal, and the fallback."""
+"""Runs a convert plan in plain PyTorch, as the reference and the fallback."""
 
 import math
 from collections.abc import Sequence
@@ -89,7 +89,7 @@ def _to_float(original: Tensor, values: Tensor, out: Tensor) -> Tensor | None:
 
 
 def _to_integer(values: Tensor, wide: Tensor, out: Tensor) -> Tensor:
-    """Anything that would wrap round or lose a fraction counts as out of range."""
+    """Cast to integers, and return True for each value that wraps round or loses a fraction."""
     out.copy_(values)
     changed = out.double() != wide.double()
     if values.is_floating_point() and out.dtype != torch.bool:

@@ -1,4 +1,4 @@
-"""The convert kernel in Triton.
+"""Runs a convert plan in Triton.
 
 Values move as integers and are rounded in integer arithmetic: Triton's own cast to e4m3 rounds
 twice on sm_89, and its interpreter's casts to bfloat16 and fp8 are wrong.

@@ -1,4 +1,4 @@
-"""The resize kernel: linear interpolation on one to three axes, and its transpose for gradients.
+"""Registers the resize kernel: linear interpolation on one to three axes, and its gradient.
 
 Each backend is `run(plan, out, source)`, and fills the plan's place in `out`.
 """
@@ -13,7 +13,7 @@ from .plan import plan_resize
 
 
 def _sample(run: Run, device: torch.device) -> list[Tensor]:
-    """Growing and shrinking at once, in both memory formats, forward and transposed."""
+    """Return resizes that grow and shrink, in both memory formats, forward and transposed."""
     results = []
     source = torch.arange(2 * 8 * 5 * 19, device=device).remainder(7).half().view(2, 8, 5, 19)
     for memory_format in torch.contiguous_format, torch.channels_last:

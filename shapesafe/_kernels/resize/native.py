@@ -1,4 +1,4 @@
-"""The resize kernel in C++ and CUDA."""
+"""Hands a resize plan to the extension's C++ or CUDA kernel."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""What the resize kernel is to do with one operand. It holds no tensor or pointer."""
+"""Plans the resize kernel's work on one operand. A plan holds no tensor or pointer."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Axis(NamedTuple):
 
 
 class ResizePlan(NamedTuple):
-    """csrc/resize/bindings.cpp reads the fields by their places.
+    """Describes one operand's resize. csrc/resize/bindings.cpp reads the fields by their places.
 
     The axes are in the output's memory order, and merged where they can be, so channels-last needs
     no code of its own.
@@ -52,7 +52,7 @@ def plan_resize(
     transposed: bool,
     align_corners: bool,
 ) -> ResizePlan:
-    """Neither shape is empty, and they differ on one to three axes."""
+    """Plan a resize between two shapes that are not empty, and differ on one to three axes."""
     batch: list[Axis] = []
     resized: list[Axis] = []
     is_in_batch = False  # Whether the last axis seen is the last of `batch`.

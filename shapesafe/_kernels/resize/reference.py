@@ -1,4 +1,4 @@
-"""The resize kernel in plain PyTorch: the reference, the fallback, and what a tracer records."""
+"""Resizes in plain PyTorch, as the reference, the fallback, and what a tracer records."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""The resize kernel in Triton: turns a plan into a launch, as csrc/resize/cuda.cu does."""
+"""Turns a resize plan into a launch of a Triton kernel, as csrc/resize/cuda.cu does for CUDA."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The resize kernel's Triton code, in the groups and boxes that csrc/resize/threads.h explains.
+"""Defines the resize kernel in Triton. csrc/resize/threads.h explains its groups and boxes.
 
 Data moves as integers, and no size, rank or alignment is compiled in.
 """
@@ -23,7 +23,7 @@ class Kept(NamedTuple):
 
 
 class Resized(NamedTuple):
-    """The map's fields are those of `Map` in csrc/resize/geometry.h."""
+    """Describes a resized axis. The map's fields are those of `Map` in csrc/resize/geometry.h."""
 
     by: Divisor  # Of its size in the output.
     source_stride: int
@@ -37,7 +37,7 @@ class Resized(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """The axes are the digits of a group's number, from the lowest."""
+    """Numbers the groups of outputs. The axes are the digits of that number, from the lowest."""
 
     total: Any
     lanes: Kept

@@ -1,4 +1,4 @@
-"""The span kernel. Each backend is `run(plan, rows, out)`, and fills `out`, padding included."""
+"""Registers the span kernel. Each backend is `run(plan, rows, out)`, and fills all of `out`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The span kernel in C++ and CUDA."""
+"""Hands a span plan and its rows to the extension's C++ or CUDA kernel."""
 
 import torch
 from torch import Tensor

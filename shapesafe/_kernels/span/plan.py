@@ -1,4 +1,4 @@
-"""What the span kernel is to write, and the integers that it reads."""
+"""Describes the mask that the span kernel writes, and the integers that it reads."""
 
 import functools
 import sys
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """Which of its sequence's keys a query sees. None is no limit, and causal is `right=0`."""
+    """Says which keys of its sequence a query sees. None is no limit, and causal is `right=0`."""
 
     pad_left: bool = False
     left: int | None = None
@@ -40,7 +40,7 @@ class Pattern(NamedTuple):
 
 
 class Values(NamedTuple):
-    """What a dense mask holds."""
+    """Says what a dense mask holds inside and outside each query's keys."""
 
     dtype: torch.dtype
     inside: float
@@ -49,7 +49,7 @@ class Values(NamedTuple):
 
 
 class SpanPlan(NamedTuple):
-    """A dense mask of `(batch, heads, queries, keys)`. csrc/span/bindings.cpp reads the sizes."""
+    """Describes a mask of `(batch, heads, queries, keys)`, as csrc/span/bindings.cpp reads it."""
 
     batch: int
     heads: int
@@ -61,7 +61,7 @@ class SpanPlan(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """As `Constants` in csrc/span/geometry.h, which explains the fields. None depends on a size."""
+    """Holds what depends on no size. `Constants` in csrc/span/geometry.h explains the fields."""
 
     inside: int
     outside: int

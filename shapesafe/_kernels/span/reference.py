@@ -1,4 +1,4 @@
-"""The span kernel in plain PyTorch: the reference, the fallback, and what a tracer records.
+"""Builds a mask in plain PyTorch, as the reference, the fallback, and what a tracer records.
 
 No branch here reads a size, so one graph serves every width. No operation mixes dtypes, since the
 ONNX exporter of torch 2.6 gives the cast that it adds the example's sizes.

@@ -1,4 +1,4 @@
-"""The span kernel in Triton.
+"""Runs a span plan in Triton.
 
 It walks the output flat, in aligned 16-byte chunks that may cross rows, and stores 32-bit words.
 So the stores are wide at any width, and one compiled kernel serves every size and dtype.

@@ -1,4 +1,4 @@
-"""Words each error of `any_size`: what was seen, the likely cause, and the fix."""
+"""Writes each error of `any_size`: what was seen, the likely cause, and the fix."""
 
 from collections.abc import Mapping, Sequence
 

@@ -29,8 +29,7 @@ _MOST_REMEMBERED = 4096
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.current: tuple[tuple[AnySizeLayer, nn.Module], ...] = ()  # The calls that are running.
+    current: "tuple[tuple[AnySizeLayer, nn.Module], ...]" = ()  # The calls that are running.
 
 
 _thread = _Thread()

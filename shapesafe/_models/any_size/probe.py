@@ -250,7 +250,7 @@ def _needs_device(error: Exception) -> bool:
 
 
 class _NotMeta(Exception):
-    """An operand has values, or cannot be part of a key."""
+    """Signals that an operand has values, or cannot be part of a key."""
 
 
 class _QuickMeta(dispatch.QuietMode):

@@ -65,7 +65,7 @@ def uses_all_input(prober: Prober, sizes: Sizes, places: Collection[int]) -> boo
     flow = prober.flow_at(sizes)
     if flow is None or not flow.may_drop_end:
         return flow is not None
-    reader = _Reader(prober, sizes)
+    reader = _SliceProbe(prober, sizes)
     return all(reader.reads(place, sizes[place] - 1, sizes[place]) for place in places)
 
 
@@ -78,7 +78,7 @@ def dropped_frames(prober: Prober, sizes: Sizes, place: int, multiple: int) -> i
         return 0
     if size <= multiple:
         size += multiple
-    reader = _Reader(prober, (*sizes[:place], size, *sizes[place + 1 :]))
+    reader = _SliceProbe(prober, (*sizes[:place], size, *sizes[place + 1 :]))
     if reader.reads(place, size - 1, size):
         return 0
     if not reader.reads(place, size - multiple - 1, size - multiple):  # It only subsamples.
@@ -91,7 +91,7 @@ def dropped_frames(prober: Prober, sizes: Sizes, place: int, multiple: int) -> i
     return unread if unread < multiple and (is_causal or is_video) else 0
 
 
-class _Reader:
+class _SliceProbe:
     """Tells which slices of its input a model reads."""
 
     def __init__(self, prober: Prober, sizes: Sizes) -> None:
@@ -246,7 +246,7 @@ def _transposed(prober: Prober, rule: SizeRule, flow: ValueFlow, sizes: Sizes) -
     }
     if not any(len(axes) == 2 for axes in grown.values()):
         return
-    changes = _Reader(prober, sizes).changed(rule._tied[0], size - size // 4, size)
+    changes = _SliceProbe(prober, sizes).changed(rule._tied[0], size - size // 4, size)
     for path, change in changes.items():
         if len(axes := grown.get(path, [])) == 2 and change.shape == flow.shapes[path]:
             rows, columns = (

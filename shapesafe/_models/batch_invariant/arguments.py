@@ -11,7 +11,7 @@ Run = Callable[["NamedArguments"], Any]  # Gives a trial's result for arguments 
 
 
 class NamedArguments(NamedTuple):
-    """The arguments of one call."""
+    """Holds the arguments of one call, by name."""
 
     named: dict[str, Any]  # In the signature's order. One of `*args` is named by its position.
     positional: tuple[str, ...]

@@ -20,14 +20,14 @@ from .memory import Findings
 
 
 class Cut(NamedTuple):
-    """The axes along which one tensor is split and trimmed."""
+    """Names the axes along which one tensor is split and trimmed."""
 
     batch_axis: int | None
     padded: tuple[tuple[int, int], ...]  # Each axis, with its place.
 
 
 class Reading(NamedTuple):
-    """One way to read the axes of a call's tensors that fits all of their shapes."""
+    """Describes one way to read the axes of a call's tensors that fits all of their shapes."""
 
     widths: tuple[int, ...]  # By place.
     cuts: dict[str, Cut]  # By path.
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 
 
 class PaddedBatch:
-    """A call's arguments, with the position of each sample in them."""
+    """Holds a call's arguments, with the position of each sample in them."""
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from ..._runtime.torch_private.modules import is_sharded
 from ..._runtime.torch_private.tracing import is_thread_recording
 from ..._runtime.trees import tensors_of
 from ..._runtime.trial import is_out_of_memory
-from ..wrap import Order
+from ..wrap import Order, call_with
 from .arguments import Args, Kwargs, NamedArguments
 from .axes import find_batch, lists_of, note_axes
 from .batch import PaddedBatch
@@ -26,7 +26,7 @@ from .chance import open_doubts, settle_matches
 from .masks import MaskFunction, find_masks, guess_masks, read_masks
 from .memory import AxisMemory, Choice, Pending
 from .outputs import GroupResult, OutputLayout
-from .stored import Flow, Stored, find_stored
+from .stored import Flow, StoredAttributes, find_stored
 from .trials import SteadyTrial, any_differs, autocast_dtype
 
 _BATCH_NORMS = (
@@ -39,8 +39,7 @@ _MOST_KINDS = 256
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.running: tuple[nn.Module, ...] = ()  # The modules whose batch is already cut.
+    current: tuple[nn.Module, ...] = ()  # The modules whose batch is already cut.
 
 
 _thread = _Thread()
@@ -48,17 +47,17 @@ _thread = _Thread()
 
 @dataclass
 class _CallKind:
-    """What trials have shown about one kind of call."""
+    """Holds what trials have shown about one kind of call."""
 
     outputs: OutputLayout
-    stored: Stored
+    stored: StoredAttributes
     runs_singly: bool | None  # None until a group has been compared with its rows alone.
     verdict: Pending | None = None  # Of that comparison, until it is read.
 
 
 @dataclass(eq=False)
 class BatchInvariant:
-    """The layer that runs a module once for each group of samples of one size."""
+    """Runs a module once for each group of samples of one size, as one of its layers."""
 
     parameters: tuple[str, ...]
     mask: MaskFunction | None
@@ -70,7 +69,7 @@ class BatchInvariant:
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if torch.compiler.is_dynamo_compiling():  # The groups depend on the mask's values.
             return torch.compiler.disable(self.run)(module, inner, args, kwargs)
-        if any(module is other for other in _thread.running):
+        if any(module is other for other in _thread.current):
             return inner(*args, **kwargs)
         arguments = NamedArguments.of(self.parameters, args, kwargs)
         return inside(module, self._run, module, inner, arguments)
@@ -165,7 +164,7 @@ class BatchInvariant:
 
 
 class _Trials:
-    """The trials of one call. The model is copied only if one is run."""
+    """Runs the trials of one call. It copies the model only if one is needed."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -178,7 +177,7 @@ class _Trials:
     def model(self) -> nn.Module:
         return self._trial.model
 
-    def stored(self, stored: Stored, arguments: NamedArguments) -> object:
+    def stored(self, stored: StoredAttributes, arguments: NamedArguments) -> object:
         """Return what the model stores for arguments that are already cut."""
         self.run(arguments)
         return stored.take(self.model)
@@ -212,15 +211,7 @@ def _is_training_norm(module: nn.Module) -> bool:
 
 def inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`. Meanwhile this thread's calls of `module` are not cut again."""
-    outer = _thread.running
-    try:
-        try:
-            _thread.running = (*outer, module)
-            return function(*args, **kwargs)
-        finally:
-            _thread.running = outer
-    finally:
-        _thread.running = outer  # Ctrl-C may have stopped the first.
+    return call_with(_thread, (*_thread.current, module), lambda: function(*args, **kwargs))
 
 
 def _groups_to_run(

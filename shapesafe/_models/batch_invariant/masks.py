@@ -22,7 +22,7 @@ _LEAST_ADDITIVE = -1000  # An additive mask is below this on padding.
 
 
 class Span(NamedTuple):
-    """The real positions of one sample on one padded axis."""
+    """Gives the real positions of one sample on one padded axis."""
 
     start: int
     length: int
@@ -32,7 +32,7 @@ Box = tuple[Span, ...]  # One span for each padded axis.
 
 
 class Mask(NamedTuple):
-    """What one mask says of the batch."""
+    """Holds what one mask says of the batch."""
 
     name: str
     source: Any  # The value that the call, or the user's function, gave.

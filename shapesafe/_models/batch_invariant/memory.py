@@ -12,7 +12,7 @@ MOST_REMEMBERED = 1024
 
 @dataclass(eq=False)
 class Pending:
-    """A tensor that the host will need, and that may still be on a device."""
+    """Holds a tensor that the host will need, and that may still be on a device."""
 
     value: Tensor
 
@@ -34,7 +34,7 @@ def fetch(pending: Iterable[Pending]) -> None:
 
 
 class Match(NamedTuple):
-    """An argument that no mask describes, but that has the batch's size or its width."""
+    """Names an argument that no mask describes, but that has the batch's size or its width."""
 
     path: str
     is_width: bool
@@ -44,7 +44,7 @@ Choice = tuple[Match, ...]  # Matches to read the other way: left whole, or for 
 
 
 class Findings(NamedTuple):
-    """What trials have shown about the matches of one kind of call."""
+    """Holds what trials have shown about the matches of one kind of call."""
 
     tried: frozenset[Match]
     needed: Choice  # The model runs only if these are read the other way.
@@ -53,7 +53,7 @@ class Findings(NamedTuple):
 
 @dataclass
 class AxisMemory:
-    """What earlier calls have shown. It settles sizes that are equal only by chance."""
+    """Remembers what earlier calls have shown, to settle sizes that are equal only by chance."""
 
     not_batch: set[Hashable] = field(default_factory=set)  # Each is a path, a rank and an axis.
     not_padded: set[Hashable] = field(default_factory=set)

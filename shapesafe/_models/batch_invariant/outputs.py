@@ -20,7 +20,7 @@ Shapes = dict[str, tuple[int, ...]]  # By path.
 
 
 class GroupResult(NamedTuple):
-    """What the model returned for one group of samples."""
+    """Holds what the model returned for one group of samples."""
 
     rows: list[int]
     tree: Any  # Each list that has an item for each sample is an array of objects here.
@@ -30,7 +30,7 @@ class GroupResult(NamedTuple):
 
 @dataclass
 class OutputLayout:
-    """Where the samples lie in the outputs of one kind of call."""
+    """Says where the samples lie in the outputs of one kind of call."""
 
     sample_lists: set[int]  # The indices of the outermost lists that have an item for each sample.
     is_stored: bool  # Whether these are values that `forward` stores on the model.

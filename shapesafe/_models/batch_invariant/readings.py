@@ -19,7 +19,7 @@ _DOUBTFUL_INPUTS = ("query", "q", "context")
 _NO_SIDES = ("attention", "padding", "lengths")  # These masks name no argument.
 
 
-class Reader:
+class AxisReader:
     """Lists the readings of a call that fit its shapes."""
 
     def __init__(

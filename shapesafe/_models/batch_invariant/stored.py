@@ -68,8 +68,8 @@ class Flow(dispatch.QuietMode):
         return result
 
 
-class Stored(NamedTuple):
-    """What one kind of call stores from its samples."""
+class StoredAttributes(NamedTuple):
+    """Lists the attributes that one kind of call sets from its samples."""
 
     paths: dict[str, Path]  # By name. Each value has a batch axis.
     layout: OutputLayout
@@ -86,7 +86,7 @@ class Stored(NamedTuple):
 
 def find_stored(
     model: nn.Module, batch: PaddedBatch, row: int, run: Callable[[NamedArguments, Flow], object]
-) -> tuple[object, object, Stored]:
+) -> tuple[object, object, StoredAttributes]:
     """Run a sample alone and doubled on a copy. Return both results, and what the copy stores."""
     inputs = [path for path, cut in batch.cuts.items() if cut.batch_axis is not None]
 
@@ -129,7 +129,7 @@ def find_stored(
     paths = {_name(path): path for path in stored if path not in totals}
     trees = ({name: each.get(path) for name, path in paths.items()} for each in (stored, doubled))
     layout = OutputLayout.of(next(trees), next(trees), batch.lengths(row), is_stored=True)
-    return one, two, Stored(paths, layout, has_total)
+    return one, two, StoredAttributes(paths, layout, has_total)
 
 
 def _walk(
@@ -154,7 +154,7 @@ def _table_of(holder: object) -> Any:
 
 
 class _Attributes(dict[str, object]):
-    """The attributes of an object that has slots. Setting one sets it on the object."""
+    """Shows an object's slots and attributes as a dict, which writes through to the object."""
 
     def __init__(self, holder: object) -> None:
         super().__init__(getattr(holder, "__dict__", {}) | slots_of(holder))

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-4  # Two results that are further apart than this differ by more
 
 
 class SteadyTrial:
-    """A copy of a model in which dropout and other noise are off. All else keeps its mode."""
+    """Runs a copy of a model with dropout and other noise off. All else keeps its mode."""
 
     def __init__(self, model: nn.Module, device: str | None = None) -> None:
         with torch.inference_mode(False):

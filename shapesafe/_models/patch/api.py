@@ -1,4 +1,4 @@
-"""`patch`, and the mode under which a patched model runs.
+"""Defines `patch`, and the mode under which a patched model runs.
 
 `patch` gives each module a `PatchLayer`, which enters `PatchMode`. The mode sees each of torch's
 functions that the model calls, and crops or pads the operands of one that would raise.
@@ -115,7 +115,7 @@ def _is_from_torch(method: object) -> bool:
 
 @dataclass(eq=False)
 class PatchLayer:
-    """The layer that runs a method under `PatchMode`. The modules of one model share it."""
+    """Runs a method under `PatchMode`. The modules of one model share this layer."""
 
     options: Kwargs  # As given to `patch`.
     dims: tuple[int, ...] | None  # The parsed `dims` option.
@@ -190,7 +190,7 @@ class PatchLayer:
 
 
 class Suspension:
-    """The layer that runs a method outside any `PatchMode`."""
+    """Runs a method outside any `PatchMode`, so that torch's fused layers keep their fast path."""
 
     order, is_optional = Order.PATCH, True
 
@@ -206,7 +206,7 @@ class Suspension:
 
 
 class PatchMode(TorchFunctionMode):
-    """The mode that fixes the concats, stacks and sums in one call of a patched model."""
+    """Fixes the concats, stacks and sums in one call of a patched model."""
 
     def __init__(self, layer: PatchLayer, tables: TableTracker) -> None:
         super().__init__()

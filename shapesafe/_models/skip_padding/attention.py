@@ -20,7 +20,7 @@ _HIDDEN = 5000
 
 
 class _Visible(NamedTuple):
-    """Each sequence attends to these keys, under these masks."""
+    """Lists the keys that each sequence attends to, and its mask over them."""
 
     spans: list[slice] | None  # Of each sequence's padded keys. None if its kept keys will do.
     masks: list[Tensor | None]

@@ -23,7 +23,7 @@ _CONTAINERS = frozenset({dict, collections.OrderedDict, set})
 _TABLES = ("_modules", "_buffers", "_parameters")
 
 
-class Output(NamedTuple):
+class PassOutput(NamedTuple):
     value: Tensor
     where: tuple[Layout, Places] | None = None  # If it is known to be tokens.
 
@@ -48,17 +48,17 @@ class Output(NamedTuple):
         return [spread(layout.real, places, x.shape).to(x.device) for layout, places in readings]
 
 
-Outputs = Mapping[str, Output]  # By path.
+Outputs = Mapping[str, PassOutput]  # By path.
 
 
-def outputs_of(result: object, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, Output]:
+def outputs_of(result: object, known: Mapping[int, tuple[Layout, Places]]) -> dict[str, PassOutput]:
     """Return each output by its path. A cache is left out, since it agrees if the tokens do."""
     parts = result if isinstance(result, tuple) else ()
     if isinstance(result, Mapping):
         parts = tuple(result.values())
     cached = set(map(id, tensors_of([x for x in parts if "Cache" in type(x).__name__]).values()))
     return {
-        path: Output(torch.as_tensor(x).detach(), known.get(id(x)))
+        path: PassOutput(torch.as_tensor(x).detach(), known.get(id(x)))
         for path, x in values_of(result).items()
         if id(x) not in cached and getattr(getattr(x, "dtype", None), "kind", "f") in "biuf"
     }
@@ -84,7 +84,7 @@ def first_difference(
     return None
 
 
-def skipped_positions(wrong: Tensor, x: Output, layouts: Sequence[Layout]) -> Tensor:
+def skipped_positions(wrong: Tensor, x: PassOutput, layouts: Sequence[Layout]) -> Tensor:
     """Return a mask of the output's skipped pads if `wrong` lies within its padding, or `wrong`."""
     for layout, places in x.readings(layouts):
         if not layout.is_on_real_tokens(wrong, places):
@@ -114,7 +114,9 @@ def _drifts(a: Tensor, b: Tensor, where: Tensor, tolerance: float) -> bool:
     return bool(next(norms) > tolerance * next(norms))
 
 
-def without_flips(plain: Outputs, packed: Outputs, layouts: Sequence[Layout]) -> dict[str, Output]:
+def without_flips(
+    plain: Outputs, packed: Outputs, layouts: Sequence[Layout]
+) -> dict[str, PassOutput]:
     """Return `plain`, with the packed pass's integers where only a few real ones differ.
 
     In half precision, rounding flips an argmax between two close scores. A fault would show in
@@ -128,7 +130,7 @@ def without_flips(plain: Outputs, packed: Outputs, layouts: Sequence[Layout]) ->
         masks = packed[path].real_masks(layouts)
         flips = min([(a != b) & real for real in masks] or [a != b], key=lambda x: int(x.sum()))
         if flips.sum() <= most:
-            merged[path] = Output(torch.where(flips, b, a), plain[path].where)
+            merged[path] = PassOutput(torch.where(flips, b, a), plain[path].where)
     return merged
 
 

@@ -54,8 +54,8 @@ _TOOK_THE_LAST = "took the last position, which in some rows is padding"
 
 
 @dataclass(eq=False)
-class Origin:
-    """All the followed tensors that come from one call share this."""
+class CheckedCall:
+    """Describes the call that followed tensors come from: its model, its masks and its kinds."""
 
     model_name: str
     masks: list[Tensor]  # The call's own: bool `(batch, time)`, True on padding.
@@ -66,7 +66,7 @@ class Origin:
 
 @dataclass(eq=False)
 class _Twins:
-    origin: Origin
+    origin: CheckedCall
     make: Callable[[], tuple[Tensor, ...]]  # An output that is never used needs no copies.
     is_step: bool = False  # It comes from one position of each row, as in a loop over time.
     misuse: str | None = None  # What made it, if it must not be used.
@@ -83,7 +83,7 @@ class _Twins:
 
 
 class Followed(Tensor):
-    """An ordinary tensor takes this class in place, and so keeps its place in the graph."""
+    """Repeats each operator on its twins. An output takes this class in place, within its graph."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -108,7 +108,7 @@ class Followed(Tensor):
         return format(_exported(self), spec)
 
 
-def follow(x: Tensor, pads: Tensor, other: Tensor, origin: Origin) -> None:
+def follow(x: Tensor, pads: Tensor, other: Tensor, origin: CheckedCall) -> None:
     """Follow an output. Where `pads` is True it might as well have held the values of `other`."""
     if type(x) is Tensor and has_storage(x):
         values = x.detach()
@@ -321,7 +321,7 @@ def _spreads(operation: _Operation, at: int, taint: Tensor) -> bool:
     return not _lies_on_pads(taint, origin.patterns)
 
 
-def _pattern_in(taint: Tensor, origin: Origin) -> list[Tensor]:
+def _pattern_in(taint: Tensor, origin: CheckedCall) -> list[Tensor]:
     """Return the pads of a tensor that was sliced or reshaped: its taint, on the tokens' axes."""
     if taint.ndim < 2 or (taint.ndim == 2 and any(len(m) == len(taint) for m in origin.masks)):
         return []
@@ -385,7 +385,7 @@ def _raise_for_use(twins: _Twins) -> NoReturn:
     _raise(twins.origin, f"used a value for which earlier code {twins.misuse}")
 
 
-def _raise(origin: Origin, what: str) -> NoReturn:
+def _raise(origin: CheckedCall, what: str) -> NoReturn:
     for kind in origin.kinds:
         origin.history.passed.pop(kind, None)
     (file, line), _ = users_line()

@@ -17,7 +17,7 @@ from ..._runtime.torch_private.autograd import is_in_custom_forward
 from ..._runtime.torch_private.dispatch import modes_lifted
 from ..._runtime.torch_private.tracing import function_mode_is_active, is_recording
 from ..._runtime.trees import Args, Function, Kwargs
-from ..find_mask import Found, may_be_a_pattern, real_tokens
+from ..find_mask import MaskedTokens, may_be_a_pattern, real_tokens
 from ..wrap import Layer, call_with
 from .history import History, Survey
 from .layout import Layout, Places
@@ -59,7 +59,7 @@ class ModelCall:
     def survey(self) -> Survey:
         return Survey(self.module)
 
-    def layout_for(self, found: Found, may_be_square: bool) -> Layout | None:
+    def layout_for(self, found: MaskedTokens, may_be_square: bool) -> Layout | None:
         """Return a mask's layout, or None where packing would not pay. Each is read once."""
         batch, width = found.sizes
         if found.tokens.is_meta or is_recording():
@@ -76,7 +76,7 @@ class ModelCall:
         self.why_not = self.why_not or why
         return None
 
-    def _new_layout(self, found: Found, may_be_square: bool) -> Layout | None:
+    def _new_layout(self, found: MaskedTokens, may_be_square: bool) -> Layout | None:
         device, slots = found.tokens.device, found.sizes[0] * found.sizes[1]
         too_fast = f"on {device.type}, its padding takes less time than skipping it would"
         if not self._pays(slots, device):
@@ -151,7 +151,7 @@ class ForwardPass:
         """Make this the thread's pass, and enter the call's layer, which then runs its stages."""
         return call_with(thread, self, self.call.layer.run, module, forward, args, kwargs)
 
-    def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
+    def batch_for(self, site: str, found: MaskedTokens, layout: Layout) -> Batch | None:
         """Return the batch to pack these tokens in, at the module named `site`, or None."""
         raise NotImplementedError
 

@@ -39,7 +39,7 @@ _DATA = (Tensor, Mapping, tuple, enum.Enum)
 
 @dataclass
 class Passed:
-    """A kind of call has passed the check, at this width and with these weights."""
+    """Records the width and the weights with which a kind of call passed the check."""
 
     width: int
     weights: Hashable
@@ -79,7 +79,7 @@ def _key(site: str, layout: Layout) -> int:
 
 @dataclass(eq=False)
 class History:
-    """The layers of one model share this. A pickle holds only its first four fields."""
+    """Remembers one model's calls, for all of its layers. A pickle holds the first four fields."""
 
     mask: Function | None
     check: bool

@@ -15,10 +15,10 @@ from ..._runtime.torch_private.autograd import is_in_backward, next_node_number
 from ..._runtime.torch_private.tracing import is_recording
 from ..._runtime.trees import Args, Function, Kwargs, map_values, nested, tensors_of
 from ..._runtime.trial import is_in_trial, is_out_of_memory
-from ..find_mask import Found, by_function, by_name, misfit
+from ..find_mask import MaskedTokens, by_function, by_name, misfit
 from ..wrap import Order, layers_of, original_class
 from .experts import EXPERTS_PARAMETERS, run_experts
-from .followed_tensor import Followed, Origin, follow, hand_over
+from .followed_tensor import CheckedCall, Followed, follow, hand_over
 from .forward_pass import ForwardPass, ModelCall, thread
 from .guard import BackwardGuard
 from .history import History, Passed, has_cache, kind_of_call, kind_of_padding, labels_on
@@ -114,7 +114,7 @@ class SkipLayer:
 
         return map_values(unpacked, result)
 
-    def _find_masks(self, args: Args, kwargs: Kwargs) -> list[Found]:
+    def _find_masks(self, args: Args, kwargs: Kwargs) -> list[MaskedTokens]:
         """Return the masks whose tokens are not packed yet."""
         history = self.owner
         if history.mask is None or self.site:
@@ -176,7 +176,7 @@ class RealPass(ForwardPass):
         self.first_node = next_node_number() - 1  # A reentrant checkpoint has made its own.
         self._kind: Any = None
         self._arguments: list[Snapshot] = []
-        self._first_site: tuple[str, Found, Layout] | None = None
+        self._first_site: tuple[str, MaskedTokens, Layout] | None = None
         self._passed: dict[Hashable, Passed] = {}
         self._pads: dict[str, Pads] = {}
         self._short: tuple[ShortCheck, Hashable] | None = None  # It waits for this pass to end.
@@ -224,7 +224,7 @@ class RealPass(ForwardPass):
                 batch.alive = None
         return result
 
-    def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
+    def batch_for(self, site: str, found: MaskedTokens, layout: Layout) -> Batch | None:
         call, history = self.call, self.call.history
         if is_in_backward():
             packs = history.decisions.packed(site, layout)
@@ -245,7 +245,7 @@ class RealPass(ForwardPass):
         self.batches.append(batch)
         return batch
 
-    def _may_pack(self, site: str, found: Found, layout: Layout) -> bool:
+    def _may_pack(self, site: str, found: MaskedTokens, layout: Layout) -> bool:
         """Return True unless this kind of call is refused, or fails its check now."""
         call, history, survey = self.call, self.call.history, self.call.survey
         if self.refusal is not None or any(map(nn.parameter.is_lazy, survey.weights)):
@@ -273,7 +273,7 @@ class RealPass(ForwardPass):
             return bool(call.decline("it has hooks of yours, and updates a cache or a buffer"))
         return True
 
-    def _check_if_due(self, kind: Hashable, site: str, found: Found, layout: Layout) -> None:
+    def _check_if_due(self, kind: Hashable, site: str, found: MaskedTokens, layout: Layout) -> None:
         """Check a kind of call that is new, has doubled in width, or has new weights in eval."""
         history, weights = self.call.history, self._weights()
         passed = history.passed.get(kind)
@@ -288,7 +288,7 @@ class RealPass(ForwardPass):
         self._passed[kind] = passed
 
     def _start_short_check(
-        self, kind: Hashable, site: str, found: Found, layout: Layout
+        self, kind: Hashable, site: str, found: MaskedTokens, layout: Layout
     ) -> Passed | None:
         """Let this pass go ahead on trust until `_run_confirmed` judges it, or return None."""
         if site or self.batches or not may_be_short(self.call, layout):
@@ -326,7 +326,7 @@ class RealPass(ForwardPass):
         call.history.limit_size()
         call.returned = call.history.returned.setdefault(self._kind, set())
 
-    def _kind_at(self, site: str, found: Found, layout: Layout) -> Hashable:
+    def _kind_at(self, site: str, found: MaskedTokens, layout: Layout) -> Hashable:
         call = self.call
         labels = labels_on(layout.skipped, list(tensors_of((call.args, call.kwargs)).values()))
         where = site, found.name, found.time_first
@@ -362,7 +362,7 @@ class RealPass(ForwardPass):
         """Follow the outputs whose pads are not the padded model's. A misuse repeats the check."""
         layouts = dict.fromkeys(batch.layout for batch in self.batches)
         name, masks = type(self.call.module).__name__, [~each.real for each in layouts]
-        origin = Origin(name, masks, self.call.history, list(self._passed), list(masks))
+        origin = CheckedCall(name, masks, self.call.history, list(self._passed), list(masks))
         for path, x in tensors_of(result).items():
             pads = self._pads.get(path)
             if pads is None or (x.shape, x.dtype) != (pads.other.shape, pads.other.dtype):

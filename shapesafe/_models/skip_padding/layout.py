@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 class Place(NamedTuple):
-    """Where the batch or the time lies within an axis, which is `outer * size * inner` long."""
+    """Says where the batch or the time lies within an axis of `outer * size * inner` positions."""
 
     axis: int  # Negative, so that broadcasting leaves it alone.
     size: int
@@ -27,11 +27,11 @@ Places = tuple[Place, ...]  # The time's, and then the batch's unless there is o
 
 
 class RunPadded(RuntimeError):
-    """A call cannot skip its padding. The message completes the sentence "The model ..."."""
+    """Signals that a call must run padded. The message completes the sentence "The model ..."."""
 
 
 class Layout:
-    """A layout keeps the real tokens of one batch, in order, and these pads:
+    """Chooses the positions to compute: the real tokens of one batch, in order, and these pads:
 
     - column 0, and each pad just before a real token, which CLS and a causal loss read;
     - all of a row that has no real token, since whatever reads that row reads its padding;

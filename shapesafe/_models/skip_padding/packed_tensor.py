@@ -39,7 +39,7 @@ _attention_steps = types.FunctionType(
 
 
 class Packed(Tensor):
-    """A packed tensor has the padded shape, and no storage.
+    """Shows the model its tokens with their padded shape, but has no storage.
 
     Operators work on `tokens`, whose data carries the autograd graph. A custom
     `autograd.Function` takes this object itself, as reentrant checkpointing does. So it has an

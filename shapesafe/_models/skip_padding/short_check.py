@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..._runtime.model_copy import has_storage
 from ..._runtime.trees import map_values, tensors_of
 from ..._runtime.trial import Trial, is_out_of_memory
-from ..find_mask import Found
+from ..find_mask import MaskedTokens
 from ..wrap import drop_layers
 from .compare import changes, differences, first_difference, has_values, outputs_of, state_of
 from .forward_pass import ForwardPass, ModelCall
@@ -43,7 +43,7 @@ class ShortCheck:
         self._state = {path: _copied(path, x) for path, x in state_of(call.module).items()}
         self._arguments = map_values(_copied, (call.args, call.kwargs))
 
-    def try_short_rows(self, found: Found, layout: Layout) -> frozenset[str] | None:
+    def try_short_rows(self, found: MaskedTokens, layout: Layout) -> frozenset[str] | None:
         """Return the outputs whose pads are not the padded model's, or None in case of doubt."""
         try:
             call, trial = _short_call(self._call, found, layout), Trial(self._call.module)
@@ -108,7 +108,7 @@ def _differing_pads(plain: TrialPass, packed: TrialPass, tolerance: float) -> fr
     return frozenset(differing)
 
 
-def _short_call(call: ModelCall, found: Found, layout: Layout) -> ModelCall:
+def _short_call(call: ModelCall, found: MaskedTokens, layout: Layout) -> ModelCall:
     """Cut a call to its most padded row and its longest, at a few real and padded columns."""
     rows = torch.stack([layout.skipped.sum(1).argmax(), layout.real.sum(1).argmax()])
     real, pads = (mask[rows[0]].nonzero()[:, 0] for mask in (layout.real, layout.skipped))

@@ -18,7 +18,7 @@ from .layout import Layout, Places, padded_shape
 
 
 class Unpacking(NamedTuple):
-    """An operator got padded tokens in a check, and gave these results."""
+    """Records an operator that got padded tokens in a check, with its results."""
 
     module: nn.Module | None
     operator: str
@@ -27,7 +27,7 @@ class Unpacking(NamedTuple):
 
 @dataclass(eq=False)
 class Batch:
-    """All the tokens that came with one mask share this."""
+    """Holds the layout and the counts that all the tokens of one mask share."""
 
     layout: Layout
     # The origins of tensors that the model both returns and uses, as it does hidden states. These
@@ -53,9 +53,9 @@ class Batch:
 
 
 class Tokens:
-    """Tokens hold packed `data`, or are *whole*: the padded tensor itself, with its true padding.
+    """Holds a tensor's kept tokens in `data`, or the whole tensor while it `is_still_padded`.
 
-    A model's input stays whole until a linear layer or an embedding reads it. So position ids that
+    A model's input stays padded until a linear layer or an embedding reads it. So position ids that
     count pad tokens, and a convolution over the input, see just what the padded model sees.
     """
 
@@ -73,7 +73,7 @@ class Tokens:
         self.shape = tuple(shape) if is_still_padded else padded_shape(shape, places, count)
 
     def like(self, data: Tensor, places: Places | None = None) -> "Tokens":
-        """Return the tokens that an operator made from these. They are whole if these are."""
+        """Return the tokens that an operator made from these. They are packed if these are."""
         return Tokens(self.batch, data, places or self.places, self.is_still_padded)
 
     def with_data(self, data: Tensor) -> "Tokens":
@@ -90,7 +90,7 @@ class Tokens:
         return tokens
 
     def values(self) -> Tensor:
-        """Return the data, packed or whole, for an operator to read."""
+        """Return the data, packed or still padded, for an operator to read."""
         self.was_read = not self.is_still_padded
         return self.data
 
@@ -117,7 +117,7 @@ class Tokens:
         return self._padded
 
     def padded_fresh(self) -> Tensor:
-        """Return the padded form as a new tensor, unless the tokens are whole."""
+        """Return the padded form as a new tensor, unless the tokens are still padded."""
         if self.is_still_padded:
             return self.data
         self.batch.is_exposed = True

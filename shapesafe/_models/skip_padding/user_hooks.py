@@ -73,7 +73,7 @@ _thread = _Thread()
 
 
 class OutsideHooks:
-    """This layer unpacks what a module's pre-hooks get, and packs what its hooks return."""
+    """Unpacks what a module's pre-hooks get, and packs what its hooks return."""
 
     order, is_optional = Order.OUTSIDE_HOOKS, True
 
@@ -101,7 +101,7 @@ def _may_checkpoint_its_hooks(module: nn.Module) -> bool:
 
 
 class InsideHooks:
-    """This layer packs what `forward` gets, and unpacks what it returns."""
+    """Packs what `forward` gets, and unpacks what it returns."""
 
     order, is_optional = Order.INSIDE_HOOKS, True
 

@@ -20,10 +20,10 @@ from ..._runtime.model_copy import has_storage
 from ..._runtime.trees import Args, Function, Kwargs
 from ..._runtime.trial import NoCollectives, Trial, is_out_of_memory
 from ..find_leak import leaking_module
-from ..find_mask import Found
+from ..find_mask import MaskedTokens
 from ..wrap import call_with, drop_layers
 from . import compare
-from .compare import Output, changes, differences, first_difference, outputs_of, state_of
+from .compare import PassOutput, changes, differences, first_difference, outputs_of, state_of
 from .forward_pass import ForwardPass, ModelCall, thread
 from .guard import LEFT_PADDING
 from .layout import Layout, RunPadded
@@ -44,7 +44,7 @@ _MOST_REPEATS = 8
 
 
 class Pads(NamedTuple):
-    """These positions of an output do not hold the padded model's values."""
+    """Marks the positions of an output that do not hold the padded model's values."""
 
     where: Tensor
     other: Tensor  # An output that is as good as the real one, and differs from it only there.
@@ -52,9 +52,9 @@ class Pads(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """A check that passed has learnt this."""
+    """Holds what a check has learnt about a call that passed it."""
 
-    sites: list[tuple[str, Found, Layout]]  # Where tokens were packed.
+    sites: list[tuple[str, MaskedTokens, Layout]]  # Where tokens were packed.
     pads: dict[str, Pads]  # By the output's path.
     changes_state: bool
 
@@ -72,10 +72,10 @@ class TrialPass(ForwardPass):
         # Not torch's, since a draw would shift the numbers that the model itself gets.
         self._noise = numpy.random.default_rng(0) if noisy else None
         self._alive: list[weakref.ref[Tensor]] = []
-        self.sites: list[tuple[str, Found, Layout]] = []
+        self.sites: list[tuple[str, MaskedTokens, Layout]] = []
         self.log: list[Unpacking] = []
-        self.outputs: dict[str, Output] = {}
-        self.state: dict[str, Output] = {}  # What it changed in the model.
+        self.outputs: dict[str, PassOutput] = {}
+        self.state: dict[str, PassOutput] = {}  # What it changed in the model.
 
     @property
     def layouts(self) -> list[Layout]:
@@ -108,7 +108,7 @@ class TrialPass(ForwardPass):
                 raise RunPadded("keeps its tokens after the call, as a cache does")
         self.state = outputs_of(changed, {})
 
-    def batch_for(self, site: str, found: Found, layout: Layout) -> Batch | None:
+    def batch_for(self, site: str, found: MaskedTokens, layout: Layout) -> Batch | None:
         if not self._packs:
             return None
         self.sites.append((site, found._replace(tokens=found.tokens.detach()), layout))
@@ -241,7 +241,7 @@ class Check:
         for path in (quiet.state.keys() | noisy.state.keys()) - self._unsteady:
             old = self.state.get(path)
             if isinstance(old, Tensor) and old.is_floating_point():
-                a, b = (each.state.get(path, Output(old)).value for each in (quiet, noisy))
+                a, b = (each.state.get(path, PassOutput(old)).value for each in (quiet, noisy))
                 is_step = a.shape == old.shape and a.device == old.device
                 if is_step and differences(a - old.detach(), b - old.detach(), self._tight).any():
                     raise RunPadded(_keeps(path))

@@ -1,4 +1,4 @@
-"""Where autograd is in its work, and what it knows of a tensor."""
+"""Says where autograd is in its work, and what it knows of a tensor."""
 
 import torch
 from torch import Tensor

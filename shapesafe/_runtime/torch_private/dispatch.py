@@ -1,4 +1,4 @@
-"""Torch's stacks of modes, and what its dispatcher knows of an operator."""
+"""Reaches torch's stacks of modes, and what its dispatcher knows of an operator."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
 
 
 class QuietMode(DispatchMode):  # type: ignore[misc, valid-type]
-    """A dispatch mode that other threads do not see, and that does not import the compiler."""
+    """Enters a dispatch mode that other threads do not see, without importing the compiler."""
 
     def __enter__(self) -> Any:
         push_dispatch_mode(self)

@@ -1,4 +1,4 @@
-"""The part of a DTensor that this rank holds."""
+"""Reads and replaces the part of a DTensor that this rank holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ def local_shard(tensor: Any) -> Tensor:
 
 
 def when_sharded(state: Any, call: Callable[[Tensor], None]) -> None:
-    """If `state` is FSDP's for a parameter, give `call` the DTensor that it is about to make."""
+    """Give `call` the DTensor that `state` is about to make, if that is FSDP's for a parameter."""
 
     def register(parameter: Tensor) -> None:
         del state._setattr_on_modules

@@ -17,7 +17,7 @@ from .tensor_objects import memory_of
 
 
 class TracedTensor:
-    """What the compiler knows of one tensor in the graph that it is tracing."""
+    """Holds what the compiler knows of one tensor in the graph that it is tracing."""
 
     def __init__(self, fake: Tensor, output: Any) -> None:
         self.fake, self._output = fake, output

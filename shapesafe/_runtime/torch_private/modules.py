@@ -1,4 +1,4 @@
-"""A module's tables and hooks, and its own step of `load_state_dict`."""
+"""Reaches a module's tables and hooks, and its own step of `load_state_dict`."""
 
 import inspect
 import weakref

@@ -1,4 +1,4 @@
-"""Names that only buy speed, each with the public way to do the same."""
+"""Finds the names that only buy speed, and falls back to the public way to do the same."""
 
 import torch
 from torch import Tensor

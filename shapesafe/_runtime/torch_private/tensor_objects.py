@@ -1,4 +1,4 @@
-"""A tensor's Python object, and the C++ one behind it."""
+"""Reaches a tensor's Python object, and the C++ one behind it."""
 
 import operator
 from typing import Any

@@ -1,4 +1,4 @@
-"""What records or transforms torch's operations. No public names answer these questions."""
+"""Says what records or transforms torch's operations, which no public name tells."""
 
 import torch
 from torch import Tensor

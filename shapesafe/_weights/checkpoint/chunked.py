@@ -16,7 +16,7 @@ from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import Assembly, ByteRun, Checkpoint, DataFile, Entry, Unreadable, runs_of_box
 from .folders import shard_paths
-from .pickles import BUILDERS, MAX_BYTES, Stored, Unpickler, as_shape, as_sizes, dtype_of
+from .pickles import BUILDERS, MAX_BYTES, StoredTensor, Unpickler, as_shape, as_sizes, dtype_of
 from .torch_file import Archive, PickleAdapter, Window, blamed_on_damage
 
 MAX_CHUNKS = 200_000  # A pickle can list one chunk many times, at no cost in steps.
@@ -124,7 +124,7 @@ def _runs(
         with blamed_on_damage(window.file, _KIND):
             archive = Archive(window, is_zip=True)
             saved = archive.value
-            if type(saved) is not Stored or (saved.shape, saved.dtype) != (sizes, dtype):
+            if type(saved) is not StoredTensor or (saved.shape, saved.dtype) != (sizes, dtype):
                 raise ValueError(f"a chunk of '{printable(key)}' is not what .metadata says")
         entry = archive.entry(saved)
         starts, length = runs_of_box(shape, tuple(zip(corner, sizes, strict=True)))

@@ -208,7 +208,7 @@ class Unreadable:
         self.name = printable(name)
 
 
-class Packed(NamedTuple):
+class PackedFormat(NamedTuple):
     """Describes a tensor in a format that has no torch dtype."""
 
     format: str
@@ -226,7 +226,7 @@ class Checkpoint(NamedTuple):
     # Each state dict's `_metadata`, by the prefix of its keys: "" or, say, "state_dict.".
     metadata: Mapping[str, Mapping[str, object]] = EMPTY
     notes: Mapping[str, str] = EMPTY  # The free text in headers.
-    packed: Mapping[str, Packed] = EMPTY  # The entries of these keys are raw bytes.
+    packed: Mapping[str, PackedFormat] = EMPTY  # The entries of these keys are raw bytes.
     scales: Mapping[str, str] = EMPTY  # The key of each scaled fp8 weight -> its scale's key.
     files: tuple[DataFile, ...] = ()  # All but the indexes.
     beside: tuple[str, ...] = ()  # The adapters and other models in its folder.

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 
 from ..errors import MaterializeError
-from .contents import Checkpoint, DataFile, Entry, Packed
+from .contents import Checkpoint, DataFile, Entry, PackedFormat
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_TENSORS = 100_000
@@ -71,7 +71,7 @@ def read_gguf(file: DataFile) -> Checkpoint:
         if not 0 <= entry.nbytes <= end - offset:
             header.fail("it ends before its tensors do")
         if code not in _DTYPES:
-            packed[name] = Packed(code, shape)
+            packed[name] = PackedFormat(code, shape)
         entries[name] = entry
     return Checkpoint(file.name, (f"GGUF version {version}",), entries, notes=texts, packed=packed)
 

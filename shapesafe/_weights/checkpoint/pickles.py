@@ -227,7 +227,7 @@ class Storage:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     """Describes a tensor in a torch file, as a view of a `Storage`."""
 
     storage: Storage
@@ -279,31 +279,33 @@ def storage_for(identity: Any) -> Any:
     return Storage(key, dtype, count * dtype.itemsize, skipped)
 
 
-def _tensor(dtype: Any, storage: object, first: object, shape: object, stride: object) -> Stored:
+def _tensor(
+    dtype: Any, storage: object, first: object, shape: object, stride: object
+) -> StoredTensor:
     if type(storage) is not Storage:
         raise ValueError("a tensor has no storage")
     dtype, first = dtype or storage.dtype, as_sizes([first])[0] + storage.skipped
-    tensor = Stored(storage, dtype, first, as_shape(shape), as_sizes(stride))
+    tensor = StoredTensor(storage, dtype, first, as_shape(shape), as_sizes(stride))
     if tensor.span and (first + tensor.span) * dtype.itemsize > storage.nbytes:
         raise ValueError("a tensor reaches past its storage")
     return tensor
 
 
-def _tensor_v2(*args: object) -> Stored | None:
+def _tensor_v2(*args: object) -> StoredTensor | None:
     """Describe a tensor. Return None if it has a conjugate or negative bit, which torch reads."""
     return None if any(args[6:]) else _tensor(None, *args[:4])
 
 
-def _tensor_v3(*args: object) -> Stored | None:
+def _tensor_v3(*args: object) -> StoredTensor | None:
     dtype = dtype_of(args[6])
     return None if any(args[7:]) or dtype is None else _tensor(dtype, *args[:4])
 
 
-def _parameter(data: object, *rest: object) -> Stored | None:
-    return data if type(data) is Stored else None
+def _parameter(data: object, *rest: object) -> StoredTensor | None:
+    return data if type(data) is StoredTensor else None
 
 
-def _subclass(function: Any, kind: object, args: object, state: object) -> Stored | None:
+def _subclass(function: Any, kind: object, args: object, state: object) -> StoredTensor | None:
     """Describe a tensor of a subclass, or return None unless it has ordinary values."""
     build = _ORDINARY.get(function.name)
     return build(*args) if build and type(args) is tuple and len(args) < 10 else None

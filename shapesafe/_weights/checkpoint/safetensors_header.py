@@ -10,7 +10,7 @@ import torch
 
 from ..._runtime.text import printable
 from ..errors import MaterializeError
-from .contents import Checkpoint, DataFile, Entry, Packed
+from .contents import Checkpoint, DataFile, Entry, PackedFormat
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_TENSORS = 500_000
@@ -122,7 +122,7 @@ def _check_notes(notes: object) -> dict[str, str]:
 
 def _entries_of(
     header: dict[str, object], file: DataFile, start: int
-) -> tuple[dict[str, Entry], dict[str, Packed]]:
+) -> tuple[dict[str, Entry], dict[str, PackedFormat]]:
     """Check each record, and return the entries and the packed tensors among them."""
     if len(header) > MAX_TENSORS:
         raise _BadHeader(f"it lists more than {MAX_TENSORS:,} tensors")
@@ -151,7 +151,9 @@ def _entries_of(
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _layout(code: object, *shape: int) -> tuple[tuple[int, ...], torch.dtype, int, Packed | None]:
+def _layout(
+    code: object, *shape: int
+) -> tuple[tuple[int, ...], torch.dtype, int, PackedFormat | None]:
     """Return a tensor's shape, dtype and size in bytes, and what it stands for if it is packed."""
     if len(shape) > MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
         raise _BadHeader(f"has a shape that is not at most {MAX_RANK} sizes")
@@ -167,7 +169,7 @@ def _layout(code: object, *shape: int) -> tuple[tuple[int, ...], torch.dtype, in
     nbytes, spare_bits = divmod(count * _PACKED_BITS[code], 8)
     if spare_bits:
         raise _BadHeader("does not end on a byte")
-    return (nbytes,), torch.uint8, nbytes, Packed(code, shape)
+    return (nbytes,), torch.uint8, nbytes, PackedFormat(code, shape)
 
 
 def _check_coverage(header: dict[str, Any], file: DataFile, start: int) -> None:

@@ -19,7 +19,16 @@ from torch import Tensor
 from ..._runtime.text import printable
 from ..errors import MaterializeError
 from .contents import Checkpoint, DataFile, Entry, Unreadable, flatten
-from .pickles import BUILDERS, MAX_BYTES, Inert, Storage, Stored, Unpickler, dtype_of, storage_for
+from .pickles import (
+    BUILDERS,
+    MAX_BYTES,
+    Inert,
+    Storage,
+    StoredTensor,
+    Unpickler,
+    dtype_of,
+    storage_for,
+)
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # A zip record's lengths of name and of padding.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -75,7 +84,7 @@ def blamed_on_damage(file: DataFile, kind: str = "torch file") -> Iterator[None]
 
 
 class Archive:
-    """Opens one saved value, whose tensors are `Stored`. Make it under `blamed_on_damage`."""
+    """Opens one saved value, whose tensors are `StoredTensor`. Make it under `blamed_on_damage`."""
 
     def __init__(self, window: Window, is_zip: bool) -> None:
         self.window, self.file = window, window.file
@@ -86,14 +95,14 @@ class Archive:
         self.value = self._open_zip() if is_zip else self._open_legacy()
         self.names = self._unpickler.names
 
-    def entry(self, tensor: Stored) -> Entry:
+    def entry(self, tensor: StoredTensor) -> Entry:
         start = self._offsets.get(tensor.storage.key)
         if start is None or self._is_swapped or not tensor.is_contiguous():
             return Entry(tensor.shape, tensor.dtype, self.file, fetch=lambda: self.read(tensor))
         offset = start + tensor.first * tensor.dtype.itemsize
         return Entry(tensor.shape, tensor.dtype, self.file, offset)
 
-    def read(self, tensor: Stored) -> Tensor:
+    def read(self, tensor: StoredTensor) -> Tensor:
         key, width = tensor.storage.key, tensor.dtype.itemsize
         data = torch.empty(tensor.span * width, dtype=torch.uint8, device="cpu")
         with blamed_on_damage(self.file), memoryview(data.numpy()) as memory:  # type: ignore[arg-type]
@@ -218,7 +227,7 @@ class PickleAdapter:
         self._unreadable: list[tuple[str, Inert]] = []
 
     def adapt(self, key: str, value: object) -> object:
-        if type(value) is Stored:
+        if type(value) is StoredTensor:
             return self._archive.entry(value)
         if key.endswith(("_extra_state", "._metadata")):
             try:
@@ -239,7 +248,7 @@ class PickleAdapter:
 
     def _new(self, value: Any) -> object:
         kind = type(value)
-        if kind is Stored:
+        if kind is StoredTensor:
             self._room -= value.span * value.dtype.itemsize
             if self._room < 0:
                 raise ValueError("its extra state is much larger than the file")

@@ -1,1 +1,1 @@
-"""What the weights suite runs: its models, its loaders, and the processes that time them."""
+"""Holds the weights suite's models, its loaders, and the processes that time them."""

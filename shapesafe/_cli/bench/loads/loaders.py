@@ -1,4 +1,4 @@
-"""Each way of getting from a checkpoint to a model that is ready to run."""
+"""Defines each way to get from a checkpoint to a model that is ready to run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The models that are loaded, and checkpoints for them."""
+"""Builds the models that are loaded, and writes checkpoints for them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 @dataclass(frozen=True)
 class Model:
-    """A "decoder" has Llama's shapes in plain torch; those in `_CLASSES` are transformers'."""
+    """Describes a model: one of transformers' `_CLASSES`, or Llama's shapes as a "decoder"."""
 
     kind: str
     layers: int
@@ -33,7 +33,7 @@ class Model:
         return self.kind in _CLASSES
 
     def parameters(self) -> int:
-        """Near enough to name a case and to size its memory, without building anything."""
+        """Estimate the count of parameters, to name a case and to size its memory."""
         if self.kind == "tiny layers":
             return self.layers * self.width * (self.width + 1)
         tables, matrices = (1, 2) if self.kind == "bert" else (2, 3)

@@ -1,4 +1,4 @@
-"""Imported by a worker before it forks.
+"""Makes torch import its compiler in a worker, before the worker forks.
 
 Torch imports its compiler at the first random meta tensor. That is seconds of importing, not of
 loading, and would be charged to every peer.

@@ -1,1 +1,1 @@
-"""One module a suite. Each has `cases(settings)`, which yields `Case`s."""
+"""Holds a module for each suite. Each has `cases(settings)`, which yields `Case`s."""

@@ -27,7 +27,7 @@ Function = Callable[..., Tensor]
 
 
 class Join(NamedTuple):
-    """A skip of this shape, and other tensors with as many channels that need `fix`."""
+    """Describes a skip of this shape, and other tensors with as many channels that need `fix`."""
 
     fix: str  # A key of FIXES, or "linear".
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Masks against hand-written `arange` comparisons, eager and compiled."""
+"""Times masks against hand-written `arange` comparisons, eager and compiled."""
 
 import importlib.util
 import itertools

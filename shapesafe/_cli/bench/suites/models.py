@@ -1,4 +1,4 @@
-"""Whole models, with shapesafe and with the hand-written fix. Most of their time is not ours."""
+"""Times whole models, with shapesafe and with a hand-written fix. Most of the time is not ours."""
 
 import copy
 import importlib.util

@@ -1,4 +1,4 @@
-"""The part of the models suite that times `skip_padding`, on models of transformers."""
+"""Times `skip_padding` on models of transformers, as a part of the models suite."""
 
 import copy
 import importlib.util

@@ -1,4 +1,4 @@
-"""Loading a checkpoint: each load in a fresh process, timed until every byte is usable.
+"""Times loads of a checkpoint, each in a fresh process, until every byte is usable.
 
 The process is idle for a while, and then loads once. A time covers building the model, filling it,
 and what shapesafe imports on first use. Peak memory is what is resident above the imports. A load
@@ -57,7 +57,7 @@ class _Contender:
 
 
 class _Workshop:
-    """The workers and checkpoints that cases share. They go when the last case does."""
+    """Keeps the workers and checkpoints that cases share, until the last case is gone."""
 
     def __init__(self) -> None:
         self._workers: dict[tuple[str, ...], Worker] = {}
@@ -75,7 +75,7 @@ class _Workshop:
         return self._workers[imports]
 
     def checkpoints(self, models: Sequence[Model], dtype: torch.dtype) -> list[str]:
-        """Their paths. Any other is deleted, so the suite needs room for one case only."""
+        """Return the checkpoints' paths. It deletes any other, so the disk holds one case only."""
         for key in [key for key in self._paths if key[0] not in models or key[1] != dtype]:
             shutil.rmtree(os.path.dirname(self._paths.pop(key)))
         for model in models:
