@@ -3,20 +3,26 @@
 It downloads the two, and takes about a quarter of an hour on two cores.
 """
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import torch
 from transformers import AutoModel, AutoModelForTokenClassification
 
+from shapesafe import skip_padding, unpatch
 from shapesafe._cli.bench.case import Case
+from shapesafe._cli.bench.harness import peak_bytes
 from shapesafe._cli.bench.suites.padding import (
     BATCH,
+    batch_of,
     from_config,
+    in_four,
     inference,
     lengths_of,
-    training,
-    whole_job,
+    model_pair,
+    outputs_of,
+    race,
 )
 from shapesafe._models.skip_padding import forward_pass
 
@@ -51,6 +57,55 @@ OTHERS = {
         from_config, "bert", **SMALL | {"hidden_size": 64, "intermediate_size": 256}
     ),
 }
+
+
+def whole_job(settings, build, lengths):
+    """Time a job of `BATCH` rows at a time, from the call of `skip_padding` on, checks included."""
+    ours, padded = model_pair(settings, build, trains=False)
+    batches = [(*batch_of(each, settings.device), each) for each in lengths.split(BATCH)]
+
+    @torch.inference_mode()
+    def job(model):
+        return [outputs_of(model, ids, mask) for ids, mask, _ in batches]
+
+    @torch.inference_mode()
+    def job_in_four():
+        return [in_four(padded, *batch) for batch in batches]
+
+    def agree(found, expected):
+        masks = [mask.bool() for _, mask, _ in batches]
+        triples = zip(found, expected, masks, strict=True)
+        return all(torch.allclose(a[real], b[real], 1e-3, 1e-3) for a, b, real in triples)
+
+    calls = {
+        ("skip_padding", "ours"): lambda: job(skip_padding(unpatch(ours))),
+        ("padded", "peer"): partial(job, padded),
+        ("sorted, in four", "peer"): job_in_four,
+    }
+    return race(settings, calls, agree)
+
+
+def training(settings, build, lengths):
+    """Time forward, backward and a step of SGD. The peak memory is that of the activations."""
+    ours, padded = model_pair(settings, build, trains=True)
+    ids, mask = batch_of(lengths, settings.device)
+
+    def loss_of(model):
+        return outputs_of(model, ids, mask)[mask.bool()].square().mean()
+
+    def step(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        (loss := loss_of(model)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    models = {("skip_padding", "ours"): ours, ("padded", "peer"): padded}
+    calls = {key: partial(step, m) for key, m in models.items()}
+    # The two draw their dropout differently.
+    timings = race(settings, calls, lambda a, b: torch.allclose(a, b, rtol=0.1))
+    peaks = [peak_bytes(partial(loss_of, model), settings.device) for model in models.values()]
+    return [*(replace(t, peak_bytes=n) for t, n in zip(timings, peaks, strict=False)), *timings[2:]]
 
 
 def declining(settings):

@@ -21,7 +21,13 @@ from .options import parse_options
 
 
 def record_cat(
-    tensors: Any, dim: Any, like: Any, anchor: Any, fill: Any, resize: Any, align_corners: Any
+    tensors: Sequence[Tensor],
+    dim: int,
+    like: Tensor | None,
+    anchor: str,
+    fill: Any,
+    resize: str | None,
+    align_corners: bool,
 ) -> Tensor | None:
     """Put a whole `cat` into the graph. Return None if Dynamo must trace the call after all."""
     if not _may_record() or type(tensors) not in (list, tuple):

@@ -42,7 +42,7 @@ _SETTINGS = KERNEL_TYPES, MOST_OPERANDS, FREED, empty_on_cpu, torch.is_grad_enab
 
 
 def cat_at_once(
-    tensors: Any, dim: Any, like: Tensor | None, options: AlignOptions
+    tensors: Sequence[Tensor], dim: int, like: Tensor | None, options: AlignOptions
 ) -> Tensor | None:
     """Return the result if the sizes agree, or if one native call can plan and write it."""
     if is_compiling() or (module := extension.module) is None:
@@ -57,7 +57,7 @@ def cat_at_once(
 
 
 def plan_cat(
-    tensors: Any, dim: Any, like: Tensor | None, options: AlignOptions
+    tensors: Sequence[Tensor], dim: int, like: Tensor | None, options: AlignOptions
 ) -> AlignPlan | Change | None:
     """Plan a `cat`. Return None where torch.cat gives the result, or its own error."""
     if not isinstance(tensors, (list, tuple)) or not tensors:
@@ -71,7 +71,9 @@ def plan_cat(
     return plan_call("cat", tensors, dim, like, options)[0]
 
 
-def _torch_can_decide(tensors: Sequence[Any], like: Tensor | None, options: AlignOptions) -> bool:
+def _torch_can_decide(
+    tensors: Sequence[Tensor], like: Tensor | None, options: AlignOptions
+) -> bool:
     """Return True if torch.cat may try a long list first, whose sizes take long to read.
 
     It may not where its failure would be recorded, or caught by a patched model.

@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import torch
+
 from .._runtime.errors import ShapeError
 from .options import AlignCall, Sizes
 
@@ -177,7 +179,7 @@ def not_dense(shape: Sizes) -> TypeError:
     )
 
 
-def not_floats(shape: Sizes, dtype: Any) -> TypeError:
+def not_floats(shape: Sizes, dtype: torch.dtype) -> TypeError:
     return TypeError(
         f'resize="linear" takes float16, bfloat16, float32 and float64, but the tensor of shape '
         f'{_show(shape)} would be resized as {dtype}. For labels or a mask, pass resize="nearest". '

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.align.plan import AxisRule
-from .._runtime.fills import as_number
+from .._runtime.fills import Number, as_number
 
 Size = int | Sequence[int] | str
 Axes = int | Sequence[int]
@@ -61,14 +61,14 @@ _USUAL = {
 
 
 def parse_options(
-    like: Any,
-    size: Any,
-    dims: Any,
-    anchor: Any,
-    fill: Any,
-    resize: Any,
-    tolerance: Any,
-    align_corners: Any,
+    like: Tensor | None,
+    size: Size | None,
+    dims: Axes | None,
+    anchor: str,
+    fill: Number | str,
+    resize: str | None,
+    tolerance: float | _Tolerance | None,
+    align_corners: bool,
 ) -> AlignOptions:
     """Check the options, and return them in one form."""
     if like is not None:
@@ -124,7 +124,9 @@ def _parse_integer(name: str, given: Any, least: int | None) -> Any:
     return given
 
 
-def _parse_rule(anchor: Any, fill: Any, resize: Any, align_corners: Any) -> AxisRule:
+def _parse_rule(
+    anchor: str, fill: Number | str, resize: str | None, align_corners: bool
+) -> AxisRule:
     if not isinstance(anchor, str) or anchor not in ("start", "center", "end"):
         raise ValueError(f'anchor must be "start", "center" or "end", not {anchor!r}.')
     if isinstance(fill, str):

@@ -32,7 +32,7 @@ _LINE_BYTES = 64
 
 def plan_call(
     function: str,
-    tensors: Sequence[Any],
+    tensors: Sequence[Tensor],
     dim: int | None,
     like: Tensor | None,
     options: AlignOptions,
@@ -94,7 +94,7 @@ def _plan_for_kernel(
 
 def _plan_for_any(
     function: str,
-    tensors: Sequence[Any],
+    tensors: Sequence[Tensor],
     dim: int | None,
     like: Sizes | None,
     options: AlignOptions,

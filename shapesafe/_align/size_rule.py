@@ -204,7 +204,9 @@ def for_each(value: Any, count: int) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,) * count
 
 
-def scales_for(scale: Any, offset: Any, count: int) -> tuple[Scale, ...]:
+def scales_for(
+    scale: Ratio | tuple[Ratio, ...], offset: Ratio | tuple[Ratio, ...], count: int
+) -> tuple[Scale, ...]:
     """Return a `Scale` for each axis, from a parsed scale and offset."""
     scales, offsets = for_each(scale, count), for_each(offset, count)
     if len(scales) != count or len(offsets) != count:
@@ -214,7 +216,7 @@ def scales_for(scale: Any, offset: Any, count: int) -> tuple[Scale, ...]:
     return tuple([Scale.of(*pair) for pair in zip(scales, offsets, strict=True)])
 
 
-def parse_ratios(name: str, given: Any) -> Any:
+def parse_ratios(name: str, given: Ratio | Sequence[Ratio]) -> Ratio | tuple[Ratio, ...]:
     """Return an int or a fraction, or a tuple of them."""
     if isinstance(given, (list, tuple)):
         return tuple([_parse_ratio(name, item) for item in given])

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._models.any_size import Arguments
 from .._runtime.text import printable
-from .._runtime.trees import nested, values_of
+from .._runtime.trees import Args, Function, Kwargs, nested, values_of
 from .crash import Crash, Site, is_users, value_of
 from .replay import ReplayableCall
 
@@ -84,8 +84,8 @@ class SizeHistory(TorchFunctionMode):
         return self
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         operands = [x for x in nested(Tensor, (args, kwargs)) if _has_shape(x)]
         try:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._models.any_size import Arguments
 from .._runtime.text import printable
-from .._runtime.trees import nested
+from .._runtime.trees import Args, Function, Kwargs, nested
 from .crash import Crash, Site, is_users
 from .history import Clash, frames_of_replay, tensors_on_line
 from .replay import ReplayableCall
@@ -177,8 +177,8 @@ class _Widening(TorchFunctionMode):
         return self
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "").strip("_") not in _COMPARISONS:
             return result

@@ -5,7 +5,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -127,7 +127,7 @@ def _examine(module: nn.Module, load: RecordedLoad, has_other_loads: bool) -> _L
     return _LoadFinding(lines, cause, fix)
 
 
-def _dry_run(module: nn.Module, state: Mapping[str, Any]) -> tuple[Report, bool]:
+def _dry_run(module: nn.Module, state: Mapping[str, Tensor]) -> tuple[Report, bool]:
     """Return the report of what `materialize` would do, and whether it would succeed."""
     try:
         return materialize(module, state, dry_run=True), True

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
@@ -37,7 +37,9 @@ class ReplayableCall(NamedTuple):
     autocast: torch.dtype | None = None
 
     @classmethod
-    def of(cls, module: nn.Module, method: str, args: Any, kwargs: Any) -> "ReplayableCall":
+    def of(
+        cls, module: nn.Module, method: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> "ReplayableCall":
         module = inner_model(module)
         names = parameter_names(getattr(module, method))
         return cls(module, method, Arguments(names, tuple(args), dict(kwargs)))

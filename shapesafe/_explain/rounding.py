@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._align.options import Axes
 from .._align.size_rule import axes_of, for_each, matching_axes, parse_dims
 from .._models.any_size import (
     Arguments,
@@ -81,7 +82,7 @@ class Fix(NamedTuple):
 
 
 def find_rule(
-    call: ReplayableCall, clash: Clash, message: str, dims: Any = None, follow: Follow = ()
+    call: ReplayableCall, clash: Clash, message: str, dims: Axes | None = None, follow: Follow = ()
 ) -> Sizing | None:
     """Return the rule of a call that fails, if the same call runs at a size that the rule has."""
     strided = [x.chain() for x in clash.origins if any(step.stride > 1 for step in x.chain())]
@@ -163,7 +164,7 @@ def best_fix(sizing: Sizing, clash: Clash | None, prefers_patch: bool) -> Fix | 
 
 
 def _prober_for(
-    call: ReplayableCall, path: str, failing: list[int], dims: Any, follow: Follow
+    call: ReplayableCall, path: str, failing: list[int], dims: Axes | None, follow: Follow
 ) -> tuple[Prober, Follow] | None:
     """Return a prober that resizes the tensor at `path`, and the arguments that follow it."""
     arguments, x = call.arguments, call.arguments.tensors()[path]
@@ -292,7 +293,7 @@ def _padding_fix(sizing: Sizing) -> Fix | None:
     return Fix(code, partial(apply, **options), outputs, note if "uncropped" in options else None)
 
 
-def _distance_from_unfixed(sizing: Sizing) -> Any:
+def _distance_from_unfixed(sizing: Sizing) -> Callable[[Fix], float]:
     """Return a function that says how far a fix is from the unfixed model on a cropped input."""
     prober, below = sizing.prober, sizing.moved(-1)
     unfixed = None

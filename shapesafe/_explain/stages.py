@@ -19,10 +19,10 @@ from .._models.any_size import Follow, prober_for
 from .._models.skip_padding import work_skipped
 from .._models.wrap import inner_model
 from .._runtime.text import printable
-from .._runtime.trees import tensors_of
+from .._runtime.trees import Args, Function, Kwargs, tensors_of
 from . import loader, masks, meta, rounding
 from .crash import Crash, Site, users_site, value_of
-from .history import Clash, SizeHistory, tell, tell_origins, tensors_on_line
+from .history import Clash, SizeHistory, SizeOrigin, tell, tell_origins, tensors_on_line
 from .leaks import explain_batch
 from .replay import SIZE_ERROR, ReplayableCall, calls_in, is_same_error
 
@@ -244,6 +244,7 @@ def _explain_sound_call(
     sizing = rounding.rule_at(call, prober, prober.sizes, follow)
     if sizing is None:
         yield f"The call works at the sizes {prober.sizes}, and does not round its output."
+        yield "It has no mask, so its samples were not compared with runs alone."
         return
     outputs = list(tensors_of(history.result).values())
     shapes = " and ".join(str(tuple(y.shape)) for y in outputs[:4])
@@ -292,7 +293,7 @@ def _rounded_against(call: ReplayableCall, crash: Crash, named: dict[str, Tensor
         yield from _cause_and_fix(sizing, None, _offer_in_script(crash, call))
 
 
-def _resized_origins(history: SizeHistory, outputs: Sequence[Tensor]) -> list[Any]:
+def _resized_origins(history: SizeHistory, outputs: Sequence[Tensor]) -> list[SizeOrigin]:
     """Return the origins of the first output's sizes that were rounded from an input's."""
     origins = history.origins_of(outputs[0]) if outputs else []
     return [x for x in origins if any(s.story.startswith("was rounded") for s in x.chain())]
@@ -322,7 +323,9 @@ class _Deadline(TorchFunctionMode):
         super().__init__()
         self.end = end
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if time.monotonic() > self.end:
             raise _OutOfTime
         return func(*args, **(kwargs or {}))

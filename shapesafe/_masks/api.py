@@ -218,7 +218,7 @@ def document_mask(
     return AttentionMask(spans, pattern, None if like is None else like.dtype)
 
 
-def _values(dtype: Any, invert: Any) -> Values:
+def _values(dtype: torch.dtype, invert: bool) -> Values:
     if type(dtype) is not torch.dtype or dtype in _QUANTIZED:
         raise TypeError(f"dtype must be a torch.dtype that is not quantized, not {dtype!r}.")
     invert = as_flag(invert, "invert")
@@ -284,7 +284,7 @@ def _batch_of_columns(given: tuple[tuple[Any, str], ...]) -> int:
     return 1
 
 
-def _counting_option(pattern: Pattern, prefix_length: Any) -> str | None:
+def _counting_option(pattern: Pattern, prefix_length: int | Integers | None) -> str | None:
     """Return the name of the option that counts tokens, if there is one."""
     if prefix_length is not None:
         return "prefix_length"

@@ -62,7 +62,7 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def as_tensor(values: Any, name: str) -> Tensor:
+def as_tensor(values: Integers, name: str) -> Tensor:
     if isinstance(values, Tensor):
         if values.layout != torch.strided or values.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one.")
@@ -101,7 +101,7 @@ def _as_element(value: Any, name: str) -> Tensor:
     return torch.as_tensor(int(value) if isinstance(value, numpy.uint64) else value)
 
 
-def as_integers(values: Any, name: str, rank: int = 1) -> Tensor:
+def as_integers(values: Integers, name: str, rank: int = 1) -> Tensor:
     values = as_tensor(values, name)
     if values.ndim != rank:
         meaning = _WRONG_RANK.get(name, "one for each sequence, or a single int")
@@ -137,7 +137,7 @@ def as_column(value: Any, name: str, batch: int) -> Column:
     return column
 
 
-def axes_of(like: Any, dim: Any) -> tuple[int | None, int]:
+def axes_of(like: Tensor, dim: int) -> tuple[int | None, int]:
     """Return the batch axis and the time axis. The batch is the first axis that is not time."""
     if not isinstance(like, Tensor):
         raise TypeError(f"like must be a tensor, not {like!r}. Pass a number as size.")
@@ -155,7 +155,7 @@ def axes_of(like: Any, dim: Any) -> tuple[int | None, int]:
 
 
 def resolve_width(
-    size: Any, like: Any, dim: Any, batch: int | None, q_size: int | None = None
+    size: int | None, like: Tensor | None, dim: int, batch: int | None, q_size: int | None = None
 ) -> int:
     """Return the width from `size` or `like`, which must suit each other and the batch."""
     if like is None:
@@ -189,7 +189,7 @@ def resolve_width(
     return size
 
 
-def padding_pattern(side: Any, start: Any = None) -> Pattern:
+def padding_pattern(side: str, start: int | Integers | None = None) -> Pattern:
     if side == "right":
         return PAD_RIGHT
     if side != "left":
@@ -199,7 +199,7 @@ def padding_pattern(side: Any, start: Any = None) -> Pattern:
     return PAD_LEFT
 
 
-def window_reach(causal: Any, window: Any) -> Window:
+def window_reach(causal: bool, window: Window | None) -> Window:
     """Return how far a query sees to the left and to the right."""
     left = right = None
     if window is not None:
@@ -215,7 +215,7 @@ def window_reach(causal: Any, window: Any) -> Window:
     return left, 0 if causal is True or as_flag(causal, "causal") else right
 
 
-def chunk_reach(chunk: Any, left_chunks: Any) -> tuple[int | None, int | None]:
+def chunk_reach(chunk: int | None, left_chunks: int | None) -> tuple[int | None, int | None]:
     if chunk is None:
         if left_chunks is not None:
             raise ValueError("left_chunks counts chunks, so it needs chunk, their size.")
@@ -226,6 +226,6 @@ def chunk_reach(chunk: Any, left_chunks: Any) -> tuple[int | None, int | None]:
     return chunk, _as_reach(left_chunks, "left_chunks (None for all)", 0)
 
 
-def _as_reach(value: Any, name: str, least: int) -> int:
+def _as_reach(value: int, name: str, least: int) -> int:
     value = as_int(value, name, least)
     return UNLIMITED if known(value > UNLIMITED) else value

@@ -68,7 +68,7 @@ def conv_lengths(lengths: Integers, *layers: Layer, dim: int | None = None) -> T
     return lengths
 
 
-def _flatten(layers: Any) -> Iterator[Any]:
+def _flatten(layers: Any) -> Iterator[Layer]:
     for layer in layers:
         if _behaves_as(layer, nn.Sequential):
             yield from _flatten(layer)

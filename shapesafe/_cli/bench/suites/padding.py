@@ -5,16 +5,15 @@ import importlib.util
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .... import skip_padding, unpatch
+from .... import skip_padding
 from ..case import Case, Settings, TimedCall, Timing, WrongResult
-from ..harness import GpuClock, cpu_clock, interleave, peak_bytes, time_once
+from ..harness import GpuClock, cpu_clock, interleave, time_once
 
 BATCH = 32
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 20, 3, 101
@@ -56,25 +55,25 @@ def lengths_of(batch: int, width: int) -> Tensor:
     return (shares * width).round().long().clamp(min=3)[order]
 
 
-def _batch(lengths: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+def batch_of(lengths: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     real = torch.arange(int(lengths.max())) < lengths[:, None]
     ids = torch.randint(200, 1000, real.shape, generator=torch.Generator().manual_seed(0))
     return (ids * real).to(device), real.long().to(device)
 
 
-def _pair(settings: Settings, build: Build, trains: bool) -> tuple[nn.Module, nn.Module]:
+def model_pair(settings: Settings, build: Build, trains: bool) -> tuple[nn.Module, nn.Module]:
     padded = build().to(settings.device).train(trains)
     return skip_padding(copy.deepcopy(padded)), padded
 
 
-def _outputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
+def outputs_of(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
     return model(input_ids=ids, attention_mask=mask)[0]
 
 
-def _in_four(model: nn.Module, ids: Tensor, mask: Tensor, lengths: Tensor) -> list[Tensor]:
+def in_four(model: nn.Module, ids: Tensor, mask: Tensor, lengths: Tensor) -> list[Tensor]:
     """Run a batch as four, each of rows of similar length and cut to its longest."""
     parts = [(rows, int(lengths[rows[-1]])) for rows in lengths.argsort().chunk(4)]
-    return [_outputs(model, ids[rows, :n], mask[rows, :n]) for rows, n in parts]
+    return [outputs_of(model, ids[rows, :n], mask[rows, :n]) for rows, n in parts]
 
 
 @torch.inference_mode()
@@ -83,71 +82,22 @@ def inference(
 ) -> list[Timing]:
     """Time one batch. `others` adds the limit, and the batch sorted by length and split in four."""
     with torch.inference_mode(False):
-        ours, padded = _pair(settings, build, trains=False)
-    ids, mask = _batch(lengths, settings.device)
+        ours, padded = model_pair(settings, build, trains=False)
+    ids, mask = batch_of(lengths, settings.device)
     real = mask.bool()
 
     calls: dict[tuple[str, str], TimedCall] = {
-        ("skip_padding", "ours"): partial(_outputs, ours, ids, mask),
-        ("padded", "peer"): partial(_outputs, padded, ids, mask),
+        ("skip_padding", "ours"): partial(outputs_of, ours, ids, mask),
+        ("padded", "peer"): partial(outputs_of, padded, ids, mask),
     }
     if others:
         even = torch.full_like(lengths, round(int(lengths.sum()) / len(lengths)))
-        calls["sorted, in four", "peer"] = partial(_in_four, padded, ids, mask, lengths)
-        calls["limit", "limit"] = partial(_outputs, padded, *_batch(even, settings.device))
-    return _race(settings, calls, lambda a, b: torch.allclose(a[real], b[real], 1e-3, 1e-3))
+        calls["sorted, in four", "peer"] = partial(in_four, padded, ids, mask, lengths)
+        calls["limit", "limit"] = partial(outputs_of, padded, *batch_of(even, settings.device))
+    return race(settings, calls, lambda a, b: torch.allclose(a[real], b[real], 1e-3, 1e-3))
 
 
-def whole_job(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
-    """Time a job of `BATCH` rows at a time, from the call of `skip_padding` on, checks included."""
-    ours, padded = _pair(settings, build, trains=False)
-    batches = [(*_batch(each, settings.device), each) for each in lengths.split(BATCH)]
-
-    @torch.inference_mode()
-    def job(model: nn.Module) -> list[Tensor]:
-        return [_outputs(model, ids, mask) for ids, mask, _ in batches]
-
-    @torch.inference_mode()
-    def job_in_four() -> list[list[Tensor]]:
-        return [_in_four(padded, *batch) for batch in batches]
-
-    def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
-        masks = [mask.bool() for _, mask, _ in batches]
-        triples = zip(found, expected, masks, strict=True)
-        return all(torch.allclose(a[real], b[real], 1e-3, 1e-3) for a, b, real in triples)
-
-    calls: dict[tuple[str, str], TimedCall] = {
-        ("skip_padding", "ours"): lambda: job(skip_padding(unpatch(ours))),
-        ("padded", "peer"): partial(job, padded),
-        ("sorted, in four", "peer"): job_in_four,
-    }
-    return _race(settings, calls, agree)
-
-
-def training(settings: Settings, build: Build, lengths: Tensor) -> list[Timing]:
-    """Time forward, backward and a step of SGD. The peak memory is that of the activations."""
-    ours, padded = _pair(settings, build, trains=True)
-    ids, mask = _batch(lengths, settings.device)
-
-    def loss_of(model: nn.Module) -> Tensor:
-        return _outputs(model, ids, mask)[mask.bool()].square().mean()
-
-    def step(model: nn.Module) -> Tensor:
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-        (loss := loss_of(model)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    models = {("skip_padding", "ours"): ours, ("padded", "peer"): padded}
-    calls: dict[tuple[str, str], TimedCall] = {key: partial(step, m) for key, m in models.items()}
-    # The two draw their dropout differently.
-    timings = _race(settings, calls, lambda a, b: torch.allclose(a, b, rtol=0.1))
-    peaks = [peak_bytes(partial(loss_of, model), settings.device) for model in models.values()]
-    return [*(replace(t, peak_bytes=n) for t, n in zip(timings, peaks, strict=False)), *timings[2:]]
-
-
-def _race(
+def race(
     settings: Settings, calls: dict[tuple[str, str], TimedCall], agree: Callable[[Any, Any], bool]
 ) -> list[Timing]:
     """Check and time the calls, of which ours and the padded model's come first.
