@@ -2,7 +2,8 @@
 
 A pickle names no module of ours but `shapesafe` and this one. It holds each layer, and each object
 with private fields, as a call of `restore`: a label, a format version and plain data. So classes
-may move, and change their names. To change the fields of one, raise `FORMAT` and add a migration.
+may move, and change their names. To change the fields of one, raise `FORMAT`. A new field needs a
+default, or a migration.
 
 Versions 0.1 and 0.2 pickled the classes themselves. That is format 0, and `_OLD_NAMES` says what
 each name in such a pickle means today.

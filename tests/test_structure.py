@@ -127,3 +127,8 @@ def test_importing_it_loads_no_other_library():
     others = {name.split(".")[0] for name in loaded} - set(sys.stdlib_module_names)
     assert others <= {"shapesafe", "torch"} and "shapesafe._C" in loaded
     assert not any(name.startswith(("torch._dynamo", "torch.distributed")) for name in loaded)
+
+
+def test_only_the_entry_point_imports_the_command():
+    importers = [x for x in MODULES if any("_shapesafe_run" in name for name in imported_names(x))]
+    assert importers == ["shapesafe.__main__"]

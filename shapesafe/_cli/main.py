@@ -8,8 +8,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import _shapesafe_run
-
 from .. import __version__
 from .._runtime.text import printable
 
@@ -83,9 +81,7 @@ def _one_line(message: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
-    if argv[:1] == ["run"]:  # All that follows is the program's own.
-        return _shapesafe_run.run(argv[1:])
+    """Run any command but `run`, which `_shapesafe_run` carries out before it imports this."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = make_parser().parse_args(argv)

@@ -29,11 +29,11 @@ from .batch_invariant import (
     NamedArguments,
     PaddedBatch,
     SteadyTrial,
+    call_without_cutting,
     find_batch,
     find_masks,
     gap,
     ids_in_caches,
-    inside,
     read_masks,
     settle_matches,
     training_batch_norm,
@@ -171,7 +171,7 @@ class _Runner:
 
     def run_cut(self, arguments: NamedArguments) -> Any:
         """Run samples that are already cut. A `mask=` may describe only the whole batch."""
-        return inside(self.model, self.run, arguments)
+        return call_without_cutting(self.model, self.run, arguments)
 
     def attempt(self, arguments: NamedArguments, is_cut: bool = False) -> Any:
         """Return the copy's result, or the error that it raises."""

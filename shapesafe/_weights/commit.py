@@ -73,7 +73,7 @@ class Transaction:
 
 
 class _Swaps:
-    """Gives Python tensors other C++ ones. Whoever holds one, an optimizer say, sees the value.
+    """Swaps each tensor's contents, and keeps its Python object, which an optimizer may hold.
 
     `torch.utils.swap_tensors` would drop their attributes and hooks, and refuse an RNN's weights.
     This is the change for every meta tensor, so it keeps lists instead of an object for each.

@@ -26,7 +26,7 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+def _known_answer(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
     """Crop one tensor and pad another, side by side."""
     tensors = [torch.tensor([x], device=device).half() for x in ([1, 2, 3, 4], [5, 6])]
     operands = tuple((x.shape, x.stride(), x.dtype, x.device, False) for x in tensors)
@@ -36,4 +36,6 @@ def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
     return out, [[1, 2, 3], [5, 6, 6]]
 
 
-ALIGN = Kernel("align", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=0)
+ALIGN = Kernel(
+    "align", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known_answer, tolerance=0
+)

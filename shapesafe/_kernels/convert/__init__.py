@@ -34,7 +34,7 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return [x.view(torch.uint8) for x in (flags, *(job.out for job in jobs))]
 
 
-def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+def _known_answer(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
     """Return a tiny cast to float16, and its right values."""
     # Float16 holds only even numbers past 2048, and a tie goes to the multiple of four.
     source = torch.tensor([-1.5, 2049, 2051], dtype=torch.float32, device=device)
@@ -45,5 +45,5 @@ def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
 
 
 CONVERT = Kernel(
-    "convert", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=0
+    "convert", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known_answer, tolerance=0
 )

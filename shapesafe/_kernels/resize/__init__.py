@@ -26,7 +26,7 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+def _known_answer(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
     x = torch.tensor([[[0, 4]]], device=device).half()
     out = x.new_zeros(1, 1, 4)
     run(plan_resize(x.shape, x.stride(), x.dtype, out.shape, out.stride(), 0, False, False), out, x)
@@ -34,5 +34,5 @@ def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
 
 
 RESIZE = Kernel(
-    "resize", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=2e-3
+    "resize", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known_answer, tolerance=2e-3
 )

@@ -24,7 +24,7 @@ def _sample(run: Run, device: torch.device) -> list[Tensor]:
     return results
 
 
-def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
+def _known_answer(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
     """Write a causal mask of two tokens and a pad."""
     out = torch.zeros(3, 3, dtype=torch.uint8, device=device)
     plan = SpanPlan(1, 1, 3, 3, 3, Pattern(right=0), Values(out.dtype, 1, 0, rescue=False))
@@ -32,4 +32,6 @@ def _known(run: Run, device: torch.device) -> tuple[Tensor, list[Any]]:
     return out, [[1, 0, 0], [1, 1, 0], [1, 1, 0]]
 
 
-SPAN = Kernel("span", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known, tolerance=0)
+SPAN = Kernel(
+    "span", __name__, ("cpu", "cuda", "triton", "torch"), _sample, _known_answer, tolerance=0
+)

@@ -73,6 +73,7 @@ class PaddedCall:
         self.axes = axes_of(x.shape, self.rule.dims)
         shape = x.shape
         self.sizes = sizes = tuple([shape[axis] for axis in self.axes])
+        # `places` holds the indices into `axes` of the sizes that are not valid.
         if torch.compiler.is_compiling() or {*map(type, sizes)} != {int}:
             self.valid, self.places = _target(self.rule, sizes)
         elif (remembered := layer.targets.get(sizes)) is not None:

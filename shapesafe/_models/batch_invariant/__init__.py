@@ -5,7 +5,7 @@ from .arguments import Args, Kwargs, NamedArguments
 from .axes import find_batch
 from .batch import PaddedBatch
 from .chance import settle_matches
-from .layer import BatchInvariant, inside, training_batch_norm
+from .layer import BatchInvariant, call_without_cutting, training_batch_norm
 from .masks import MaskFunction, find_masks, read_masks
 from .memory import AxisMemory
 from .outputs import ids_in_caches
@@ -21,11 +21,11 @@ __all__ = [
     "PaddedBatch",
     "SteadyTrial",
     "batch_invariant",
+    "call_without_cutting",
     "find_batch",
     "find_masks",
     "gap",
     "ids_in_caches",
-    "inside",
     "read_masks",
     "settle_matches",
     "training_batch_norm",

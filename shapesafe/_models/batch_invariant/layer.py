@@ -72,7 +72,7 @@ class BatchInvariant:
         if any(module is other for other in _thread.current):
             return inner(*args, **kwargs)
         arguments = NamedArguments.of(self.parameters, args, kwargs)
-        return inside(module, self._run, module, inner, arguments)
+        return call_without_cutting(module, self._run, module, inner, arguments)
 
     def _run(self, module: nn.Module, inner: Callable[..., Any], arguments: NamedArguments) -> Any:
         """Read the masks, cut the batch into groups, run each, and put the results together."""
@@ -190,7 +190,7 @@ class _Trials:
             before = tensors_of(named)
             for flow in flows:
                 flow.start(before)
-            result = inside(self.model, self.model.forward, *args, **kwargs)
+            result = call_without_cutting(self.model, self.model.forward, *args, **kwargs)
             for path, x in tensors_of(named).items():
                 if before.get(path) is not x:
                     raise _cache_error(path.partition(".")[0])
@@ -209,7 +209,9 @@ def _is_training_norm(module: nn.Module) -> bool:
     return module.training and isinstance(module, _BATCH_NORMS)
 
 
-def inside(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_without_cutting(
+    module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Call `function`. Meanwhile this thread's calls of `module` are not cut again."""
     return call_with(_thread, (*_thread.current, module), lambda: function(*args, **kwargs))
 

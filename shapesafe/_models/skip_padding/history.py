@@ -84,7 +84,7 @@ class History:
     mask: Function | None
     check: bool
     weights: int  # The number of parameters outside embeddings, to estimate the work saved.
-    modules: int
+    modules: int  # The number of modules, to estimate the host's time.
     passed: dict[Hashable, Passed] = field(default_factory=dict)
     # The reason, by the kind of call and, if they may be the cause, the kind of the user's hooks.
     refused: dict[tuple[Hashable, Hashable], str] = field(default_factory=dict)

@@ -45,7 +45,7 @@ _OUTSIDE = (
 class SkipLayer:
     """Packs the tokens that enter the model, or a submodule that takes a mask or runs experts."""
 
-    owner: History
+    owner: History  # The model's layers share it.
     site: str  # The module's name. The model's own is empty.
     parameters: tuple[str, ...]
     # How to read a batch that is as large as its width: as the last one that was not.

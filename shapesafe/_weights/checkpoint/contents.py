@@ -39,7 +39,7 @@ class DataFile:
         self._opened = os.fstat(self.stream.fileno())
         self.size = self._opened.st_size
         self._lock = threading.RLock()
-        self.rest()
+        self.close_until_needed()
 
     def __enter__(self) -> "DataFile":
         return self
@@ -51,7 +51,7 @@ class DataFile:
         self._takes_turns = False
         self.stream.close()
 
-    def rest(self) -> None:
+    def close_until_needed(self) -> None:
         if self._takes_turns:
             self.stream.close()
 
@@ -74,7 +74,7 @@ class DataFile:
                 return done
             finally:
                 if was_resting:
-                    self.rest()
+                    self.close_until_needed()
 
     def _read_at(self, buffer: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):

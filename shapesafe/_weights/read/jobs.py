@@ -186,7 +186,7 @@ def by_few_files(jobs: Iterable[Job]) -> Iterator[Iterator[Job]]:
         yield group
         if len(opened) >= MOST_OPEN_FILES:
             while opened:
-                opened.pop().rest()
+                opened.pop().close_until_needed()
 
 
 def convert(jobs: Iterable[Job], flags: Tensor) -> None:

@@ -131,7 +131,7 @@ def _read_into(
         raise MaterializeError(_explain_read(requests[tag], code)) from None
     for file in files:
         file.check_unchanged()
-        file.rest()
+        file.close_until_needed()
     if flagged := flags.nonzero().flatten().tolist():
         raise MaterializeError(_explain_range([requests[tag] for tag in flagged]))
 
