@@ -59,7 +59,7 @@ class _Origin(NamedTuple):
     marks: frozenset[Suspicion] = frozenset()
 
 
-class _GrowingAxis(NamedTuple):
+class _AxisSpan(NamedTuple):
     """Locates an axis that grows with the input, by the product of the sizes up to each end."""
 
     start: int
@@ -362,16 +362,16 @@ def _unmarked(name: str, origin: _Origin, y: Tensor) -> _Origin:
     return origin._replace(marks=frozenset(x for x in origin.marks if not ends(x)))
 
 
-def _spans(shape: torch.Size, earlier: torch.Size) -> list[_GrowingAxis]:
+def _spans(shape: torch.Size, earlier: torch.Size) -> list[_AxisSpan]:
     """Return a span for each axis that had another size in the earlier pass."""
     if len(shape) != len(earlier):
         return []
     grown = [axis for axis, size in enumerate(shape) if 1 < size != earlier[axis]]
-    return [_GrowingAxis(math.prod(shape[:axis]), math.prod(shape[: axis + 1])) for axis in grown]
+    return [_AxisSpan(math.prod(shape[:axis]), math.prod(shape[: axis + 1])) for axis in grown]
 
 
 def _after_reshape(
-    mark: Suspicion, old: list[_GrowingAxis], new: list[_GrowingAxis]
+    mark: Suspicion, old: list[_AxisSpan], new: list[_AxisSpan]
 ) -> Iterator[Suspicion]:
     """Yield the suspicion if it lasts. A concat outlasts the flattening inside `nn.Linear`."""
     lengths = [span.length for span in new]
@@ -387,8 +387,8 @@ def _after_reshape(
 
 
 def _regroupings(
-    old: list[_GrowingAxis], new: list[_GrowingAxis]
-) -> Iterator[tuple[_GrowingAxis, Cause, int, int]]:
+    old: list[_AxisSpan], new: list[_AxisSpan]
+) -> Iterator[tuple[_AxisSpan, Cause, int, int]]:
     """Yield each new axis that does not start where an old one did, with its pieces and total.
 
     `(w, 2)` to `2w` interleaves, as a pixel shuffle does, and keeps the padding at the end. But

@@ -116,7 +116,7 @@ def _runnable(batches: list[PaddedBatch], run: Run) -> list[int]:
 
 
 def _values_confirm(preferred: list[PaddedBatch], readings: list[PaddedBatch]) -> bool:
-    """Return True if the input holds padding in a preferred reading, and in no other."""
+    """Return True if all readings are preferred, or the input holds padding only in such a one."""
     rivals = [batch for batch in readings if batch not in preferred]
     return not rivals or (
         any(map(_looks_padded, preferred)) and not any(map(_looks_padded, rivals))

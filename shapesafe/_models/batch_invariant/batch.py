@@ -177,7 +177,12 @@ def holds_padding(batch: PaddedBatch, path: str, x: Tensor) -> bool:
     real = torch.zeros(x.shape[:-1], dtype=torch.bool, device="cpu")
     for row, box in zip(real, batch.boxes, strict=True):
         row[tuple([slice(box[place].start, sum(box[place])) for place in places])] = True
-    if real.all() or (is_set := (x != x[~real][0]).any(-1))[~real].any():
+    if real.all():
+        return False
+    # A lone position always equals itself, so it must hold one value and not a vector.
+    pads = x[~real]
+    fill = pads[0] if len(pads) > 1 else pads[0, :1]
+    if (is_set := (x != fill).any(-1))[~real].any():
         return False
     # A second input that is shorter in each row holds that value only at its ends.
     on_left = [axis for axis, p in enumerate(places, 1) if any(b[p].start for b in batch.boxes)]

@@ -183,9 +183,10 @@ def test_channels_as_many_as_the_longest_length_are_not_taken_for_the_time(width
     assert_close(batch_invariant(_AnyChannels(), dims=1)(*batch)[1:2, :2], alone)
 
 
-def test_padding_that_holds_noise_does_not_let_the_channels_pass_for_the_time():
-    x, lengths = torch.randn(3, 6, 4), torch.tensor([4, 2, 3])
+@pytest.mark.parametrize("lengths", [[4, 2, 3], [4, 3, 4]], ids=["several pads", "one pad"])
+def test_padding_that_holds_noise_does_not_let_the_channels_pass_for_the_time(lengths):
+    x, end, lengths = torch.randn(3, 6, 4), lengths[1], torch.tensor(lengths)
     with pytest.raises(ShapeError, match="Pass dims="):
         batch_invariant(_AnyChannels())(x, lengths)
-    alone = _AnyChannels()(x[1:2, :2], None)
-    assert_close(batch_invariant(_AnyChannels(), dims=1)(x, lengths)[1:2, :2], alone)
+    alone = _AnyChannels()(x[1:2, :end], None)
+    assert_close(batch_invariant(_AnyChannels(), dims=1)(x, lengths)[1:2, :end], alone)
