@@ -117,15 +117,12 @@ def _runnable(batches: list[PaddedBatch], run: Run) -> list[int]:
 
 def _values_confirm(preferred: list[PaddedBatch], readings: list[PaddedBatch]) -> bool:
     """Return True if all readings are preferred, or the input holds padding only in such a one."""
-    rivals = [batch for batch in readings if batch not in preferred]
-    return not rivals or (
-        any(map(_looks_padded, preferred)) and not any(map(_looks_padded, rivals))
-    )
-
-
-def _looks_padded(batch: PaddedBatch) -> bool:
-    path = batch.subjects[0]
-    return holds_padding(batch, path, Pending(batch.tensors[path].detach()).read())
+    if not (rivals := [batch for batch in readings if batch not in preferred]):
+        return True
+    path = readings[0].subjects[0]  # All readings have the same input.
+    x = Pending(readings[0].tensors[path].detach()).read()
+    looks_padded = functools.partial(holds_padding, path=path, x=x)
+    return any(map(looks_padded, preferred)) and not any(map(looks_padded, rivals))
 
 
 def _can_run(batch: PaddedBatch, run: Run) -> bool:
