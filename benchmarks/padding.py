@@ -22,7 +22,7 @@ from shapesafe._cli.bench.suites.padding import (
     lengths_of,
     model_pair,
     outputs_of,
-    race,
+    race_passes,
 )
 from shapesafe._models.skip_padding import forward_pass
 
@@ -82,7 +82,7 @@ def whole_job(settings, build, lengths):
         ("padded", "peer"): partial(job, padded),
         ("sorted, in four", "peer"): job_in_four,
     }
-    return race(settings, calls, agree)
+    return race_passes(settings, calls, agree)
 
 
 def training(settings, build, lengths):
@@ -103,7 +103,7 @@ def training(settings, build, lengths):
     models = {("skip_padding", "ours"): ours, ("padded", "peer"): padded}
     calls = {key: partial(step, m) for key, m in models.items()}
     # The two draw their dropout differently.
-    timings = race(settings, calls, lambda a, b: torch.allclose(a, b, rtol=0.1))
+    timings = race_passes(settings, calls, lambda a, b: torch.allclose(a, b, rtol=0.1))
     peaks = [peak_bytes(partial(loss_of, model), settings.device) for model in models.values()]
     return [*(replace(t, peak_bytes=n) for t, n in zip(timings, peaks, strict=False)), *timings[2:]]
 

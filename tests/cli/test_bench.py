@@ -333,7 +333,7 @@ def test_the_padding_cases_take_a_clock_that_calls_twice_as_a_gpus_does(monkeypa
 
     monkeypatch.setattr(padding, "cpu_clock", twice)
     calls = {("skip_padding", "ours"): lambda: 1, ("padded", "peer"): lambda: 1}
-    timings = padding.race(CPU, calls, operator.eq)
+    timings = padding.race_passes(CPU, calls, operator.eq)
     assert [timing.name for timing in timings] == ["skip_padding", "padded", "first call"]
 
 

@@ -94,10 +94,10 @@ def inference(
         even = torch.full_like(lengths, round(int(lengths.sum()) / len(lengths)))
         calls["sorted, in four", "peer"] = partial(in_four, padded, ids, mask, lengths)
         calls["limit", "limit"] = partial(outputs_of, padded, *batch_of(even, settings.device))
-    return race(settings, calls, lambda a, b: torch.allclose(a[real], b[real], 1e-3, 1e-3))
+    return race_passes(settings, calls, lambda a, b: torch.allclose(a[real], b[real], 1e-3, 1e-3))
 
 
-def race(
+def race_passes(
     settings: Settings, calls: dict[tuple[str, str], TimedCall], agree: Callable[[Any, Any], bool]
 ) -> list[Timing]:
     """Check and time the calls, of which ours and the padded model's come first.
