@@ -54,7 +54,8 @@ def test_a_call_that_lacks_an_argument_raises_its_own_error():
 
 def test_a_call_that_rounds_and_one_that_is_right():
     model = nn.Sequential(nn.AvgPool2d(4), nn.Upsample(scale_factor=4))
-    assert "The call works" in explain(model, rand(1, 1, 8, 8))
+    text = explain(model, rand(1, 1, 8, 8))
+    assert "The call works" in text and "samples were not compared" in text
     text = explain(model, ODD)
     assert "rounds its output: (2, 1, 12, 16)" in text and "in the layer 0" in text
     assert follow(text, model)(ODD).shape == ODD.shape
