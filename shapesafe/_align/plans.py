@@ -27,7 +27,7 @@ Outputs = tuple[AlignPlan | Change | None, ...]
 
 # A plan for more operands than this is not worth its room in the cache.
 MOST_OPERANDS = 16
-_LINE_BYTES = 64
+_LINE_BYTES = 64  # A cache line.
 
 
 def plan_call(

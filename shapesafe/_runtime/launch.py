@@ -1,4 +1,4 @@
-"""Chooses a backend, falls back from it, and counts what ran. No other file does."""
+"""Chooses a backend, falls back from it, and counts what ran."""
 
 import os
 import threading
